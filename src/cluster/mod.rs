@@ -1,0 +1,1 @@
+//! Talking to brokers: where they are, TLS, and reading the log.

@@ -1,0 +1,7 @@
+//! The decisions: which records to drop, and which sequence numbers the broker sees.
+
+mod reasons;
+mod time;
+
+pub use reasons::{Refusal, Unsure};
+pub use time::Time;

@@ -1,0 +1,1 @@
+//! Listeners, and one client's exchange with one broker.

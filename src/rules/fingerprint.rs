@@ -1,0 +1,53 @@
+//! The hash that stands for an identity.
+
+use std::fmt;
+
+/// 96 bits of seeded xxh3. Two identities that share one are taken to be the same, so it is never
+/// shortened: among ten billion identities a new one collides with a chance of about 10^-19.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub struct Fingerprint([u8; Self::LEN]);
+
+impl Fingerprint {
+    pub const LEN: usize = 12;
+
+    #[inline]
+    pub fn of(identity: &[u8], seed: u64) -> Self {
+        Self::from_bits(xxhash_rust::xxh3::xxh3_128_with_seed(identity, seed))
+    }
+
+    /// Keeps the low 96 bits.
+    #[inline]
+    pub fn from_bits(bits: u128) -> Self {
+        let [bytes @ .., _, _, _, _] = bits.to_le_bytes();
+        Self(bytes)
+    }
+
+    #[inline]
+    pub fn bits(self) -> u128 {
+        let mut bytes = [0; 16];
+        bytes[..Self::LEN].copy_from_slice(&self.0);
+        u128::from_le_bytes(bytes)
+    }
+
+    /// Moves the identity into a space of its own, such as one topic's or one partition's.
+    /// A salt does this, not another seed: xxh3 folds its seed into short inputs, so two seeds
+    /// give fingerprints that are only 64 bits apart.
+    #[inline]
+    pub fn salted(self, salt: u128) -> Self {
+        Self::from_bits(self.bits() ^ salt)
+    }
+
+    pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
+        Self(bytes)
+    }
+
+    pub fn as_bytes(&self) -> &[u8; Self::LEN] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:024x}", self.bits())
+    }
+}

@@ -1,0 +1,21 @@
+//! Kafka's bytes. A client's bytes are only ever read here, with bounds checks and without
+//! allocating by a declared count.
+
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing))]
+
+pub mod batch;
+pub mod codec;
+pub mod read;
+pub mod record;
+pub mod write;
+
+/// Bytes that do not follow the protocol. The text never quotes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum WireError {
+    #[error("it ends in the middle of a field")]
+    Truncated,
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("its records decompress to more than {limit} bytes")]
+    TooLarge { limit: usize },
+}
