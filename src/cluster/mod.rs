@@ -1,1 +1,16 @@
 //! Talking to brokers: where they are, TLS, and reading the log.
+
+mod address;
+mod client;
+mod dial;
+mod error;
+mod sasl;
+mod stream;
+pub mod tls;
+
+pub use address::{Address, AddressError};
+pub use client::Client;
+pub use dial::{Dialer, Upstream};
+pub use error::ClusterError;
+pub use sasl::{Mechanism, Sasl};
+pub use stream::{Stream, tune};
