@@ -18,8 +18,10 @@ pub struct Limits {
     pub producer_idle: Duration,
     /// For a TLS handshake.
     pub handshake_timeout: Duration,
-    /// How long a peer may stop in mid-frame, or leave what is sent to it unread.
+    /// How long a peer may stop in mid-frame.
     pub stall_timeout: Duration,
+    /// How long a peer may leave what is sent to it unread, or a new client may say nothing.
+    pub idle_timeout: Duration,
     /// How long requests in flight may take once the proxy is told to stop.
     pub drain_timeout: Duration,
 }
@@ -36,8 +38,9 @@ impl Default for Limits {
             ledgers: 100_000,
             producer_idle: Duration::from_secs(24 * 3600),
             handshake_timeout: Duration::from_secs(10),
-            // Java consumers read only inside poll(), which may be max.poll.interval.ms apart.
-            stall_timeout: Duration::from_secs(300),
+            stall_timeout: Duration::from_secs(30),
+            // The broker's connections.max.idle.ms. Java consumers read only inside poll(), minutes apart.
+            idle_timeout: Duration::from_secs(600),
             drain_timeout: Duration::from_secs(10),
         }
     }
@@ -46,7 +49,7 @@ impl Default for Limits {
 impl Limits {
     /// Names the settings that cannot work together.
     pub fn check(&self) -> Result<(), &'static str> {
-        let times = [self.producer_idle, self.handshake_timeout, self.stall_timeout];
+        let times = [self.producer_idle, self.handshake_timeout, self.stall_timeout, self.idle_timeout];
         if self.frame_bytes < 1024 || self.frame_bytes > i32::MAX as usize {
             Err("limits.frame must be from 1 KiB to under 2 GiB")
         } else if self.buffered_bytes / 2 < self.frame_bytes.max(1 << 20) {
