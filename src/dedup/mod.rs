@@ -3,5 +3,6 @@
 mod reasons;
 mod time;
 
+pub(crate) use reasons::labels;
 pub use reasons::{Refusal, Unsure};
 pub use time::Time;

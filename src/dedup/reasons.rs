@@ -17,6 +17,8 @@ macro_rules! labels {
     };
 }
 
+pub(crate) use labels;
+
 labels! {
     /// A way in which a duplicate can pass. Each is counted in records, as an upper bound.
     Unsure {

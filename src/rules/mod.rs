@@ -1,5 +1,15 @@
 //! Which topics are deduplicated, and what makes two records the same.
 
 mod fingerprint;
+mod identifier;
+mod identity;
+mod json;
+mod pattern;
+mod pointer;
+mod rule;
 
 pub use fingerprint::Fingerprint;
+pub use identifier::{Identified, Identifier};
+pub use identity::{Identity, IdentityError};
+pub use pattern::{Pattern, PatternError};
+pub use rule::{Action, Rule, Rules, Scope, WindowFrom};

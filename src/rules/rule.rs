@@ -1,0 +1,143 @@
+//! A rule, and the ordered list of them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Identity, Pattern};
+
+/// The first rule that matches a topic wins.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules(Vec<Arc<Rule>>);
+
+impl Rules {
+    pub fn new(rules: Vec<Rule>) -> Self {
+        Self(rules.into_iter().map(Arc::new).collect())
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, Arc<Rule>> {
+        self.0.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn find(&self, topic: &str) -> Option<&Arc<Rule>> {
+        self.iter().find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    pub topics: Vec<Pattern>,
+    pub identity: Identity,
+    /// At most [`Rule::WINDOW_MAX`].
+    pub window: Duration,
+    pub window_from: WindowFrom,
+    pub scope: Scope,
+    pub action: Action,
+}
+
+impl Rule {
+    pub const WINDOW_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+}
+
+/// Matches no topic; the other fields are what a user gets by leaving them out.
+impl Default for Rule {
+    fn default() -> Self {
+        Self {
+            topics: Vec::new(),
+            identity: Identity::default(),
+            window: Duration::from_secs(600),
+            window_from: WindowFrom::Written,
+            scope: Scope::Topic,
+            action: Action::Drop,
+        }
+    }
+}
+
+/// When an identity's window starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WindowFrom {
+    Written,
+    /// Each duplicate extends the window.
+    Seen,
+}
+
+/// Where a record's twin may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Topic,
+    Partition,
+}
+
+/// What happens to a duplicate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Drop,
+    Tag,
+    Observe,
+}
+
+impl WindowFrom {
+    pub const ALL: &[Self] = &[Self::Written, Self::Seen];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Written => "written",
+            Self::Seen => "seen",
+        }
+    }
+}
+
+impl Scope {
+    pub const ALL: &[Self] = &[Self::Topic, Self::Partition];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Topic => "topic",
+            Self::Partition => "partition",
+        }
+    }
+}
+
+impl Action {
+    pub const ALL: &[Self] = &[Self::Drop, Self::Tag, Self::Observe];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Drop => "drop",
+            Self::Tag => "tag",
+            Self::Observe => "observe",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule(topic: &str, identity: &str) -> Rule {
+        Rule { topics: vec![topic.parse().unwrap()], identity: identity.parse().unwrap(), ..Rule::default() }
+    }
+
+    #[test]
+    fn the_first_matching_rule_wins() {
+        let rules = Rules::new(vec![rule("orders", "value"), rule("*", "key")]);
+        assert_eq!(rules.find("orders").unwrap().identity.to_string(), "value");
+        assert_eq!(rules.find("other").unwrap().identity.to_string(), "key");
+        assert!(rules.find("__consumer_offsets").is_none());
+    }
+
+    #[test]
+    fn rules_survive_being_stored() {
+        let rules = Rules::new(vec![rule("a.*", r"header:a\+b+json-except:/x~1y,/z"), rule("b", "key")]);
+        let stored = postcard::to_stdvec(&rules).unwrap();
+        assert_eq!(postcard::from_bytes::<Rules>(&stored).unwrap(), rules);
+    }
+}
