@@ -1,0 +1,45 @@
+//! The tests' own instruments, tried straight on Kafka: each must be able to show a fault.
+
+use kafka_protocol::messages::ApiKey;
+
+use crate::support::cluster::{Cluster, RELAYED};
+use crate::support::raw::{Batch, Codec, Connection, Record, produce_request};
+use crate::support::relay::Fault;
+
+#[test]
+fn the_log_reader_shows_duplicates_in_every_codec_across_a_leader_move() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("reader", 1);
+    let batch = Batch::of([Record::new("a", "1").header("h", "x").header("h", "y"), Record::tombstone("a")]);
+    let mut broker = Connection::to_leader(&cluster.bootstrap(), &topic, 0);
+    for codec in [Codec::None, Codec::Gzip, Codec::SnappyRaw, Codec::SnappyXerial, Codec::Lz4, Codec::Zstd] {
+        assert_eq!(broker.produce(&topic, 0, &Batch { codec, ..batch.clone() }).error_code, 0);
+    }
+    assert_ne!(cluster.move_leader(&topic, 0), 1);
+
+    let log = cluster.log(&topic);
+    let codecs: Vec<_> = log.iter().step_by(2).map(|record| record.codec).collect();
+    assert_eq!(codecs, ["none", "gzip", "snappy", "snappy", "lz4", "zstd"]);
+    assert!(log.iter().map(|record| record.offset).eq(0..12));
+    for pair in log.chunks(2) {
+        assert_eq!((pair[0].key(), pair[0].value(), pair[0].timestamp), ("a", "1", batch.timestamp));
+        assert_eq!(pair[0].headers, [("h".into(), Some("x".into())), ("h".into(), Some("y".into()))]);
+        assert_eq!(pair[1].value, None);
+    }
+}
+
+#[test]
+fn the_relay_loses_what_it_is_told_to_and_knows_who_called() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("relay", 1);
+    cluster.relay.watch(std::process::id());
+    for (key, fault) in [("unsent", Fault::LoseRequest), ("unanswered", Fault::LoseResponse)] {
+        let trap = cluster.relay.trap(ApiKey::Produce, key, fault);
+        let mut broker = Connection::to_leader(&cluster.bootstrap_of(RELAYED), &topic, 0);
+        broker.send(13, &produce_request(-1, &[(&topic, 0, Batch::keys([key]).encode())])).unwrap();
+        broker.assert_closed();
+        trap.wait();
+    }
+    assert_eq!(cluster.keys(&topic), ["unanswered"]);
+    assert!(cluster.relay.connections_from(std::process::id()) >= 4);
+}

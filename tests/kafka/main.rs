@@ -1,0 +1,6 @@
+//! kdedup between real clients and real Kafka. Run with `cargo test --test kafka`.
+
+#[expect(dead_code, reason = "temporary, until every helper has its test")]
+mod support;
+
+mod harness;

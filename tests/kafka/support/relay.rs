@@ -1,0 +1,212 @@
+//! A TCP relay for plaintext Kafka traffic that loses, holds or cuts what a test names.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+
+use kafka_protocol::messages::ApiKey;
+use parking_lot::Mutex;
+
+use super::raw::read_frame;
+use super::wait_until;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Cuts the connection in place of passing the request on.
+    LoseRequest,
+    /// Cuts the connection in place of passing the response back.
+    LoseResponse,
+    /// Keeps the request, and all behind it, until the trap is released.
+    HoldRequest,
+    /// Keeps the response, and all behind it, until the trap is released.
+    HoldResponse,
+}
+
+#[derive(Default)]
+pub struct Relay(Arc<State>);
+
+#[derive(Default)]
+struct State {
+    addresses: Mutex<Vec<SocketAddr>>,
+    links: Mutex<Vec<Arc<Link>>>,
+    traps: Mutex<Vec<Arc<Trap>>>,
+    /// How often each watched process has connected.
+    callers: Mutex<HashMap<u32, usize>>,
+    closed: AtomicBool,
+}
+
+pub struct Trap {
+    api: ApiKey,
+    marker: Vec<u8>,
+    fault: Fault,
+    sprung: AtomicBool,
+    released: AtomicBool,
+}
+
+struct Link {
+    near: TcpStream,
+    far: TcpStream,
+    /// By correlation id.
+    awaited: Mutex<HashMap<Vec<u8>, Arc<Trap>>>,
+    open_directions: AtomicUsize,
+}
+
+impl Relay {
+    pub fn route(&self, listen: &str, target: &str) {
+        let listener = TcpListener::bind(listen).unwrap();
+        self.0.addresses.lock().push(listener.local_addr().unwrap());
+        let (state, target) = (self.0.clone(), target.to_owned());
+        thread::spawn(move || {
+            for near in listener.incoming().flatten().take_while(|_| !state.closed.load(SeqCst)) {
+                // If the target is down, dropping `near` tells the caller.
+                state.link(near, &target).ok();
+            }
+        });
+    }
+
+    /// Applies `fault` once, to the next request of this API that contains `marker`. On the shared
+    /// cluster the marker, such as a client id, keeps the fault away from other tests.
+    pub fn trap(&self, api: ApiKey, marker: &str, fault: Fault) -> Arc<Trap> {
+        let trap = Arc::new(Trap {
+            api,
+            marker: marker.into(),
+            fault,
+            sprung: false.into(),
+            released: false.into(),
+        });
+        self.0.traps.lock().push(trap.clone());
+        trap
+    }
+
+    /// Cuts every connection, and returns how many there were.
+    pub fn cut(&self) -> usize {
+        self.0.links.lock().drain(..).map(|link| link.cut()).count()
+    }
+
+    /// Starts counting the connections that a process makes to the relay.
+    pub fn watch(&self, pid: u32) {
+        self.0.callers.lock().insert(pid, 0);
+    }
+
+    pub fn connections_from(&self, pid: u32) -> usize {
+        self.0.callers.lock()[&pid]
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.0.closed.store(true, SeqCst);
+        for address in self.0.addresses.lock().iter() {
+            TcpStream::connect(address).ok();
+        }
+        self.cut();
+    }
+}
+
+impl Trap {
+    /// Waits until the request or response has been lost, or is being held.
+    #[track_caller]
+    pub fn wait(&self) {
+        wait_until("the trap to spring", || self.sprung.load(SeqCst));
+    }
+
+    pub fn release(&self) {
+        self.released.store(true, SeqCst);
+    }
+
+    fn matches(&self, request: &[u8]) -> bool {
+        request.get(4..6) == Some(&(self.api as i16).to_be_bytes())
+            && (self.marker.is_empty() || request.windows(self.marker.len()).any(|part| part == self.marker))
+    }
+
+    fn spring(&self, link: &Link) {
+        if matches!(self.fault, Fault::LoseRequest | Fault::LoseResponse) {
+            link.cut();
+            self.release();
+        }
+        self.sprung.store(true, SeqCst);
+        wait_until("the trap to be released", || self.released.load(SeqCst));
+    }
+}
+
+impl State {
+    fn link(self: &Arc<Self>, near: TcpStream, target: &str) -> io::Result<()> {
+        let caller = near.peer_addr()?;
+        for (&pid, count) in self.callers.lock().iter_mut() {
+            *count += usize::from(owns_socket(pid, caller.port(), near.local_addr()?.port()));
+        }
+        let far = TcpStream::connect(target)?;
+        near.set_nodelay(true)?;
+        far.set_nodelay(true)?;
+        let link = Arc::new(Link { near, far, awaited: Mutex::default(), open_directions: 2.into() });
+        self.links.lock().push(link.clone());
+        let (state, requests) = (self.clone(), link.clone());
+        thread::spawn(move || {
+            state
+                .pump(&requests, &requests.near, &requests.far, |request| state.trap_for(&requests, request));
+        });
+        let state = self.clone();
+        thread::spawn(move || {
+            state.pump(&link, &link.far, &link.near, |response| {
+                link.awaited.lock().remove(response.get(4..8)?)
+            });
+        });
+        Ok(())
+    }
+
+    /// The trap that springs on this request. One that springs on its response is noted for later.
+    fn trap_for(&self, link: &Link, request: &[u8]) -> Option<Arc<Trap>> {
+        let trap = self.traps.lock().extract_if(.., |trap| trap.matches(request)).next()?;
+        if matches!(trap.fault, Fault::LoseRequest | Fault::HoldRequest) {
+            return Some(trap);
+        }
+        link.awaited.lock().insert(request.get(8..12)?.to_vec(), trap);
+        None
+    }
+
+    fn pump(
+        &self,
+        link: &Arc<Link>,
+        from: &TcpStream,
+        mut to: &TcpStream,
+        trap_for: impl Fn(&[u8]) -> Option<Arc<Trap>>,
+    ) {
+        let mut from = BufReader::with_capacity(64 << 10, from);
+        while let Ok(frame) = read_frame(&mut from) {
+            if let Some(trap) = trap_for(&frame) {
+                trap.spring(link);
+            }
+            if to.write_all(&frame).is_err() {
+                link.cut();
+            }
+        }
+        to.shutdown(Shutdown::Write).ok();
+        if link.open_directions.fetch_sub(1, SeqCst) == 1 {
+            self.links.lock().retain(|other| !Arc::ptr_eq(other, link));
+        }
+    }
+}
+
+impl Link {
+    fn cut(&self) {
+        self.far.shutdown(Shutdown::Both).ok();
+        self.near.shutdown(Shutdown::Both).ok();
+    }
+}
+
+/// Whether a process holds the TCP socket that runs from one port to the other.
+fn owns_socket(pid: u32, from_port: u16, to_port: u16) -> bool {
+    let (from, to) = (format!(":{from_port:04X}"), format!(":{to_port:04X}"));
+    let tables =
+        ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| std::fs::read_to_string(table).unwrap_or_default());
+    let mut rows =
+        tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let Some(row) = rows.find(|row| row[1].ends_with(&from) && row[2].ends_with(&to)) else { return false };
+    let socket = format!("socket:[{}]", row[9]);
+    let mut descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    descriptors
+        .any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target.as_os_str() == &*socket))
+}
