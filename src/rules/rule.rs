@@ -25,7 +25,11 @@ impl Rules {
     }
 
     pub fn find(&self, topic: &str) -> Option<&Arc<Rule>> {
-        self.iter().find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic)))
+        self.0.get(self.position(topic)?)
+    }
+
+    pub fn position(&self, topic: &str) -> Option<usize> {
+        self.iter().position(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic)))
     }
 }
 

@@ -1,0 +1,104 @@
+//! What `/api/status` answers, and so what `kdedup status` and the page show.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::report::Distribution;
+use crate::rules::{Action, Rule, Rules, Scope, WindowFrom};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleStatus {
+    /// From 1, in the order of the settings.
+    pub number: usize,
+    pub topics: Vec<String>,
+    pub identity: String,
+    pub window_seconds: f64,
+    pub window_from: WindowFrom,
+    pub scope: Scope,
+    pub action: Action,
+}
+
+impl RuleStatus {
+    pub fn all(rules: &Rules) -> Vec<Self> {
+        rules.iter().enumerate().map(|(index, rule)| Self::new(index, rule)).collect()
+    }
+
+    pub fn of_topic(rules: &Rules, topic: &str) -> Option<Self> {
+        Some(Self::new(rules.position(topic)?, rules.find(topic)?))
+    }
+
+    fn new(index: usize, rule: &Rule) -> Self {
+        Self {
+            number: index + 1,
+            topics: rule.topics.iter().map(ToString::to_string).collect(),
+            identity: rule.identity.to_string(),
+            window_seconds: rule.window.as_secs_f64(),
+            window_from: rule.window_from,
+            scope: rule.scope,
+            action: rule.action,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub uptime_seconds: u64,
+    pub ready: bool,
+    pub connections: u64,
+    pub store: StoreSummary,
+    pub rules: Vec<RuleStatus>,
+    pub topics: Vec<TopicStatus>,
+    /// These must be restarted if they are to bypass the proxy.
+    pub shifted_producers: Vec<ShiftedProducer>,
+    pub reloads: Reloads,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StoreSummary {
+    pub healthy: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TopicStatus {
+    pub topic: String,
+    /// Absent once its rule has been removed.
+    pub rule: Option<RuleStatus>,
+    /// Since the start, by outcome.
+    pub records: BTreeMap<String, u64>,
+    /// Dropped, tagged and observed records.
+    pub duplicates: u64,
+    /// Of all records since the start, from 0 to 1.
+    pub duplicate_share: f64,
+    /// Over the last minute.
+    pub records_per_second: f64,
+    pub duplicates_per_second: f64,
+    pub window_keys: u64,
+    pub window_held_seconds: f64,
+    pub unsure: BTreeMap<String, u64>,
+    pub refusals: BTreeMap<String, u64>,
+    pub duplicate_ages: Distribution,
+    /// Who sends the duplicates, most first.
+    pub clients: Vec<ClientStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientStatus {
+    pub client_id: String,
+    pub duplicates: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShiftedProducer {
+    pub producer_id: i64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Reloads {
+    pub applied: u64,
+    pub failed: u64,
+    /// Why the last one failed, if it did.
+    pub last_error: Option<String>,
+}

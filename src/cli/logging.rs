@@ -1,0 +1,35 @@
+//! Logs, on standard error.
+
+use std::io::{self, IsTerminal};
+
+use tracing::Level;
+
+use crate::dedup::labels;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LogSettings {
+    pub format: LogFormat,
+    pub level: Level,
+}
+
+labels! {
+    LogFormat {
+        Text = "text",
+        Json = "json",
+    }
+}
+
+pub fn start(settings: &LogSettings) {
+    // Reporting a closed standard error on standard error would panic.
+    let logs = tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_writer(io::stderr)
+        .with_max_level(settings.level)
+        .with_target(false);
+    match settings.format {
+        LogFormat::Text => {
+            logs.with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init()
+        }
+        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
+    }
+}

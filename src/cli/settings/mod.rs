@@ -1,0 +1,155 @@
+//! Settings, parsed once and strictly. Flags override `KDEDUP_*` variables, which override the file.
+
+mod flags;
+pub mod network;
+pub mod rules;
+mod sources;
+pub mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use flags::{AdminFlags, ConfigFlag, Flags, UpstreamFlags, apply};
+pub use sources::{SettingsError, Sources};
+use tracing::Level;
+
+use super::logging::{LogFormat, LogSettings};
+use crate::admin::AdminSettings;
+use crate::cluster::Upstream;
+use crate::dedup::labels;
+use crate::proxy::{Limits, Listen};
+use crate::report::AuditSettings;
+use crate::rules::Rules;
+use values::{boolean, choice};
+
+const THREADS_MAX: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub listen: Listen,
+    pub upstream: Upstream,
+    pub rules: Rules,
+    pub state: StateSettings,
+    pub warm: WarmSettings,
+    pub admin: AdminSettings,
+    pub audit: Option<AuditSettings>,
+    pub limits: Limits,
+    /// One for each core if absent.
+    pub threads: Option<usize>,
+    pub log: LogSettings,
+    /// What is allowed, but unlikely to be meant.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StateSettings {
+    pub dir: PathBuf,
+    pub memory_bytes: usize,
+    pub valkey: Option<ValkeySettings>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct ValkeySettings {
+    pub url: String,
+    pub password: Option<String>,
+    pub ca: Option<PathBuf>,
+    pub on_outage: OnOutage,
+}
+
+labels! {
+    /// What happens to records while the shared store cannot be reached.
+    OnOutage {
+        Forward = "forward",
+        Refuse = "refuse",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WarmSettings {
+    pub enabled: bool,
+    /// How much further back than one window to read.
+    pub lookback: Duration,
+}
+
+impl Settings {
+    /// Also reads the certificates and secrets that the settings name.
+    pub fn load(flags: &Flags) -> Result<Self, SettingsError> {
+        let mut sources = flags.sources()?;
+        let settings = Self::read(&mut sources);
+        sources.reject_unknown_keys();
+        sources.finish(settings)
+    }
+
+    /// Reads every key before it gives up on any, or the rest would count as unknown.
+    fn read(sources: &mut Sources) -> Option<Self> {
+        let mut warnings = Vec::new();
+        let (listen, upstream) = (network::listen(sources), network::upstream(sources));
+        let rules = rules::read(sources, &mut warnings);
+        if rules.is_empty() {
+            warnings.push("no topic has a rule, so everything is relayed; name one with --topic".to_owned());
+        }
+        let (state, warm, audit, log) = (state(sources), warm(sources), audit(sources), log(sources));
+        let (admin, limits) = (network::admin(sources), network::limits(sources));
+        let threads = sources.get("limits.threads", |text| match values::count(text)? {
+            threads @ ..=THREADS_MAX => Ok(threads),
+            _ => Err(format!("at most {THREADS_MAX} threads are allowed")),
+        });
+        let (listen, upstream) = (listen?, upstream?);
+        if upstream.bootstrap.contains(listen.address()) {
+            sources.reject("upstream.bootstrap", format!("{} is the proxy's own address", listen.address()));
+        }
+        Some(Self { listen, upstream, rules, state, warm, admin, audit, limits, threads, log, warnings })
+    }
+}
+
+fn state(sources: &mut Sources) -> StateSettings {
+    let url = sources.parsed("state.valkey");
+    let password = sources.secret("state.valkey_password_file");
+    let ca = sources.path("state.valkey_ca");
+    let on_outage = sources.get("state.on_outage", choice(OnOutage::ALL, OnOutage::label));
+    StateSettings {
+        dir: sources.path("state.dir").unwrap_or("kdedup-state".into()),
+        memory_bytes: sources.get("state.memory", values::memory).unwrap_or(1 << 30),
+        valkey: url.map(|url| ValkeySettings {
+            url,
+            password,
+            ca,
+            on_outage: on_outage.unwrap_or(OnOutage::Forward),
+        }),
+    }
+}
+
+fn warm(sources: &mut Sources) -> WarmSettings {
+    WarmSettings {
+        enabled: sources.get("warm.enabled", boolean).unwrap_or(true),
+        lookback: sources.get("warm.lookback", values::duration).unwrap_or_default(),
+    }
+}
+
+fn audit(sources: &mut Sources) -> Option<AuditSettings> {
+    if sources.has("audit") {
+        sources.require("audit", &["file"]);
+    }
+    let [identity, record, observed] = ["audit.identity", "audit.record", "audit.observed"]
+        .map(|key| sources.get(key, boolean) == Some(true));
+    Some(AuditSettings { file: sources.path("audit.file")?, identity, record, observed })
+}
+
+fn log(sources: &mut Sources) -> LogSettings {
+    let level = |text: &str| {
+        text.parse().map_err(|_| format!("{text:?} is not one of error, warn, info, debug, trace"))
+    };
+    LogSettings {
+        format: sources
+            .get("log.format", choice(LogFormat::ALL, LogFormat::label))
+            .unwrap_or(LogFormat::Text),
+        level: sources.get("log.level", level).unwrap_or(Level::INFO),
+    }
+}
+
+/// The URL may hold a password.
+impl std::fmt::Debug for ValkeySettings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ValkeySettings").field("on_outage", &self.on_outage).finish_non_exhaustive()
+    }
+}

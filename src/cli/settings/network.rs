@@ -1,0 +1,112 @@
+//! The `[listen]`, `[upstream]`, `[admin]` and `[limits]` tables.
+
+use super::sources::Sources;
+use super::values::{count, duration, size};
+use crate::admin::{AdminSettings, Token};
+use crate::cluster::tls::{KeyPairFiles, ListenTls, UpstreamTls};
+use crate::cluster::{Address, Sasl, Upstream};
+use crate::proxy::{Limits, Listen};
+
+/// A secret is no flag, because other users can read a process's arguments.
+const TOKEN_VARIABLE: &str = "KDEDUP_ADMIN_TOKEN";
+
+pub fn listen(sources: &mut Sources) -> Option<Listen> {
+    let address = sources.parsed("listen.address").unwrap_or(Address::new("127.0.0.1", 19092));
+    let advertise: Option<String> = sources.parsed("listen.advertise");
+    let nodes = sources.list("listen.nodes").unwrap_or_default();
+    let sni: Option<String> = sources.parsed("listen.sni");
+    let client_ca = sources.path("listen.tls.client_ca");
+    if sources.has("listen.tls") {
+        sources.require("listen.tls", &["cert", "key"]);
+    }
+    let tls = key_pair(sources, "listen.tls").map(|identity| ListenTls { identity, client_ca });
+    if let Some(Err(error)) = tls.as_ref().map(ListenTls::load) {
+        sources.reject("listen.tls", error);
+    }
+    Listen::new(address, advertise.as_deref(), nodes, sni.as_deref(), tls)
+        .map_err(|error| sources.reject(&format!("listen.{}", error.key), error))
+        .ok()
+}
+
+pub fn upstream(sources: &mut Sources) -> Option<Upstream> {
+    if !sources.has("upstream.bootstrap") {
+        sources.reject(
+            "upstream.bootstrap",
+            "name the cluster with --upstream HOST:PORT, or upstream.bootstrap in a file",
+        );
+    }
+    let bootstrap = sources.value("upstream.bootstrap", |value| {
+        let text = value.joined()?;
+        Ok((Address::parse_list(&text).map_err(|error| error.to_string())?, Address::list_names_tls(&text)))
+    });
+    if sources.has("upstream.tls.cert") || sources.has("upstream.tls.key") {
+        sources.require("upstream.tls", &["cert", "key"]);
+    }
+    let tls =
+        UpstreamTls { ca: sources.path("upstream.tls.ca"), identity: key_pair(sources, "upstream.tls") };
+    let is_named_tls = bootstrap.as_ref().is_some_and(|(_, is_named_tls)| *is_named_tls);
+    let tls = (is_named_tls || sources.has("upstream.tls")).then_some(tls);
+    if let Some(Err(error)) = tls.as_ref().map(UpstreamTls::load) {
+        sources.reject("upstream.tls", error);
+    }
+    let sasl = sasl(sources);
+    Some(Upstream { bootstrap: bootstrap?.0, tls, sasl })
+}
+
+fn key_pair(sources: &mut Sources, table: &str) -> Option<KeyPairFiles> {
+    let (cert, key) = (sources.path(&format!("{table}.cert")), sources.path(&format!("{table}.key")));
+    Some(KeyPairFiles { cert: cert?, key: key? })
+}
+
+fn sasl(sources: &mut Sources) -> Option<Sasl> {
+    if sources.has("upstream.sasl") {
+        sources.require("upstream.sasl", &["mechanism", "username", "password_file"]);
+    }
+    let mechanism = sources.parsed("upstream.sasl.mechanism");
+    let username = sources.parsed("upstream.sasl.username");
+    let password = sources.secret("upstream.sasl.password_file");
+    Some(Sasl { mechanism: mechanism?, username: username?, password: password? })
+}
+
+pub fn admin(sources: &mut Sources) -> AdminSettings {
+    let address = sources.parsed("admin.address").unwrap_or(Address::new("127.0.0.1", 9644));
+    let from_file = sources.secret("admin.token_file");
+    let from_variable = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty());
+    let secret =
+        if sources.is_overridden("admin.token_file") { from_file } else { from_variable.or(from_file) };
+    let token = secret.and_then(|secret| {
+        secret.parse::<Token>().map_err(|error| sources.reject("admin.token_file", error)).ok()
+    });
+    AdminSettings { address, token }
+}
+
+pub fn limits(sources: &mut Sources) -> Limits {
+    let mut limits = Limits::default();
+    for (key, limit) in [
+        ("limits.frame", &mut limits.frame_bytes),
+        ("limits.decompressed", &mut limits.decompressed_bytes),
+        ("limits.buffered", &mut limits.buffered_bytes),
+    ] {
+        *limit = sources.get(key, size).unwrap_or(*limit);
+    }
+    for (key, limit) in [
+        ("limits.connections", &mut limits.connections),
+        ("limits.requests_in_flight", &mut limits.requests_in_flight),
+        ("limits.ledgers", &mut limits.ledgers),
+    ] {
+        *limit = sources.get(key, count).unwrap_or(*limit);
+    }
+    for (key, limit) in [
+        ("limits.producer_idle", &mut limits.producer_idle),
+        ("limits.handshake_timeout", &mut limits.handshake_timeout),
+        ("limits.stall_timeout", &mut limits.stall_timeout),
+        ("limits.idle_timeout", &mut limits.idle_timeout),
+        ("limits.drain_timeout", &mut limits.drain_timeout),
+    ] {
+        *limit = sources.get(key, duration).unwrap_or(*limit);
+    }
+    if let Err(problem) = limits.check() {
+        sources.reject("limits", problem);
+    }
+    limits
+}
