@@ -3,6 +3,9 @@
 use kafka_protocol::messages::ApiKey;
 
 use crate::support::cluster::{Cluster, RELAYED};
+use crate::support::driver::Client::{self, *};
+use crate::support::driver::{Driver, Options};
+use crate::support::log::Isolation;
 use crate::support::raw::{Batch, Codec, Connection, Record, produce_request};
 use crate::support::relay::Fault;
 
@@ -42,4 +45,38 @@ fn the_relay_loses_what_it_is_told_to_and_knows_who_called() {
     }
     assert_eq!(cluster.keys(&topic), ["unanswered"]);
     assert!(cluster.relay.connections_from(std::process::id()) >= 4);
+}
+
+#[test]
+fn every_driver_reports_true_offsets_and_kafka_alone_keeps_duplicates() {
+    let cluster = Cluster::shared();
+    for client in [Java, Librdkafka, FranzGo, Sarama, KafkaGo, KafkaJs, KafkaPython, Aiokafka] {
+        let topic = cluster.topic("direct", 2);
+        let options = Options { acks: Some(-1), linger_ms: Some(10), ..Options::default() };
+        let delivered =
+            Driver::producer(client, &cluster.bootstrap(), &options).produce(&topic, ["a", "b", "a"]);
+        let places: Vec<_> = delivered.iter().map(|place| (place.partition, place.offset)).collect();
+        assert_eq!(places, [(0, 0), (1, 0), (0, 1)], "{client:?}");
+        assert_eq!(cluster.keys(&topic), ["a", "a", "b"], "{client:?}");
+    }
+}
+
+#[test]
+fn the_log_reader_and_real_consumers_agree_on_what_was_committed() {
+    let cluster = Cluster::shared();
+    for client in Client::MAIN {
+        let topic = cluster.topic("isolation", 1);
+        let mut driver = Driver::producer(client, &cluster.bootstrap(), &Options::transactional(&topic.name));
+        for key in ["kept", "aborted", "kept too"] {
+            driver.begin().unwrap();
+            driver.produce(&topic, [key]);
+            driver.send_offset(&format!("{}-input", topic.name), &topic, 1).unwrap();
+            if key == "aborted" { driver.abort() } else { driver.commit() }.unwrap();
+        }
+        assert_eq!(cluster.keys(&topic), ["kept", "kept too"]);
+        assert_eq!(driver.consume(&topic, &topic.name, 2), ["kept", "kept too"]);
+        let mut written = 0;
+        cluster.read(&topic, Isolation::Uncommitted, |_| written += 1);
+        assert_eq!(written, 3);
+    }
 }

@@ -76,9 +76,17 @@ impl Cluster {
 
     /// Brokers apply the change a moment after this returns.
     pub fn configure_topic(&self, topic: &Topic, name: &str, value: &str) {
+        self.configure(2, &topic.name, name, value);
+    }
+
+    pub fn configure_group(&self, group: &str, name: &str, value: &str) {
+        self.configure(32, group, name, value);
+    }
+
+    fn configure(&self, resource_type: i8, resource: &str, name: &str, value: &str) {
         let resource = AlterConfigsResource::default()
-            .with_resource_type(2)
-            .with_resource_name(text(&topic.name))
+            .with_resource_type(resource_type)
+            .with_resource_name(text(resource))
             .with_configs(vec![
                 AlterableConfig::default().with_name(text(name)).with_value(Some(text(value))),
             ]);
@@ -99,6 +107,7 @@ impl Cluster {
 
     /// Hands a partition to another of its replicas, and returns that node.
     pub fn move_leader(&self, topic: &Topic, partition: i32) -> i32 {
+        assert!(self.replicas() > 1, "a single node has nowhere to move a leader");
         let old = self.leader(topic, partition);
         retry("the leader to move", || {
             let mut broker = self.any_broker();

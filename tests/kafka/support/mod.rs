@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod cluster;
+pub mod driver;
 pub mod log;
 pub mod ports;
 pub mod process;
@@ -9,6 +10,7 @@ pub mod proxy;
 pub mod raw;
 pub mod relay;
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -34,6 +36,38 @@ pub fn retry<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>)
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     retry(what, || condition().then_some(()).ok_or("it never happened"));
+}
+
+/// Makes a test of `$scenario(client)` for each client, in a module of the scenario's name.
+macro_rules! test_each {
+    ($scenario:ident) => {
+        $crate::support::test_each!($scenario: java = Java, librdkafka = Librdkafka, franz_go = FranzGo);
+    };
+    ($scenario:ident: $($name:ident = $client:ident),+) => {
+        mod $scenario {
+            $(#[test]
+            fn $name() {
+                super::$scenario($crate::support::driver::Client::$client);
+            })+
+        }
+    };
+}
+pub(crate) use test_each;
+
+/// Like `assert_eq` for long lists of keys in any order: it prints only how they differ.
+#[track_caller]
+pub fn assert_same_keys(found: impl IntoIterator<Item = String>, wanted: impl IntoIterator<Item = String>) {
+    let mut surplus = BTreeMap::<String, i32>::new();
+    found.into_iter().for_each(|key| *surplus.entry(key).or_default() += 1);
+    wanted.into_iter().for_each(|key| *surplus.entry(key).or_default() -= 1);
+    surplus.retain(|_, copies| *copies != 0);
+    let some: Vec<_> = surplus.iter().take(10).collect();
+    assert!(some.is_empty(), "{} keys have too many or too few copies, such as {some:?}", surplus.len());
+}
+
+/// Keys that sort as their numbers do.
+pub fn numbered(numbers: std::ops::Range<usize>) -> impl Iterator<Item = String> + Clone {
+    numbers.map(|number| format!("key-{number:07}"))
 }
 
 /// A name that no other test of this run has.
