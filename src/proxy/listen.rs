@@ -86,6 +86,12 @@ impl Listen {
         self.tls.as_ref()
     }
 
+    /// Whether the two differ in nothing but their certificates, which a reload can change.
+    pub fn has_same_addresses(&self, other: &Self) -> bool {
+        (&self.address, &self.advertised, &self.routing, self.tls.is_some())
+            == (&other.address, &other.advertised, &other.routing, other.tls.is_some())
+    }
+
     /// What clients are told in place of this broker's address.
     pub fn advertised(&self, node: i32) -> Result<Address, NoPort> {
         match &self.routing {

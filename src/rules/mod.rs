@@ -7,6 +7,8 @@ mod json;
 mod pattern;
 mod pointer;
 mod rule;
+#[cfg(test)]
+mod tests;
 
 pub use fingerprint::Fingerprint;
 pub use identifier::{Identified, Identifier};
