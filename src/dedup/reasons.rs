@@ -55,6 +55,8 @@ labels! {
         EarlierBatch = "earlier_batch",
         /// The broker did not issue a new producer id in time.
         NoProducerId = "no_producer_id",
+        /// Only the proxy can answer the batch, and the broker did not say that the client may write.
+        Unverified = "unverified",
         /// The decision could not be saved.
         Store = "store",
     }

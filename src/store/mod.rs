@@ -1,5 +1,40 @@
 //! Where decisions last: in the state directory, or in Valkey.
 
 mod clock;
+mod embedded;
+mod handle;
+pub mod memory;
+mod status;
+
+use std::path::PathBuf;
+use std::time::Duration;
 
 pub use clock::Clock;
+pub use handle::Store;
+pub use status::{ShiftedProducer, StoreStatus, WindowStatus};
+
+use crate::dedup::StoreError;
+
+/// A broker's id, and its own host and port.
+pub type Broker = (i32, String, u16);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoreSettings {
+    pub dir: PathBuf,
+    /// The windows' limit, in bytes.
+    pub memory: usize,
+    pub ledgers: usize,
+    pub producer_idle: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("another kdedup is using the state directory {path:?}; give each its own with --state-dir")]
+    Locked { path: PathBuf },
+    #[error("cannot use {path:?} for state: {source}")]
+    Directory { path: PathBuf, source: std::io::Error },
+    #[error("cannot read {path:?}: {damage}. Run the newer kdedup, or choose another --state-dir")]
+    Format { path: PathBuf, damage: memory::frames::Damage },
+    #[error(transparent)]
+    Store(StoreError),
+}

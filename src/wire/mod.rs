@@ -5,8 +5,12 @@
 
 pub mod batch;
 pub mod codec;
+pub mod error_code;
+pub mod produce;
+pub mod produce_response;
 pub mod read;
 pub mod record;
+pub mod request;
 pub mod write;
 
 /// Bytes that do not follow the protocol. The text never quotes them.

@@ -1,0 +1,87 @@
+//! The rules in force, and what earlier rules mean for producers that are still running.
+
+use serde::{Deserialize, Serialize};
+
+use crate::rules::{Action, Rule, Rules};
+
+const ERAS_MAX: usize = 128;
+const RETIRED_MAX: usize = 4096;
+
+/// Numbers the sets of rules, in the order in which they came into force.
+pub type Era = u64;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RuleHistory {
+    current: Rules,
+    era: Era,
+    /// The eras just before the current one, oldest first.
+    earlier: Vec<Rules>,
+    /// The dropping rules of eras before those.
+    retired: Vec<Rule>,
+}
+
+/// What the history says about one topic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    /// The era since which the topic has had a dropping rule without a break, if it has one now.
+    pub dropping_since: Option<Era>,
+    /// If so, a producer's sequences on this topic may be shifted.
+    pub ever_dropped: bool,
+}
+
+impl RuleHistory {
+    pub fn rules(&self) -> &Rules {
+        &self.current
+    }
+
+    pub fn era(&self) -> Era {
+        self.era
+    }
+
+    /// Whether there has never been a rule, so that no Produce request needs a second look.
+    pub fn is_blank(&self) -> bool {
+        self.era == 0
+    }
+
+    /// Returns whether the rules differ from those in force.
+    pub fn advance(&mut self, rules: Rules) -> bool {
+        if rules == self.current {
+            return false;
+        }
+        self.era += 1;
+        self.earlier.push(std::mem::replace(&mut self.current, rules));
+        if self.earlier.len() > ERAS_MAX {
+            for rule in self.earlier.remove(0).iter().filter(|rule| rule.action == Action::Drop) {
+                self.retired.retain(|retired| retired.topics != rule.topics);
+                self.retired.push(Rule::clone(rule));
+            }
+            self.retired.drain(..self.retired.len().saturating_sub(RETIRED_MAX));
+        }
+        true
+    }
+
+    pub fn standing(&self, topic: &str) -> Standing {
+        let drops = |rules: &Rules| rules.find(topic).is_some_and(|rule| rule.action == Action::Drop);
+        let unbroken = self.newest_first().take_while(|rules| drops(rules)).count() as u64;
+        Standing {
+            dropping_since: (unbroken > 0).then(|| self.era + 1 - unbroken),
+            ever_dropped: self.newest_first().any(drops)
+                || self.retired.iter().any(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic))),
+        }
+    }
+
+    /// The topic's rule, if every rule that it has had since `era` has the same idea of a twin.
+    /// Otherwise what was remembered in that era means something else, or has missed tombstones.
+    pub fn rule_unchanged_since(&self, topic: &str, era: Era) -> Option<&Rule> {
+        let rule = self.current.find(topic)?;
+        let same = |rules: &&Rules| {
+            rules.find(topic).is_some_and(|old| old.identity == rule.identity && old.scope == rule.scope)
+        };
+        let unbroken = self.newest_first().take_while(same).count() as u64;
+        (era <= self.era && self.era - era < unbroken).then_some(rule)
+    }
+
+    fn newest_first(&self) -> impl Iterator<Item = &Rules> {
+        std::iter::once(&self.current).chain(self.earlier.iter().rev())
+    }
+}

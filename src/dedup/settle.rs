@@ -1,0 +1,164 @@
+//! Takes in what became of an attempt, and saves that before the client hears of it.
+
+use std::time::Duration;
+
+use super::producer::{RACES_MAX, contended};
+use super::{Attempt, Decision, ProducerState, Serial, Settlement, Store, StoreError, Time};
+
+/// How long a batch in doubt keeps its claims for its producer's retry. Twins wait meanwhile, and
+/// most clients let a request wait for fifteen seconds.
+pub const RETRY_EXPECTED_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Written { base_offset: i64, durability: Durability },
+    TurnedDown,
+    InDoubt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    Replicated,
+    /// Only the leader was asked, by a rule that only counts.
+    Unasked,
+    /// Replication was wanted and could not be had.
+    LeaderOnly,
+}
+
+#[derive(Debug, Default)]
+pub struct Settled {
+    /// Whether the attempt's batch is acknowledged for the first time.
+    pub first: bool,
+    /// Earlier decisions that the acknowledgement covers.
+    pub covered: Vec<u64>,
+    /// The records are written, but their identities were let go.
+    pub unremembered: bool,
+}
+
+pub async fn settle<S: Store>(
+    store: &S,
+    attempt: &Attempt,
+    transactional: bool,
+    outcome: Outcome,
+    now: Time,
+) -> Result<Settled, StoreError> {
+    let mut settled = Settled { first: matches!(outcome, Outcome::Written { .. }), ..Settled::default() };
+    let mut acknowledged = Vec::new();
+    let mut open_transaction = None;
+    if let Some(decision) = attempt.decision {
+        let recorded =
+            amend(store, attempt, now, |state| record(state, attempt, decision, outcome, now)).await;
+        match recorded {
+            Ok(Some((decisions, open))) => {
+                settled.first = decisions.iter().any(|other| other.id == decision);
+                (acknowledged, open_transaction) = (decisions, open);
+            }
+            Ok(None) => {}
+            Err(error) if attempt.translated => return Err(error),
+            Err(_) => {}
+        }
+    }
+    let written = |transaction: Option<Serial>, end_offset| match outcome {
+        Outcome::Written { durability: Durability::LeaderOnly, .. } => Settlement::Release,
+        _ if transactional => match open_transaction {
+            Some((serial, expires_at)) if transaction == Some(serial) => Settlement::Join { expires_at },
+            _ => Settlement::Release,
+        },
+        Outcome::Written { durability: Durability::Unasked, .. } => {
+            Settlement::Remember { replicated: false, end_offset: None }
+        }
+        _ => Settlement::Remember { replicated: true, end_offset },
+    };
+    let own = acknowledged.iter().find(|other| Some(other.id) == attempt.decision);
+    let settlement = match outcome {
+        Outcome::Written { base_offset, .. } => {
+            let end_offset = (base_offset >= 0).then(|| base_offset.saturating_add(attempt.kept.into()));
+            written(own.and_then(|decision| decision.transaction), end_offset)
+        }
+        Outcome::TurnedDown => Settlement::Release,
+        Outcome::InDoubt if attempt.decision.is_some() => {
+            Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN }
+        }
+        Outcome::InDoubt => Settlement::Doubt { expires_at: now },
+    };
+    settled.unremembered = settled.first && attempt.claim.is_some() && settlement == Settlement::Release;
+    // A claim that cannot be settled runs out, and is counted then.
+    for decision in &acknowledged {
+        for &claim in decision.attempts.claims.iter().filter(|&&claim| Some(claim) != attempt.claim) {
+            store.settle(claim, written(decision.transaction, None), now).await.ok();
+        }
+        if Some(decision.id) != attempt.decision {
+            settled.covered.push(decision.id);
+        }
+    }
+    // If another attempt was acknowledged first, it has settled this one's claim, or will.
+    let overtaken = matches!(outcome, Outcome::Written { .. }) && !settled.first && transactional;
+    if let Some(claim) = attempt.claim.filter(|_| !overtaken) {
+        store.settle(claim, settlement, now).await.ok();
+    }
+    Ok(settled)
+}
+
+type Recorded = (Vec<Decision>, Option<(Serial, Time)>);
+
+/// Returns the decisions newly acknowledged, and the open transaction with its latest end.
+fn record(
+    state: &mut ProducerState,
+    attempt: &Attempt,
+    decision: u64,
+    outcome: Outcome,
+    now: Time,
+) -> Option<Recorded> {
+    let ledger = state.ledgers.get(attempt.client.epoch)?;
+    let at = ledger.find(decision)?;
+    let mut acknowledged = Vec::new();
+    if let Outcome::Written { base_offset, .. } = outcome {
+        acknowledged = ledger.acknowledge(at, base_offset, now);
+        state.ledgers.retire_below(attempt.client.epoch);
+    } else if !ledger.decisions[at].is_acknowledged() {
+        let attempts = &mut ledger.decisions[at].attempts;
+        attempts.open = attempts.open.saturating_sub(1);
+        if outcome == Outcome::InDoubt {
+            attempts.in_doubt = true;
+            state.producer.in_doubt_until = now + RETRY_EXPECTED_WITHIN;
+        } else {
+            attempts.claims.retain(|&claim| Some(claim) != attempt.claim);
+        }
+    }
+    let open = state.producer.transaction.as_ref().filter(|transaction| transaction.is_open(now));
+    Some((acknowledged, open.map(|transaction| (transaction.serial, now + transaction.timeout))))
+}
+
+/// Acknowledges a batch that was dropped whole, if it may be: `None` if it must be refused, and
+/// otherwise whether this is its first acknowledgement.
+pub async fn answer_dropped<S: Store>(
+    store: &S,
+    attempt: &Attempt,
+    now: Time,
+) -> Result<Option<bool>, StoreError> {
+    let Some(decision) = attempt.decision else { return Ok(Some(true)) };
+    amend(store, attempt, now, |state| {
+        let ledger = state.ledgers.get(attempt.client.epoch)?;
+        let at = ledger.find(decision).filter(|&at| ledger.may_acknowledge_unsent(at))?;
+        Some(ledger.decisions[at].acknowledge().is_some())
+    })
+    .await
+}
+
+/// Saves the attempt's producer and ledgers if `change` returns something.
+async fn amend<S: Store, T>(
+    store: &S,
+    attempt: &Attempt,
+    now: Time,
+    change: impl Fn(&mut ProducerState) -> Option<T>,
+) -> Result<Option<T>, StoreError> {
+    let (producer_id, partition) = (attempt.client.producer_id, Some(&attempt.partition));
+    for _ in 0..RACES_MAX {
+        let mut state = store.load(producer_id, partition, now).await?;
+        let result = change(&mut state);
+        if result.is_none() || store.save(producer_id, partition, state, now).await? {
+            return Ok(result);
+        }
+    }
+    Err(contended())
+}

@@ -1,0 +1,134 @@
+//! The state directory's files: their names, its lock, and writing them safely.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::dedup::Time;
+use crate::store::OpenError;
+use crate::store::memory::frames;
+use crate::store::memory::journal::Sink;
+
+pub const CATALOG: &str = "catalog";
+pub const JOURNAL: &str = "journal-";
+pub const ARCHIVE: &str = "window-";
+/// Present while the journal lacks no change. Removing a file needs no space, so even a full disk
+/// can be marked as behind.
+const WHOLE: &str = "whole";
+const LOCK: &str = "lock";
+
+pub struct Directory {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl Directory {
+    pub fn lock(root: &Path) -> Result<Self, OpenError> {
+        let failed = |source| OpenError::Directory { path: root.to_owned(), source };
+        let mut builder = fs::DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+        builder.recursive(true).create(root).map_err(failed)?;
+        let lock = File::options().create(true).append(true).open(root.join(LOCK)).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { root: root.to_owned(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(OpenError::Locked { path: root.to_owned() }),
+            Err(TryLockError::Error(source)) => Err(failed(source)),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    pub fn numbered(&self, kind: &str, number: u64) -> PathBuf {
+        self.path(&format!("{kind}{number:010}"))
+    }
+
+    /// Ascending.
+    pub fn numbers(&self, kind: &str) -> io::Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.root)? {
+            let name = entry?.file_name();
+            numbers.extend(name.to_str().and_then(|name| name.strip_prefix(kind)?.parse::<u64>().ok()));
+        }
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    /// A new file with its header.
+    pub fn create(&self, path: &Path) -> io::Result<File> {
+        let mut file = File::options().create_new(true).append(true).open(path)?;
+        file.write_all(&frames::header()).inspect_err(|_| drop(fs::remove_file(path)))?;
+        Ok(file)
+    }
+
+    pub fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        let draft = self.path(&format!("{name}.new"));
+        let mut file = File::create(&draft)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(draft, self.path(name))?;
+        self.sync()
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        File::open(&self.root)?.sync_all()
+    }
+
+    /// Moves files into a folder of their own, in order, and returns that folder.
+    pub fn set_aside(&self, files: &[PathBuf], now: Time) -> io::Result<PathBuf> {
+        let folder = self.path(&format!("set-aside-{}", now.0));
+        fs::create_dir_all(&folder)?;
+        for file in files {
+            ignore_missing(fs::rename(file, folder.join(file.file_name().unwrap_or_default())))?;
+        }
+        Ok(folder)
+    }
+
+    pub fn all_of(&self, kind: &str) -> io::Result<Vec<PathBuf>> {
+        Ok(self.numbers(kind)?.into_iter().map(|number| self.numbered(kind, number)).collect())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.path(WHOLE).exists()
+    }
+
+    pub fn declare_whole(&self) -> io::Result<()> {
+        File::create(self.path(WHOLE)).map(drop)
+    }
+
+    /// A sink for the journal. One without a file can only give up.
+    pub fn sink(&self, file: Option<File>) -> Box<dyn Sink> {
+        Box::new(JournalFile { file, whole: self.path(WHOLE) })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.metadata().ok()).filter(|file| file.is_file()).map(|file| file.len()).sum()
+    }
+}
+
+struct JournalFile {
+    file: Option<File>,
+    whole: PathBuf,
+}
+
+impl Sink for JournalFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match &mut self.file {
+            Some(file) => file.write_all(bytes),
+            None if bytes.is_empty() => Ok(()),
+            None => Err(io::Error::other("the journal is closed")),
+        }
+    }
+
+    fn give_up(&mut self) -> io::Result<()> {
+        self.file = None;
+        ignore_missing(fs::remove_file(&self.whole))
+    }
+}
+
+pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

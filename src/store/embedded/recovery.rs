@@ -1,0 +1,107 @@
+//! Reads the state directory at start, and judges how far to believe it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, io};
+
+use super::catalog::{Boot, Catalog};
+use super::directory::{ARCHIVE, CATALOG, Directory, JOURNAL};
+use crate::dedup::Time;
+use crate::store::memory::Memory;
+use crate::store::memory::frames::Damage;
+use crate::store::memory::replay::{Replayed, Verdict};
+use crate::store::{Clock, OpenError};
+
+/// Two readings of the clock may disagree by this much without its having been set.
+const CLOCK_SLACK: Duration = Duration::from_secs(1);
+const DISTRUST: &str = "running producers go on under new ids, and open transactions must abort";
+
+/// The directory's catalog, or `None` if it starts empty.
+pub fn read_catalog(directory: &Directory, now: Time) -> Result<Option<Catalog>, OpenError> {
+    let path = directory.path(CATALOG);
+    let failed = |source| OpenError::Directory { path: path.clone(), source };
+    let problem = match fs::read(&path).map(|file| Catalog::parse(&file)) {
+        Ok(Ok(catalog)) => return Ok(Some(catalog)),
+        Ok(Err(damage @ Damage::Format(_))) => return Err(OpenError::Format { path, damage }),
+        Ok(Err(damage)) => damage.to_string(),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(failed(error)),
+        Err(_) if directory.numbers(JOURNAL).map_err(failed)?.is_empty() => return Ok(None),
+        Err(_) => "it is missing".to_owned(),
+    };
+    let folder = set_everything_aside(directory, now).map_err(failed)?;
+    tracing::error!(?path, ?folder, "the catalog is damaged ({problem}): all state is set aside; {DISTRUST}");
+    Ok(None)
+}
+
+pub fn set_everything_aside(directory: &Directory, now: Time) -> io::Result<PathBuf> {
+    let files = [directory.all_of(JOURNAL)?, directory.all_of(ARCHIVE)?, vec![directory.path(CATALOG)]];
+    directory.set_aside(&files.concat(), now)
+}
+
+/// Replays the journal into `memory`, and leaves in it only what can be believed.
+pub fn replay(directory: &Directory, catalog: &Catalog, memory: &Memory, clock: &Clock) -> Result<Replayed, OpenError> {
+    let failed = |source| OpenError::Directory { path: directory.path(""), source };
+    let mut replayed = Replayed { latest: catalog.run.started_at, ..Replayed::default() };
+    let damage = replay_files(directory, catalog, memory, &mut replayed)?;
+    let boot = Boot::current();
+    let boots = boot.as_ref().zip(catalog.run.boot.as_ref()).filter(|(now, then)| now.id == then.id);
+    let whole = if let Some((path, damage)) = damage {
+        let folder = directory.set_aside(&directory.all_of(JOURNAL).map_err(failed)?, clock.now()).map_err(failed)?;
+        tracing::error!(?path, ?folder, "the journal is damaged ({damage}) and is set aside; {DISTRUST}");
+        false
+    } else if !directory.is_whole() {
+        tracing::warn!("the last run could not save all of its state; {DISTRUST}");
+        false
+    } else if boots.is_none() && catalog.run.stopped.is_none() {
+        tracing::warn!("the machine restarted without a clean stop, so the journal may lack its end; {DISTRUST}");
+        false
+    } else {
+        true
+    };
+    let by_uptime = boots.map(|(now, then)| Duration::from_millis(now.uptime_ms.saturating_sub(then.uptime_ms)));
+    let earliest_now = replayed.latest.max(catalog.run.started_at + by_uptime.unwrap_or_default());
+    let set_back = earliest_now.since(clock.now());
+    let dates_hold = set_back <= CLOCK_SLACK;
+    if !dates_hold {
+        tracing::warn!(?set_back, "the clock has been set back, so saved identities have no known age: windows start empty");
+        replayed.segments.clear();
+    } else if !set_back.is_zero() {
+        clock.set(earliest_now);
+    }
+    memory.recover(Verdict { whole, dates_hold }, replayed.archive_is_partial, clock.now());
+    Ok(replayed)
+}
+
+/// Stops at the first damage, and returns it.
+fn replay_files(
+    directory: &Directory,
+    catalog: &Catalog,
+    memory: &Memory,
+    replayed: &mut Replayed,
+) -> Result<Option<(PathBuf, String)>, OpenError> {
+    let numbers = directory.numbers(JOURNAL).map_err(|source| OpenError::Directory { path: directory.path(""), source })?;
+    let mut end = None;
+    for number in numbers {
+        let path = directory.numbered(JOURNAL, number);
+        if end.is_some_and(|(previous, _)| previous + 1 != number) {
+            return Ok(Some((path, "the file before it is missing".to_owned())));
+        }
+        let file = fs::read(&path).map_err(|source| OpenError::Directory { path: path.clone(), source })?;
+        match memory.replay(&file, replayed) {
+            Err(damage @ Damage::Format(_)) => return Err(OpenError::Format { path, damage }),
+            // A process can die between creating a file and writing its header.
+            Err(_) if file.is_empty() && replayed.complete > 0 && catalog.run.stopped.is_none() => {}
+            Err(damage) => return Ok(Some((path, damage.to_string()))),
+            Ok(()) if replayed.complete == 0 => return Ok(Some((path, "its snapshot is incomplete".to_owned()))),
+            Ok(()) => {}
+        }
+        end = Some((number, file.len() as u64));
+    }
+    Ok(match (end, catalog.run.stopped) {
+        (None, _) => Some((directory.path(JOURNAL), "it is missing".to_owned())),
+        (Some(end), Some(stopped)) if end < stopped => {
+            Some((directory.numbered(JOURNAL, stopped.0), "it is shorter than at the last stop".to_owned()))
+        }
+        _ => None,
+    })
+}

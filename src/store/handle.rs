@@ -1,0 +1,269 @@
+//! The store that the process was started with.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::embedded::Embedded;
+use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
+use crate::dedup::{
+    self, Claim, ClaimId, ClaimState, Expired, Findings, Floors, Position, Probe, ProducerState, RuleHistory, Serial,
+    Settlement, StoreError, Time, TopicId, TopicPartition, WindowId, WindowInfo,
+};
+use crate::report::Report;
+use crate::rules::{Fingerprint, Identified, Rule, Rules};
+
+/// A window of ordinary size is back within this, and then no request meets it half restored.
+const RESTORE_AWAITED_FOR: Duration = Duration::from_millis(400);
+/// A reader that learns faster than the disk writes is made to wait above this.
+const LEARNT_BYTES_QUEUED_MAX: usize = 4 << 20;
+
+/// Clones share one store.
+#[derive(Clone)]
+pub struct Store {
+    backend: Backend,
+    clock: Clock,
+}
+
+#[derive(Clone)]
+enum Backend {
+    Embedded(Arc<Embedded>),
+}
+
+/// Runs what touches files on a thread that may block.
+async fn on_files<T: Send + 'static>(store: &Arc<Embedded>, work: impl FnOnce(&Embedded) -> T + Send + 'static) -> T {
+    let store = store.clone();
+    joined(tokio::task::spawn_blocking(move || work(&store)).await).await
+}
+
+async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
+    match result.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and this task with it.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+impl Store {
+    pub async fn open(settings: &StoreSettings, rules: Rules, clock: Clock, report: Arc<Report>) -> Result<Self, OpenError> {
+        let (settings, own_clock, deadline) = (settings.clone(), clock.clone(), clock.now() + RESTORE_AWAITED_FOR);
+        let opening = tokio::task::spawn_blocking(move || Embedded::open(&settings, rules, own_clock, report));
+        let store = joined(opening.await).await?;
+        while store.memory.is_restoring() && clock.now() < deadline {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok(Self { backend: Backend::Embedded(store), clock })
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    pub async fn set_rules(&self, rules: Rules) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => on_files(store, |store| store.set_rules(rules)).await,
+        }
+        Ok(())
+    }
+
+    /// Empties a topic's window for good. `floors` are where its partitions end now.
+    pub async fn forget(&self, topic: &str, floors: Option<Floors>) -> Result<(), StoreError> {
+        let topic = topic.to_owned();
+        match &self.backend {
+            Backend::Embedded(store) => on_files(store, move |store| store.forget(&topic, floors)).await,
+        }
+    }
+
+    pub async fn status(&self) -> StoreStatus {
+        let now = self.clock.now();
+        match &self.backend {
+            Backend::Embedded(store) => {
+                on_files(store, move |store| StoreStatus { disk_bytes: store.disk_bytes(), ..store.memory.status(now) }).await
+            }
+        }
+    }
+
+    pub async fn close(&self) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => on_files(store, Embedded::close).await,
+        }
+    }
+
+    pub fn brokers(&self) -> Vec<Broker> {
+        match &self.backend {
+            Backend::Embedded(store) => store.brokers(),
+        }
+    }
+
+    /// Replaces the list.
+    pub async fn save_brokers(&self, brokers: Vec<Broker>) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) if store.brokers() == brokers => Ok(()),
+            Backend::Embedded(store) => on_files(store, |store| store.save_brokers(brokers)).await,
+        }
+    }
+
+    /// Whether saved windows are still being read back. The log is read only after that.
+    pub fn is_restoring(&self) -> bool {
+        match &self.backend {
+            Backend::Embedded(store) => store.memory.is_restoring(),
+        }
+    }
+
+    pub async fn windows(&self) -> Result<Vec<WindowInfo>, StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => Ok(store.memory.windows()),
+        }
+    }
+
+    /// Takes in records from the log, each with its date. An identity never overrides a tombstone's
+    /// mark, and a tombstone removes what is dated no later than itself. Returns false if the
+    /// window has been closed.
+    pub async fn learn(&self, window: WindowId, records: &[(Identified, Time)]) -> Result<bool, StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => {
+                // In pieces, so that no tombstone or other task waits long.
+                for records in records.chunks(4096) {
+                    if !store.memory.learn(window, records, self.clock.now()) {
+                        return Ok(false);
+                    }
+                    if store.memory.archive.queued_bytes() > LEARNT_BYTES_QUEUED_MAX {
+                        on_files(store, Embedded::save_learnt).await.ok();
+                    }
+                    tokio::task::yield_now().await;
+                }
+                Ok(true)
+            }
+        }
+    }
+
+    /// The window now holds the log up to `positions`.
+    pub async fn close_gap(&self, window: WindowId, positions: BTreeMap<i32, Position>) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => {
+                // If this fails the journal is marked as behind, and the next start reads the log again.
+                on_files(store, Embedded::save_learnt).await.ok();
+                store.memory.advance(window, &positions, true);
+                Ok(())
+            }
+        }
+    }
+
+    /// Moves a window's positions forward, unless it has a gap.
+    pub async fn advance(&self, window: WindowId, positions: BTreeMap<i32, Position>) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => store.memory.advance(window, &positions, false),
+        }
+        Ok(())
+    }
+
+    /// This window's log cannot be read. What might have missed a tombstone is void.
+    pub async fn leave_gap(&self, window: WindowId) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => store.memory.leave_gap(window),
+        }
+        Ok(())
+    }
+
+    /// No log will be read by this process, so every gap is left, now and later.
+    pub async fn do_without_log(&self) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => store.memory.do_without_log(),
+        }
+        Ok(())
+    }
+
+    /// Hands each expired claim over once. The caller settles it with `Release`.
+    pub async fn take_expired(&self) -> Result<Vec<Expired>, StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => Ok(store.memory.take_expired(self.clock.now())),
+        }
+    }
+}
+
+/// Calls the same method of whichever backend is in use.
+macro_rules! delegate {
+    ($this:ident.$method:ident($($argument:expr),*) $($awaited:tt)*) => {
+        match &$this.backend {
+            Backend::Embedded(store) => store.memory.$method($($argument),*) $($awaited)*,
+        }
+    };
+}
+
+impl dedup::Store for Store {
+    fn seed(&self) -> u64 {
+        delegate!(self.seed())
+    }
+
+    fn unique(&self) -> u64 {
+        delegate!(self.unique())
+    }
+
+    fn history(&self) -> Arc<RuleHistory> {
+        delegate!(self.history())
+    }
+
+    fn refuses_when_away(&self) -> bool {
+        delegate!(self.refuses_when_away())
+    }
+
+    async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) if store.is_bound_to(cluster_id) => {}
+            Backend::Embedded(store) => {
+                let cluster_id = cluster_id.to_owned();
+                on_files(store, move |store| store.bind_cluster(&cluster_id)).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<(), StoreError> {
+        delegate!(self.flush())
+    }
+
+    async fn load(&self, id: i64, partition: Option<&TopicPartition>, now: Time) -> Result<ProducerState, StoreError> {
+        delegate!(self.load(id, partition, now).await)
+    }
+
+    async fn save(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        state: ProducerState,
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        delegate!(self.save(id, partition, state, now).await)
+    }
+
+    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+        delegate!(self.window(topic, id, rule, now).await)
+    }
+
+    async fn claim(
+        &self,
+        claim: &Claim,
+        identities: &[Fingerprint],
+        probe: Probe,
+        now: Time,
+    ) -> Result<Findings, StoreError> {
+        delegate!(self.claim(claim, identities, probe, now).await)
+    }
+
+    async fn bury(&self, topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) -> Result<(), StoreError> {
+        delegate!(self.bury(topic, keys, claim, now).await)
+    }
+
+    async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
+        delegate!(self.claim_state(claim).await)
+    }
+
+    async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        delegate!(self.settle(claim, settlement, now).await)
+    }
+
+    async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        delegate!(self.finish(transaction, settlement, now).await)
+    }
+}

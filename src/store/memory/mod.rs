@@ -1,0 +1,216 @@
+//! The embedded store's state. It journals every change, and knows nothing of files or the clock.
+
+pub mod archive;
+mod census;
+mod claims;
+mod entries;
+pub mod frames;
+pub mod journal;
+mod prefetch;
+mod producers;
+pub mod replay;
+mod shard;
+mod table;
+mod windows;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
+use self::archive::Archive;
+use self::journal::Journal;
+use self::table::Table;
+use self::windows::Window;
+use super::StoreStatus;
+use crate::dedup::{
+    self, Claim, ClaimId, ClaimState, Findings, Forgotten, Probe, ProducerState, RuleHistory, Serial, Settlement,
+    StoreError, Time, TopicId, TopicPartition, WindowId,
+};
+use crate::report::Report;
+use crate::rules::{Fingerprint, Rule};
+
+type Map<K, V> = dashmap::DashMap<K, V, foldhash::fast::RandomState>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryLimits {
+    pub window_bytes: usize,
+    pub ledgers: usize,
+    pub producer_idle: Duration,
+}
+
+pub struct Memory {
+    pub journal: Journal,
+    pub archive: Archive,
+    limits: MemoryLimits,
+    report: Arc<Report>,
+    seed: u64,
+    unique: AtomicU64,
+    history: ArcSwap<RuleHistory>,
+    table: Table,
+    by_id: Map<WindowId, Arc<Window>>,
+    by_topic: Map<Arc<str>, Vec<Arc<Window>>>,
+    /// Also held while windows are opened, replaced or fitted to new rules.
+    forgotten: Mutex<BTreeMap<String, Forgotten>>,
+    claims: Map<u32, claims::Held>,
+    transactions: Map<Serial, Vec<ClaimId>>,
+    joined: AtomicUsize,
+    producers: Map<i64, producers::Kept>,
+    lost_until: AtomicU64,
+    evicted: AtomicU64,
+    reads_log: AtomicBool,
+    restoring: AtomicBool,
+}
+
+impl Memory {
+    /// `first_unique` is random, and another at each start.
+    pub fn new(
+        limits: MemoryLimits,
+        (seed, first_unique): (u64, u64),
+        forgotten: BTreeMap<String, Forgotten>,
+        report: Arc<Report>,
+    ) -> Self {
+        Self {
+            journal: Journal::default(),
+            archive: Archive::default(),
+            limits,
+            report,
+            seed,
+            // Clear of zero and of wrapping, and so of the complements that name split decisions.
+            unique: AtomicU64::new(first_unique >> 2 | 1 << 32),
+            history: ArcSwap::default(),
+            table: Table::new(limits.window_bytes),
+            by_id: Map::default(),
+            by_topic: Map::default(),
+            forgotten: Mutex::new(forgotten),
+            claims: Map::default(),
+            transactions: Map::default(),
+            joined: AtomicUsize::new(0),
+            producers: Map::default(),
+            lost_until: AtomicU64::new(0),
+            evicted: AtomicU64::new(0),
+            reads_log: AtomicBool::new(true),
+            restoring: AtomicBool::new(false),
+        }
+    }
+
+    fn next_unique(&self) -> u64 {
+        self.unique.fetch_add(1, Relaxed)
+    }
+
+    /// Whether the archive is still being read back.
+    pub fn is_restoring(&self) -> bool {
+        self.restoring.load(Relaxed)
+    }
+
+    pub fn set_restoring(&self, restoring: bool) {
+        self.restoring.store(restoring, Relaxed);
+    }
+
+    /// Entries dated before this have been evicted.
+    pub fn horizon(&self) -> Time {
+        self.table.horizon()
+    }
+
+    /// Gives back a little of the memory that expired entries take.
+    pub fn tidy(&self, now: Time) {
+        self.table.tidy(now);
+    }
+
+    pub fn status(&self, now: Time) -> StoreStatus {
+        let (ledgers, shifted) = self.ledger_status(now);
+        StoreStatus {
+            failure: self.journal.failure().map(|failure| failure.to_string()),
+            windows: self.review_windows(now),
+            shifted,
+            ledgers,
+            claims: self.claims.len() as u64,
+            evicted: self.evicted.load(Relaxed),
+            memory_bytes: self.table.bytes() as u64,
+            disk_bytes: 0,
+        }
+    }
+}
+
+impl dedup::Store for Memory {
+    fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    fn unique(&self) -> u64 {
+        loop {
+            let unique = self.next_unique();
+            if !self.claims.contains_key(&claims::short(unique)) {
+                return unique;
+            }
+        }
+    }
+
+    fn history(&self) -> Arc<RuleHistory> {
+        self.history.load_full()
+    }
+
+    fn refuses_when_away(&self) -> bool {
+        false
+    }
+
+    /// The cluster is a matter for whoever keeps the files.
+    async fn bind_cluster(&self, _: &str) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<(), StoreError> {
+        self.journal.flush()
+    }
+
+    async fn load(&self, id: i64, partition: Option<&TopicPartition>, _: Time) -> Result<ProducerState, StoreError> {
+        Ok(self.load_producer(id, partition))
+    }
+
+    async fn save(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        state: ProducerState,
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        Ok(self.save_producer(id, partition, state, now))
+    }
+
+    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+        self.open_window(topic, id, rule, now)
+    }
+
+    async fn claim(
+        &self,
+        claim: &Claim,
+        identities: &[Fingerprint],
+        probe: Probe,
+        now: Time,
+    ) -> Result<Findings, StoreError> {
+        Ok(self.hold(claim, identities, probe, now))
+    }
+
+    async fn bury(&self, topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) -> Result<(), StoreError> {
+        self.bury_in_topic(topic, keys, claim, now);
+        Ok(())
+    }
+
+    async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
+        Ok(self.state_of(claim))
+    }
+
+    async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        self.settle_claim(claim, settlement, now);
+        Ok(())
+    }
+
+    async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        self.finish_transaction(transaction, settlement, now);
+        Ok(())
+    }
+}

@@ -1,0 +1,271 @@
+//! Producers and their ledgers. A producer is only ever forgotten whole, with its trust.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Memory;
+use super::journal::Change;
+use crate::dedup::{
+    Attempts, Decision, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time, TopicPartition,
+};
+use crate::report::Limit;
+use crate::store::ShiftedProducer;
+
+/// A transactional producer that has been idle this long since its last transaction has most
+/// likely gone: Flink takes a new one at every checkpoint.
+const FINISHED_AFTER: Duration = Duration::from_secs(60);
+/// Unacknowledged records weigh on the limit too: this many take about as much memory as a ledger.
+const RECORDS_A_LEDGER: usize = 128;
+
+#[derive(Default)]
+pub struct Kept {
+    producer: Producer,
+    version: u64,
+    ledgers: BTreeMap<TopicPartition, (Ledgers, u64)>,
+    used_at: Time,
+    /// Its latest change came from the coordinator, not from a batch.
+    between_transactions: bool,
+}
+
+/// A change to a partition's newest ledger, which is far smaller than the ledger.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LedgersChange {
+    /// Without its decisions.
+    ledger: Ledger,
+    /// How many decisions left at the front, and how many there are now.
+    dropped: usize,
+    len: usize,
+    decisions: Vec<(usize, DecisionChange)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum DecisionChange {
+    Whole(Decision),
+    Attempts(Attempts),
+}
+
+impl Memory {
+    pub(super) fn load_producer(&self, id: i64, partition: Option<&TopicPartition>) -> ProducerState {
+        let mut state = ProducerState { unsaved: !self.journal.is_saving(), ..ProducerState::default() };
+        if let Some(kept) = self.producers.get(&id) {
+            state.producer = kept.producer.clone();
+            state.versions.0 = kept.version;
+            if let Some((ledgers, version)) = partition.and_then(|partition| kept.ledgers.get(partition)) {
+                (state.ledgers, state.versions.1) = (ledgers.clone(), *version);
+            }
+        }
+        state.lost_until = Time(self.lost_until.load(Relaxed));
+        state
+    }
+
+    pub(super) fn save_producer(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        state: ProducerState,
+        at: Time,
+    ) -> bool {
+        let mut kept = match self.producers.entry(id) {
+            dashmap::Entry::Vacant(_) if state.versions != (0, 0) => return false,
+            entry => entry.or_default(),
+        };
+        let stored = partition.and_then(|partition| kept.ledgers.get(partition));
+        if state.versions != (kept.version, stored.map_or(0, |(_, version)| *version)) {
+            return false;
+        }
+        let change = stored.and_then(|(before, _)| LedgersChange::between(before, &state.ledgers));
+        if kept.version == 0 || kept.producer != state.producer {
+            self.journal.append(&Change::Producer { id, producer: Cow::Borrowed(&state.producer), at }, &[]);
+            kept.set_producer(state.producer, self.next_unique(), at);
+        }
+        if let Some(key) = partition {
+            let partition = Cow::Borrowed(key);
+            let change = match change {
+                Some(change) => Change::LedgersChanged { id, partition, change, at },
+                None => Change::Ledgers { id, partition, ledgers: Cow::Borrowed(&state.ledgers), at },
+            };
+            self.journal.append(&change, &[]);
+            kept.set_ledgers(key, state.ledgers, self.next_unique(), at);
+        }
+        true
+    }
+
+    pub(super) fn replay_producer(&self, id: i64, producer: Producer, at: Time) {
+        self.producers.entry(id).or_default().set_producer(producer, self.next_unique(), at);
+    }
+
+    /// A change whose producer or ledger is unknown precedes their turn in a snapshot.
+    pub(super) fn replay_ledgers(
+        &self,
+        id: i64,
+        partition: &TopicPartition,
+        at: Time,
+        change: impl FnOnce(Option<&Ledgers>) -> Option<Ledgers>,
+    ) {
+        let Some(mut kept) = self.producers.get_mut(&id) else { return };
+        if let Some(ledgers) = change(kept.ledgers.get(partition).map(|(ledgers, _)| ledgers)) {
+            kept.set_ledgers(partition, ledgers, self.next_unique(), at);
+        }
+    }
+
+    pub(super) fn snapshot_producers(&self) {
+        for id in self.producer_ids() {
+            let Some(kept) = self.producers.get(&id) else { continue };
+            let at = kept.used_at;
+            let head = Change::Producer { id, producer: Cow::Borrowed(&kept.producer), at };
+            self.journal.append(&head, &[]);
+            for (partition, (ledgers, _)) in &kept.ledgers {
+                let (partition, ledgers) = (Cow::Borrowed(partition), Cow::Borrowed(ledgers));
+                self.journal.append(&Change::Ledgers { id, partition, ledgers, at }, &[]);
+            }
+            if kept.between_transactions {
+                self.journal.append(&head, &[]);
+            }
+            drop(kept);
+            // Keeps the buffer small. A failure shows when the snapshot is completed.
+            self.journal.flush().ok();
+        }
+    }
+
+    /// After a restart nobody awaits the answers to earlier attempts.
+    pub(super) fn abandon_attempts(&self, now: Time) {
+        for mut kept in self.producers.iter_mut() {
+            let Kept { producer, ledgers, used_at, .. } = &mut *kept;
+            producer.restored(now);
+            *used_at = now.min(*used_at);
+            for ledger in ledgers.values_mut().flat_map(|(ledgers, _)| &mut ledgers.by_epoch) {
+                ledger.confirmed_at = ledger.confirmed_at.filter(|&at| at <= now);
+                for decision in &mut ledger.decisions {
+                    decision.attempts.abandon();
+                    if decision.attempts.in_doubt {
+                        producer.in_doubt_until = now + RETRY_EXPECTED_WITHIN;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Forgets idle producers, then finished ones and the least recently used down to the limit.
+    pub fn expire_producers(&self, now: Time) {
+        let rank = |kept: &Kept| {
+            let idle = now.since(kept.used_at);
+            let finished = kept.between_transactions && idle > FINISHED_AFTER;
+            (idle <= self.limits.producer_idle, !finished, kept.used_at)
+        };
+        let mut ranked: Vec<_> = self.producers.iter().map(|kept| (rank(&kept), *kept.key(), kept.weight())).collect();
+        let mut excess = ranked.iter().map(|(.., weight)| weight).sum::<usize>().saturating_sub(self.limits.ledgers);
+        ranked.retain(|((recent, ..), ..)| excess > 0 || !recent);
+        ranked.sort_unstable();
+        for ((recent, _, used_at), id, weight) in ranked {
+            if recent && excess == 0 {
+                break;
+            }
+            if recent {
+                self.report.limit_reached(Limit::Ledgers);
+            }
+            self.evict_producer(id, used_at);
+            excess = excess.saturating_sub(weight);
+        }
+    }
+
+    /// Does nothing if it has been used since `used_at`.
+    pub fn evict_producer(&self, id: i64, used_at: Time) {
+        self.producers.remove_if(&id, |_, kept| {
+            if kept.used_at > used_at {
+                return false;
+            }
+            self.lost_until.fetch_max(kept.used_at.0, Relaxed);
+            self.journal.append(&Change::ProducerGone(id), &[]);
+            true
+        });
+    }
+
+    pub(super) fn producer_ids(&self) -> Vec<i64> {
+        let mut ids: Vec<_> = self.producers.iter().map(|kept| *kept.key()).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    /// The number of ledgers, and the producers that depend on theirs.
+    pub(super) fn ledger_status(&self, now: Time) -> (u64, Vec<ShiftedProducer>) {
+        let (mut count, mut shifted) = (0, Vec::new());
+        for kept in &self.producers {
+            count += kept.ledgers.len() as u64;
+            let ledgers = kept.ledgers.iter().map(|(partition, (ledgers, _))| (partition, ledgers));
+            shifted.extend(ShiftedProducer::of(*kept.key(), &kept.producer, ledgers, now.since(kept.used_at)));
+        }
+        shifted.sort_unstable_by_key(|producer| (producer.idle, producer.producer_id));
+        (count, shifted)
+    }
+}
+
+impl Kept {
+    fn set_producer(&mut self, producer: Producer, version: u64, at: Time) {
+        if producer.epoch > self.producer.epoch {
+            self.ledgers.retain(|_, (ledgers, _)| ledgers.by_epoch.iter().any(|old| old.epoch >= producer.epoch));
+        }
+        self.between_transactions = producer.transaction.is_some();
+        (self.producer, self.version, self.used_at) = (producer, version, at.max(self.used_at));
+    }
+
+    fn set_ledgers(&mut self, partition: &TopicPartition, ledgers: Ledgers, version: u64, at: Time) {
+        match self.ledgers.get_mut(partition) {
+            Some(stored) => *stored = (ledgers, version),
+            None => drop(self.ledgers.insert(partition.clone(), (ledgers, version))),
+        }
+        self.between_transactions = false;
+        self.used_at = at.max(self.used_at);
+    }
+
+    fn weight(&self) -> usize {
+        let ledgers = || self.ledgers.values().flat_map(|(ledgers, _)| &ledgers.by_epoch);
+        let pending = ledgers().flat_map(|ledger| &ledger.decisions).filter_map(|decision| decision.verdicts.as_ref());
+        ledgers().count().max(1) + pending.map(|verdicts| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
+    }
+}
+
+impl LedgersChange {
+    /// `None` if more than the only ledger has changed.
+    fn between(before: &Ledgers, after: &Ledgers) -> Option<Self> {
+        let ([old], [new]) = (before.by_epoch.as_slice(), after.by_epoch.as_slice()) else { return None };
+        if before.floor != after.floor {
+            return None;
+        }
+        let first = new.decisions.first()?;
+        let dropped = old.decisions.iter().position(|decision| decision.id == first.id)?;
+        let changed = new.decisions.iter().enumerate().filter_map(|(at, decision)| {
+            let same_verdicts = |old: &&Decision| {
+                let verdicts = |decision: &Decision| decision.verdicts.as_ref().map(Arc::as_ptr);
+                old.id == decision.id && verdicts(old) == verdicts(decision) && old.base_offset == decision.base_offset
+            };
+            match old.decisions.get(dropped + at).filter(same_verdicts) {
+                Some(old) if old.attempts == decision.attempts => None,
+                Some(_) => Some((at, DecisionChange::Attempts(decision.attempts.clone()))),
+                None => Some((at, DecisionChange::Whole(decision.clone()))),
+            }
+        });
+        let ledger = Ledger { decisions: Vec::new(), ..*new };
+        Some(Self { ledger, dropped, len: new.decisions.len(), decisions: changed.collect() })
+    }
+
+    /// A change that does not fit leaves a ledger that is not trusted.
+    pub(super) fn applied_to(self, before: &Ledgers) -> Ledgers {
+        let old = before.by_epoch.first().map_or(&[][..], |ledger| &ledger.decisions);
+        let mut decisions: Vec<_> = old.iter().skip(self.dropped).take(self.len).cloned().collect();
+        for (at, change) in self.decisions {
+            match (decisions.get_mut(at), change) {
+                (Some(decision), DecisionChange::Attempts(attempts)) => decision.attempts = attempts,
+                (Some(decision), DecisionChange::Whole(whole)) => *decision = whole,
+                (None, DecisionChange::Whole(whole)) => decisions.push(whole),
+                (None, DecisionChange::Attempts(_)) => {}
+            }
+        }
+        let mode = if decisions.len() == self.len { self.ledger.mode } else { Mode::Lost };
+        Ledgers { by_epoch: vec![Ledger { decisions, mode, ..self.ledger }], floor: before.floor }
+    }
+}

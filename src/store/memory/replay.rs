@@ -1,0 +1,153 @@
+//! Brings a store back from its journal, and writes it into a new one.
+
+use std::borrow::Cow;
+
+use super::Memory;
+use super::archive::Segment;
+use super::frames::{self, Damage};
+use super::journal::Change;
+use crate::dedup::{ClaimState, Probe, Time};
+use crate::rules::Fingerprint;
+
+/// What the journal said besides the store's contents.
+#[derive(Debug, Default)]
+pub struct Replayed {
+    pub segments: Vec<Segment>,
+    pub archive_is_partial: bool,
+    /// How many files have ended their snapshot.
+    pub complete: usize,
+    pub latest: Time,
+}
+
+/// How far what was replayed can be believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    /// No change can be missing.
+    pub whole: bool,
+    /// Saved dates can be compared with the clock.
+    pub dates_hold: bool,
+}
+
+impl Memory {
+    /// Applies a journal file up to its end or its first damage. Comes before the store has a sink.
+    pub fn replay(&self, file: &[u8], replayed: &mut Replayed) -> Result<(), Damage> {
+        for entry in frames::read(file) {
+            let (change, keys) = entry?;
+            self.apply(change, &keys, replayed);
+            // Applying a change journals it again, and there is no sink to take that yet.
+            self.journal.flush().ok();
+        }
+        Ok(())
+    }
+
+    fn apply(&self, change: Change<'_>, keys: &[Fingerprint], replayed: &mut Replayed) {
+        replayed.latest = replayed.latest.max(match &change {
+            Change::Claimed { claim, .. } | Change::Graves(claim) => claim.made_at,
+            Change::Buried { at, .. }
+            | Change::Seen { at, .. }
+            | Change::Settled { at, .. }
+            | Change::Producer { at, .. }
+            | Change::Ledgers { at, .. }
+            | Change::LedgersChanged { at, .. } => *at,
+            Change::Archived { segments, .. } => segments.iter().map(|file| file.newest).max().unwrap_or_default(),
+            _ => Time(0),
+        });
+        match change {
+            Change::Window(saved) => drop(self.add_window(saved.into_owned(), replayed.latest)),
+            Change::WindowClosed(id) => self.close_window(id),
+            Change::Claimed { claim, look_from } => {
+                let Some(window) = self.window_by_id(claim.window) else { return };
+                self.note_joined(&claim, claim.state == ClaimState::Joined && self.state_of(claim.id).is_none());
+                self.enter(&claim, &window, look_from);
+                self.hold(&claim, keys, Probe::Forced, replayed.latest);
+            }
+            Change::Graves(claim) => {
+                let Some(window) = self.window_by_id(claim.window) else { return };
+                self.hold_graves(&claim, &window, keys, replayed.latest);
+            }
+            Change::Buried { window, claim, at } => {
+                let Some(window) = self.window_by_id(window) else { return };
+                self.bury_in(&window, keys, claim.as_ref(), at);
+            }
+            Change::Seen { window, at } => {
+                let Some(window) = self.window_by_id(window) else { return };
+                self.extend(&window, keys, at);
+            }
+            Change::Settled { claim, settlement, at } => self.settle_claim(claim, settlement, at),
+            Change::Producer { id, producer, at } => self.replay_producer(id, producer.into_owned(), at),
+            Change::ProducerGone(id) => drop(self.producers.remove(&id)),
+            Change::Ledgers { id, partition, ledgers, at } => {
+                self.replay_ledgers(id, &partition, at, |_| Some(ledgers.into_owned()));
+            }
+            Change::LedgersChanged { id, partition, change, at } => {
+                self.replay_ledgers(id, &partition, at, |before| Some(change.applied_to(before?)));
+            }
+            Change::Archived { segments, horizon, partial } => {
+                (replayed.segments, replayed.archive_is_partial) = (segments.into_owned(), partial);
+                self.table.raise_horizon(horizon);
+            }
+            Change::Complete => replayed.complete += 1,
+        }
+    }
+
+    /// Makes a replayed store fit to serve.
+    pub fn recover(&self, verdict: Verdict, cold: bool, now: Time) {
+        if !verdict.dates_hold {
+            self.close_all_windows();
+        }
+        if !verdict.whole {
+            self.producers.clear();
+            self.doubt_transactions(now);
+        }
+        self.transactions.retain(|_, claims| {
+            claims.retain(|&claim| self.state_of(claim) == Some(ClaimState::Joined));
+            !claims.is_empty()
+        });
+        self.abandon_attempts(now);
+        self.doubt_claims(now);
+        self.open_gaps(cold, !verdict.whole, now);
+    }
+
+    pub fn close_all_windows(&self) {
+        self.all_windows().iter().for_each(|window| self.close_window(window.id));
+        self.table.reset_horizon();
+        self.archive.take();
+    }
+
+    /// Forgets everything, as for another cluster.
+    pub fn clear(&self, now: Time) {
+        self.close_all_windows();
+        self.forgotten.lock().clear();
+        for id in self.producer_ids() {
+            self.evict_producer(id, Time(u64::MAX));
+        }
+        self.doubt_claims(now);
+    }
+
+    /// Starts a new journal file's story with the windows, which every other change refers to.
+    pub fn snapshot_windows(&self) {
+        for window in self.all_windows() {
+            let _no_other_change = window.order.write();
+            self.amend_window(&window, |_| {});
+        }
+    }
+
+    /// Journals all that the store holds but for the windows' entries, while it goes on serving.
+    /// Each part is written under its own lock, so it falls in order with that part's changes.
+    pub fn snapshot(&self, now: Time) {
+        self.snapshot_windows();
+        self.snapshot_producers();
+        self.snapshot_claims(now);
+        // Waits for claims that left before their turn to reach the archive's queue.
+        self.snapshot_windows();
+    }
+
+    pub fn note_archive(&self, segments: &[Segment], partial: bool) {
+        let (segments, horizon) = (Cow::Borrowed(segments), self.table.horizon());
+        self.journal.append(&Change::Archived { segments, horizon, partial }, &[]);
+    }
+
+    pub fn note_complete(&self) {
+        self.journal.append(&Change::Complete, &[]);
+    }
+}

@@ -1,0 +1,247 @@
+//! One part of the window's table: 16-byte slots, sorted by fingerprint, with gaps between them.
+//!
+//! Fingerprints are uniform, so a slot's place follows from its value, and a lookup reads one or
+//! two cache lines. Being sorted, a shard is swept or resized in one pass from front to back.
+
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use memmap2::MmapMut;
+
+use crate::dedup::Time;
+
+pub const SLOT_BYTES: usize = 16;
+pub const TICK_MS: u64 = 10;
+/// Dates are kept modulo 2^32 ticks, which is 497 days. They are read relative to the last sweep,
+/// which leaves room for a window of a year before it and for this long after it.
+pub const SWEEP_DUE_AFTER: Duration = Duration::from_secs(60 * 24 * 3600);
+const DATES_REACH: Duration = Duration::from_secs(61 * 24 * 3600);
+const SPARE_SLOTS_MAX: usize = 96;
+/// Larger shards get pages of their own, which go back to the system when they are freed.
+const HEAP_SLOTS_MAX: usize = 1024;
+
+/// From the top: 88 bits of fingerprint (the other 8 chose the shard), 2 of kind, 6 of lane, and
+/// 32 of date or claim. Lanes start at 1, so that zero means vacant.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Slot(u128);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Replicated,
+    /// Written, but only the leader is known to have it.
+    Unreplicated,
+    /// A tombstone's mark, which keeps older records from being learnt.
+    Buried,
+    Claim,
+}
+
+impl Slot {
+    #[inline]
+    pub fn new(key: u128, kind: Kind, lane: u8, value: u32) -> Self {
+        Self(key << 40 | (kind as u128) << 38 | u128::from(lane) << 32 | u128::from(value))
+    }
+
+    #[inline]
+    pub fn key(self) -> u128 {
+        self.0 >> 40
+    }
+
+    #[inline]
+    pub fn kind(self) -> Kind {
+        [Kind::Replicated, Kind::Unreplicated, Kind::Buried, Kind::Claim][(self.0 >> 38) as usize & 3]
+    }
+
+    #[inline]
+    pub fn lane(self) -> usize {
+        (self.0 >> 32) as usize & 63
+    }
+
+    #[inline]
+    pub fn value(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+#[inline]
+pub fn stamp(date: Time) -> u32 {
+    (date.0 / TICK_MS) as u32
+}
+
+/// Where a key belongs among `homes` places.
+#[inline]
+pub fn home(key: u128, homes: usize) -> usize {
+    ((u128::from((key >> 24) as u64) * homes as u128) >> 64) as usize
+}
+
+#[derive(Default)]
+pub struct Shard {
+    slots: Slots,
+    /// The slots beyond these take the overflow of the last ones.
+    homes: usize,
+    len: usize,
+    swept_at: Time,
+    /// The latest date that a stamp can stand for, in ticks.
+    reach: u64,
+}
+
+impl Shard {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn swept_at(&self) -> Time {
+        self.swept_at
+    }
+
+    /// The address of the first slot and the number of homes, for prefetching.
+    pub fn layout(&self) -> (usize, usize) {
+        (self.slots.as_ptr().addr(), self.homes)
+    }
+
+    #[inline]
+    pub fn date(&self, slot: Slot) -> Time {
+        Time(self.reach.saturating_sub((self.reach as u32).wrapping_sub(slot.value()).into()) * TICK_MS)
+    }
+
+    /// The slots that have this key, or the empty range where they would be.
+    #[inline]
+    pub fn find(&self, key: u128) -> (usize, usize) {
+        let slots = &*self.slots;
+        let mut start = home(key, self.homes);
+        while slots.get(start).is_some_and(|&slot| slot != 0 && Slot(slot).key() < key) {
+            start += 1;
+        }
+        let mut end = start;
+        while slots.get(end).is_some_and(|&slot| slot != 0 && Slot(slot).key() == key) {
+            end += 1;
+        }
+        (start, end)
+    }
+
+    #[inline]
+    pub fn get(&self, at: usize) -> Slot {
+        Slot(self.slots[at])
+    }
+
+    #[inline]
+    pub fn set(&mut self, at: usize, slot: Slot) {
+        self.slots[at] = slot.0;
+    }
+
+    /// Returns false if every slot from `at` on is taken.
+    #[inline]
+    pub fn insert(&mut self, at: usize, slot: Slot) -> bool {
+        let rest = &mut self.slots[at..];
+        let Some(vacant) = rest.iter().position(|&slot| slot == 0) else { return false };
+        if vacant > 0 {
+            rest.copy_within(..vacant, 1);
+        }
+        rest[0] = slot.0;
+        self.len += 1;
+        true
+    }
+
+    pub fn remove(&mut self, mut at: usize) {
+        let slots = &mut *self.slots;
+        while let Some(&next) = slots.get(at + 1).filter(|&&next| next != 0 && home(Slot(next).key(), self.homes) <= at) {
+            slots[at] = next;
+            at += 1;
+        }
+        slots[at] = 0;
+        self.len -= 1;
+    }
+
+    /// Up to `count` slots. Their order is that of a hash, so they are a fair sample.
+    pub fn sample(&self, count: usize) -> impl Iterator<Item = Slot> {
+        self.slots.iter().filter(|&&slot| slot != 0).take(count).map(|&slot| Slot(slot))
+    }
+
+    /// Removes the entries dated before their lane's cutoff, and moves to `capacity` slots.
+    pub fn sweep(&mut self, capacity: usize, cutoffs: &[Time; 64], now: Time) {
+        let reach = self.reach;
+        let ages_max = cutoffs.map(|cutoff| reach as i64 - cutoff.0.div_ceil(TICK_MS) as i64);
+        let lives = |slot: Slot| {
+            let age = i64::from((reach as u32).wrapping_sub(slot.value()));
+            (slot.0 != 0) & ((slot.kind() == Kind::Claim) | (age <= ages_max[slot.lane()]))
+        };
+        let homes = capacity - (capacity / 8).min(SPARE_SLOTS_MAX);
+        let (mut next, mut len) = (0, 0);
+        if capacity == self.capacity() {
+            // Nothing moves towards the end, so this works in place. It has no branch to mispredict.
+            let slots = &mut *self.slots;
+            for at in 0..slots.len() {
+                let slot = Slot(std::mem::take(&mut slots[at]));
+                let keep = lives(slot);
+                let to = std::hint::select_unpredictable(keep, next.max(home(slot.key(), homes)), at);
+                slots[to] = std::hint::select_unpredictable(keep, slot.0, 0);
+                next = std::hint::select_unpredictable(keep, to + 1, next);
+                len += usize::from(keep);
+            }
+        } else {
+            let mut resized = Slots::zeroed(capacity);
+            let slots = &mut *resized;
+            for slot in self.slots.iter().map(|&slot| Slot(slot)).filter(|&slot| lives(slot)) {
+                let to = next.max(home(slot.key(), homes));
+                let Some(place) = slots.get_mut(to) else { break };
+                (*place, next, len) = (slot.0, to + 1, len + 1);
+            }
+            self.slots = resized;
+        }
+        (self.homes, self.len) = (homes, len);
+        self.swept_at = self.swept_at.max(now);
+        self.reach = (self.swept_at + DATES_REACH).0 / TICK_MS;
+    }
+}
+
+enum Slots {
+    Heap(Vec<u128>),
+    Mapped(MmapMut),
+}
+
+impl Slots {
+    fn zeroed(count: usize) -> Self {
+        match (count > HEAP_SLOTS_MAX).then(|| MmapMut::map_anon(count * SLOT_BYTES)) {
+            Some(Ok(pages)) => {
+                // Both are only hints. Every page is about to be written, and then read at random.
+                #[cfg(target_os = "linux")]
+                for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
+                    pages.advise(advice).ok();
+                }
+                Self::Mapped(pages)
+            }
+            _ => Self::Heap(vec![0; count]),
+        }
+    }
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self::Heap(Vec::new())
+    }
+}
+
+impl Deref for Slots {
+    type Target = [u128];
+
+    #[inline]
+    fn deref(&self) -> &[u128] {
+        match self {
+            Self::Heap(slots) => slots,
+            Self::Mapped(pages) => bytemuck::cast_slice(pages),
+        }
+    }
+}
+
+impl DerefMut for Slots {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u128] {
+        match self {
+            Self::Heap(slots) => slots,
+            Self::Mapped(pages) => bytemuck::cast_slice_mut(pages),
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! Every window's identities and claims, in one table that grows up to the memory limit.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::prefetch::prefetch;
+use super::shard::{self, Kind, SLOT_BYTES, SWEEP_DUE_AFTER, Shard, Slot, TICK_MS};
+use crate::dedup::Time;
+use crate::rules::Fingerprint;
+
+/// A slot leaves out the eight bits that choose among this many shards.
+const SHARDS_MIN: usize = 256;
+/// A shard of this size is swept in about a millisecond.
+const SHARD_BYTES_MAX: usize = 4 << 20;
+const CAPACITY_MIN: usize = 8;
+/// Loads are in thousandths. Each shard is swept at a slightly different one, from this up, so
+/// that one request does not pay for many sweeps.
+const LOAD_FULL: usize = 800;
+const LOAD_FULL_SPREAD: usize = 50;
+/// Two thirds would be 24 bytes an identity.
+const LOAD_AFTER_EVICTION: usize = 700;
+const SAMPLE: usize = 4096;
+const PREFETCH_AHEAD: usize = 12;
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+
+pub struct Table {
+    shards: Box<[Padded]>,
+    /// Each shard's `layout`, readable without its lock. A stale one only wastes a prefetch.
+    layouts: Box<[(AtomicUsize, AtomicUsize)]>,
+    capacity_max: usize,
+    /// The length of window that each lane's entries last, in milliseconds.
+    lanes: Mutex<[u64; 64]>,
+    /// Entries dated before this have been evicted, whether or not they are swept yet.
+    horizon: AtomicU64,
+    bytes: AtomicUsize,
+    next_to_tidy: AtomicUsize,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Padded(Mutex<Shard>);
+
+/// What is known of a written identity, or of its tombstone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub kind: Kind,
+    pub date: Time,
+}
+
+impl Table {
+    pub fn new(memory: usize) -> Self {
+        let shards = memory.div_ceil(SHARD_BYTES_MAX).next_power_of_two().max(SHARDS_MIN);
+        Self {
+            shards: (0..shards).map(|_| Padded::default()).collect(),
+            layouts: (0..shards).map(|_| Default::default()).collect(),
+            capacity_max: (memory / shards / SLOT_BYTES).max(1),
+            lanes: Mutex::new([0; 64]),
+            horizon: AtomicU64::new(0),
+            bytes: AtomicUsize::new(0),
+            next_to_tidy: AtomicUsize::new(0),
+        }
+    }
+
+    /// A lane whose entries are kept for at least `span`.
+    pub fn lane(&self, span: Duration) -> u8 {
+        let span = (Time(0) + span).0;
+        let mut lanes = self.lanes.lock();
+        let usable = 1..lanes.len();
+        let exact_or_free = usable.clone().find(|&lane| lanes[lane] == span || lanes[lane] == 0);
+        let nearest = || usable.min_by_key(|&lane| (lanes[lane] < span, lanes[lane].abs_diff(span)));
+        let lane = exact_or_free.or_else(nearest).unwrap_or(1);
+        lanes[lane] = lanes[lane].max(span);
+        lane as u8
+    }
+
+    pub fn horizon(&self) -> Time {
+        Time(self.horizon.load(Relaxed))
+    }
+
+    pub fn raise_horizon(&self, horizon: Time) {
+        self.horizon.fetch_max(horizon.0, Relaxed);
+    }
+
+    pub fn reset_horizon(&self) {
+        self.horizon.store(0, Relaxed);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+
+    /// Visits each identity's place in turn, with room made for one more slot.
+    #[inline]
+    pub fn each(
+        &self,
+        identities: &[Fingerprint],
+        salt: u128,
+        now: Time,
+        mut visit: impl FnMut(usize, &mut Spot<'_>),
+    ) {
+        let locate = |identity: Fingerprint| {
+            let bits = identity.salted(salt).bits();
+            (bits as usize & (self.shards.len() - 1), bits >> 8)
+        };
+        let warm = |identity: Fingerprint| {
+            let (index, key) = locate(identity);
+            let (start, homes) = &self.layouts[index];
+            let address = start.load(Relaxed).wrapping_add(shard::home(key, homes.load(Relaxed)) * SLOT_BYTES);
+            prefetch(std::ptr::from_ref(&self.shards[index]).addr());
+            prefetch(address);
+            prefetch(address.wrapping_add(64));
+            prefetch(address.wrapping_add(128));
+        };
+        identities.iter().take(PREFETCH_AHEAD).for_each(|&identity| warm(identity));
+        let sweep_due = now - SWEEP_DUE_AFTER;
+        for (position, &identity) in identities.iter().enumerate() {
+            if let Some(&ahead) = identities.get(position + PREFETCH_AHEAD) {
+                warm(ahead);
+            }
+            let (index, key) = locate(identity);
+            let mut shard = self.shards[index].0.lock();
+            if shard.len() >= load_limit(index, shard.capacity()) || shard.swept_at() < sweep_due {
+                self.make_room(index, &mut shard, now);
+            }
+            let (start, end) = shard.find(key);
+            let has_room = shard.len() < load_limit(index, shard.capacity());
+            visit(position, &mut Spot { shard: &mut shard, key, start, end, has_room });
+        }
+    }
+
+    /// Gives back the memory of one shard that is mostly expired.
+    pub fn tidy(&self, now: Time) {
+        let index = self.next_to_tidy.fetch_add(1, Relaxed) % self.shards.len();
+        let mut shard = self.shards[index].0.lock();
+        if shard.capacity() <= CAPACITY_MIN || now < shard.swept_at() + TIDY_EVERY {
+            return;
+        }
+        let cutoffs = self.cutoffs(now);
+        if live_estimate(&shard, &cutoffs) * 5 < shard.capacity() {
+            let capacity = shard.capacity();
+            shard.sweep(capacity, &cutoffs, now);
+            let smaller = self.capacity_for(shard.len());
+            self.resize(index, &mut shard, smaller, now);
+        }
+    }
+
+    #[cold]
+    fn make_room(&self, index: usize, shard: &mut Shard, now: Time) {
+        let cutoffs = self.cutoffs(now);
+        let capacity = self.capacity_for(live_estimate(shard, &cutoffs)).max(shard.capacity());
+        let limit = load_limit(index, capacity);
+        let target = capacity * LOAD_AFTER_EVICTION / 1000;
+        if capacity == self.capacity_max && live_estimate(shard, &cutoffs) > target.midpoint(limit) {
+            // Claims cannot be evicted. While they alone fill the shard, a sweep would free nothing.
+            if !self.evict(shard, target, &cutoffs) && now < shard.swept_at() + Duration::from_millis(TICK_MS) {
+                return;
+            }
+        }
+        self.resize(index, shard, capacity, now);
+    }
+
+    /// Raises the horizon until about `target` of the shard's slots are left. Returns whether it
+    /// found anything to evict.
+    fn evict(&self, shard: &Shard, target: usize, cutoffs: &[Time; 64]) -> bool {
+        let sampled = shard.len().min(SAMPLE);
+        let live = shard.sample(SAMPLE).filter(|&slot| lives(shard, slot, cutoffs));
+        let date = |slot: Slot| if slot.kind() == Kind::Claim { Time(u64::MAX) } else { shard.date(slot) };
+        let mut dates: Vec<Time> = live.map(date).collect();
+        dates.sort_unstable();
+        let excess = dates.len().saturating_sub(target * sampled / shard.len().max(1));
+        let last_to_go = dates[..excess].iter().rfind(|date| date.0 != u64::MAX);
+        last_to_go.inspect(|date| self.raise_horizon(Time(date.0 + TICK_MS))).is_some()
+    }
+
+    fn resize(&self, index: usize, shard: &mut Shard, capacity: usize, now: Time) {
+        self.bytes.fetch_add(capacity * SLOT_BYTES, Relaxed);
+        self.bytes.fetch_sub(shard.capacity() * SLOT_BYTES, Relaxed);
+        shard.sweep(capacity, &self.cutoffs(now), now);
+        let (start, homes) = shard.layout();
+        self.layouts[index].0.store(start, Relaxed);
+        self.layouts[index].1.store(homes, Relaxed);
+    }
+
+    /// The smallest of the limit's halvings in which `live` slots leave a third free.
+    fn capacity_for(&self, live: usize) -> usize {
+        let mut capacity = self.capacity_max;
+        while capacity / 2 >= CAPACITY_MIN.max(live * 8 / 5 + 1) {
+            capacity /= 2;
+        }
+        capacity
+    }
+
+    fn cutoffs(&self, now: Time) -> [Time; 64] {
+        self.lanes.lock().map(|span| Time(now.0.saturating_sub(span)).max(self.horizon()))
+    }
+}
+
+#[inline]
+fn load_limit(index: usize, capacity: usize) -> usize {
+    (capacity * (LOAD_FULL * 256 + LOAD_FULL_SPREAD * (index % 256))).div_ceil(256_000)
+}
+
+fn lives(shard: &Shard, slot: Slot, cutoffs: &[Time; 64]) -> bool {
+    slot.kind() == Kind::Claim || shard.date(slot) >= cutoffs[slot.lane()]
+}
+
+fn live_estimate(shard: &Shard, cutoffs: &[Time; 64]) -> usize {
+    let live = shard.sample(SAMPLE).filter(|&slot| lives(shard, slot, cutoffs)).count();
+    live * shard.len() / shard.len().clamp(1, SAMPLE)
+}
+
+/// One identity's slots: at most one entry, and any number of claims.
+pub struct Spot<'a> {
+    shard: &'a mut Shard,
+    key: u128,
+    start: usize,
+    end: usize,
+    has_room: bool,
+}
+
+impl Spot<'_> {
+    /// It may have expired or been evicted.
+    #[inline]
+    pub fn entry(&self) -> Option<Entry> {
+        let slot = self.shard.get(self.entry_at()?);
+        Some(Entry { kind: slot.kind(), date: self.shard.date(slot) })
+    }
+
+    #[inline]
+    pub fn claims(&self) -> impl Iterator<Item = u32> {
+        let slots = (self.start..self.end).map(|at| self.shard.get(at));
+        slots.filter(|slot| slot.kind() == Kind::Claim).map(Slot::value)
+    }
+
+    /// Returns false if there is no room.
+    #[inline]
+    pub fn put(&mut self, entry: Entry, lane: u8) -> bool {
+        let slot = Slot::new(self.key, entry.kind, lane, shard::stamp(entry.date));
+        match self.entry_at() {
+            Some(at) => {
+                self.shard.set(at, slot);
+                true
+            }
+            None => self.add(slot),
+        }
+    }
+
+    /// Returns false if there is no room.
+    #[inline]
+    pub fn hold(&mut self, claim: u32) -> bool {
+        self.add(Slot::new(self.key, Kind::Claim, 1, claim))
+    }
+
+    /// Turns the claim's slot into the identity's entry. Returns false if the claim has none.
+    #[inline]
+    pub fn commit(&mut self, claim: u32, entry: Entry, lane: u8) -> bool {
+        let Some(held_at) = self.claim_at(claim) else { return false };
+        let replaced_at = self.entry_at();
+        self.shard.set(held_at, Slot::new(self.key, entry.kind, lane, shard::stamp(entry.date)));
+        replaced_at.into_iter().for_each(|at| self.remove(at));
+        true
+    }
+
+    pub fn release(&mut self, claim: u32) {
+        self.claim_at(claim).into_iter().for_each(|at| self.remove(at));
+    }
+
+    pub fn clear(&mut self) {
+        while self.end > self.start {
+            self.remove(self.end - 1);
+            self.has_room = true;
+        }
+    }
+
+    #[inline]
+    fn entry_at(&self) -> Option<usize> {
+        (self.start..self.end).find(|&at| self.shard.get(at).kind() != Kind::Claim)
+    }
+
+    #[inline]
+    fn claim_at(&self, claim: u32) -> Option<usize> {
+        (self.start..self.end).find(|&at| self.shard.get(at) == Slot::new(self.key, Kind::Claim, 1, claim))
+    }
+
+    #[inline]
+    fn add(&mut self, slot: Slot) -> bool {
+        let added = self.has_room && self.shard.insert(self.end, slot);
+        self.end += usize::from(added);
+        added
+    }
+
+    fn remove(&mut self, at: usize) {
+        self.shard.remove(at);
+        self.end -= 1;
+    }
+}

@@ -1,0 +1,62 @@
+//! What a store says about itself, for metrics and `status`.
+
+use std::time::Duration;
+
+use crate::dedup::{Ledgers, Producer, TopicPartition};
+
+#[derive(Clone, Debug, Default)]
+pub struct StoreStatus {
+    /// Why changes cannot be saved just now.
+    pub failure: Option<String>,
+    /// By topic.
+    pub windows: Vec<WindowStatus>,
+    /// The most recently active first.
+    pub shifted: Vec<ShiftedProducer>,
+    pub ledgers: u64,
+    pub claims: u64,
+    /// Identities that have left a window early since the start.
+    pub evicted: u64,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WindowStatus {
+    pub topic: String,
+    pub keys: u64,
+    /// The rule's window, or less if eviction has cut into it.
+    pub held: Duration,
+    pub warming: bool,
+}
+
+/// A producer whose sequences differ from those that the broker has seen. It cannot bypass the
+/// proxy until it is restarted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShiftedProducer {
+    pub producer_id: i64,
+    pub client_id: String,
+    pub transactional: bool,
+    pub partitions: Vec<TopicPartition>,
+    pub idle: Duration,
+}
+
+impl ShiftedProducer {
+    pub fn of<'a>(
+        producer_id: i64,
+        producer: &Producer,
+        ledgers: impl Iterator<Item = (&'a TopicPartition, &'a Ledgers)>,
+        idle: Duration,
+    ) -> Option<Self> {
+        let shifted = ledgers.filter(|(_, ledgers)| {
+            ledgers.by_epoch.last().is_some_and(|ledger| ledger.epoch >= producer.epoch && ledger.is_shifted(producer_id))
+        });
+        let partitions: Vec<_> = shifted.map(|(partition, _)| partition.clone()).collect();
+        (!partitions.is_empty()).then(|| Self {
+            producer_id,
+            client_id: producer.client_id.as_deref().unwrap_or_default().to_owned(),
+            transactional: producer.transaction.is_some(),
+            partitions,
+            idle,
+        })
+    }
+}
