@@ -241,7 +241,7 @@ pub struct Expired {
     pub claim: Claim,
     pub topic: Arc<str>,
     pub topic_id: TopicId,
-    /// The write, if it happened, is at or after this offset.
-    pub look_from: Option<i64>,
+    /// The write, if it happened, is at or after this position.
+    pub look_from: Option<Position>,
     pub identities: Vec<Fingerprint>,
 }

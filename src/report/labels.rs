@@ -22,6 +22,7 @@ labels! {
         BufferedBytes = "buffered_bytes",
         OpenRequests = "open_requests",
         DecompressedBytes = "decompressed_bytes",
+        Ledgers = "ledgers",
         IdleTimeout = "idle_timeout",
     }
 }

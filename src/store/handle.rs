@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::embedded::Embedded;
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
 use crate::dedup::{
-    self, Claim, ClaimId, ClaimState, Expired, Findings, Floors, Position, Probe, ProducerState, RuleHistory, Serial,
-    Settlement, StoreError, Time, TopicId, TopicPartition, WindowId, WindowInfo,
+    self, Claim, ClaimId, ClaimState, Expired, Findings, Floors, Position, Probe, ProducerState, RuleHistory,
+    Serial, Settlement, StoreError, Time, TopicId, TopicPartition, WindowId, WindowInfo,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Identified, Rule, Rules};
@@ -31,12 +31,16 @@ enum Backend {
 }
 
 /// Runs what touches files on a thread that may block.
-async fn on_files<T: Send + 'static>(store: &Arc<Embedded>, work: impl FnOnce(&Embedded) -> T + Send + 'static) -> T {
+async fn on_files<T: Send + 'static>(
+    store: &Arc<Embedded>,
+    work: impl FnOnce(&Embedded) -> T + Send + 'static,
+) -> T {
     let store = store.clone();
     joined(tokio::task::spawn_blocking(move || work(&store)).await).await
 }
 
-async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
+/// What a blocking task returned.
+pub async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
     match result.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(value) => value,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -46,9 +50,16 @@ async fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
 }
 
 impl Store {
-    pub async fn open(settings: &StoreSettings, rules: Rules, clock: Clock, report: Arc<Report>) -> Result<Self, OpenError> {
-        let (settings, own_clock, deadline) = (settings.clone(), clock.clone(), clock.now() + RESTORE_AWAITED_FOR);
-        let opening = tokio::task::spawn_blocking(move || Embedded::open(&settings, rules, own_clock, report));
+    pub async fn open(
+        settings: &StoreSettings,
+        rules: Rules,
+        clock: Clock,
+        report: Arc<Report>,
+    ) -> Result<Self, OpenError> {
+        let (settings, own_clock, deadline) =
+            (settings.clone(), clock.clone(), clock.now() + RESTORE_AWAITED_FOR);
+        let opening =
+            tokio::task::spawn_blocking(move || Embedded::open(&settings, rules, own_clock, report));
         let store = joined(opening.await).await?;
         while store.memory.is_restoring() && clock.now() < deadline {
             tokio::time::sleep(Duration::from_millis(2)).await;
@@ -79,7 +90,11 @@ impl Store {
         let now = self.clock.now();
         match &self.backend {
             Backend::Embedded(store) => {
-                on_files(store, move |store| StoreStatus { disk_bytes: store.disk_bytes(), ..store.memory.status(now) }).await
+                on_files(store, move |store| StoreStatus {
+                    disk_bytes: store.disk_bytes(),
+                    ..store.memory.status(now)
+                })
+                .await
             }
         }
     }
@@ -139,7 +154,11 @@ impl Store {
     }
 
     /// The window now holds the log up to `positions`.
-    pub async fn close_gap(&self, window: WindowId, positions: BTreeMap<i32, Position>) -> Result<(), StoreError> {
+    pub async fn close_gap(
+        &self,
+        window: WindowId,
+        positions: BTreeMap<i32, Position>,
+    ) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Embedded(store) => {
                 // If this fails the journal is marked as behind, and the next start reads the log again.
@@ -151,7 +170,11 @@ impl Store {
     }
 
     /// Moves a window's positions forward, unless it has a gap.
-    pub async fn advance(&self, window: WindowId, positions: BTreeMap<i32, Position>) -> Result<(), StoreError> {
+    pub async fn advance(
+        &self,
+        window: WindowId,
+        positions: BTreeMap<i32, Position>,
+    ) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Embedded(store) => store.memory.advance(window, &positions, false),
         }
@@ -223,7 +246,12 @@ impl dedup::Store for Store {
         delegate!(self.flush())
     }
 
-    async fn load(&self, id: i64, partition: Option<&TopicPartition>, now: Time) -> Result<ProducerState, StoreError> {
+    async fn load(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        now: Time,
+    ) -> Result<ProducerState, StoreError> {
         delegate!(self.load(id, partition, now).await)
     }
 
@@ -251,7 +279,13 @@ impl dedup::Store for Store {
         delegate!(self.claim(claim, identities, probe, now).await)
     }
 
-    async fn bury(&self, topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) -> Result<(), StoreError> {
+    async fn bury(
+        &self,
+        topic: &str,
+        keys: &[Fingerprint],
+        claim: Option<&Claim>,
+        now: Time,
+    ) -> Result<(), StoreError> {
         delegate!(self.bury(topic, keys, claim, now).await)
     }
 

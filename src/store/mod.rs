@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use clock::Clock;
-pub use handle::Store;
+pub use handle::{Store, joined};
 pub use status::{ShiftedProducer, StoreStatus, WindowStatus};
 
 use crate::dedup::StoreError;

@@ -48,7 +48,10 @@ impl ShiftedProducer {
         idle: Duration,
     ) -> Option<Self> {
         let shifted = ledgers.filter(|(_, ledgers)| {
-            ledgers.by_epoch.last().is_some_and(|ledger| ledger.epoch >= producer.epoch && ledger.is_shifted(producer_id))
+            ledgers
+                .by_epoch
+                .last()
+                .is_some_and(|ledger| ledger.epoch >= producer.epoch && ledger.is_shifted(producer_id))
         });
         let partitions: Vec<_> = shifted.map(|(partition, _)| partition.clone()).collect();
         (!partitions.is_empty()).then(|| Self {

@@ -6,6 +6,7 @@
 pub mod batch;
 pub mod codec;
 pub mod error_code;
+pub mod own_requests;
 pub mod produce;
 pub mod produce_response;
 pub mod read;

@@ -87,6 +87,7 @@ impl<'a> InitProducerId<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct EndTxn<'a> {
+    pub client_id: &'a [u8],
     pub transactional_id: &'a [u8],
     pub producer_id: i64,
     pub epoch: i16,
@@ -99,8 +100,9 @@ impl<'a> EndTxn<'a> {
     pub const BUMPS_EPOCH_FROM: i16 = 5;
 
     pub fn parse(frame: &'a [u8], version: i16) -> Result<Self, WireError> {
-        let (_, mut body) = request_body(frame, version >= Self::FLEXIBLE_FROM)?;
+        let (client_id, mut body) = request_body(frame, version >= Self::FLEXIBLE_FROM)?;
         Ok(Self {
+            client_id: client_id.unwrap_or_default(),
             transactional_id: body.string()?.unwrap_or_default(),
             producer_id: body.i64()?,
             epoch: body.i16()?,

@@ -49,7 +49,12 @@ struct Files {
 
 impl Embedded {
     /// Returns once producers and claims are back. The windows follow in the background.
-    pub fn open(settings: &StoreSettings, rules: Rules, clock: Clock, report: Arc<Report>) -> Result<Arc<Self>, OpenError> {
+    pub fn open(
+        settings: &StoreSettings,
+        rules: Rules,
+        clock: Clock,
+        report: Arc<Report>,
+    ) -> Result<Arc<Self>, OpenError> {
         let directory = Directory::lock(&settings.dir)?;
         let failed = |source| OpenError::Directory { path: settings.dir.clone(), source };
         let random = || getrandom::u64().map_err(|error| failed(io::Error::other(error.to_string())));
@@ -70,7 +75,11 @@ impl Embedded {
         memory.set_history(catalog.history.clone(), clock.now());
         catalog.run = Run { boot: Boot::current(), started_at: clock.now(), stopped: None };
         let segments = Segments::adopt(&directory, replayed.segments.clone(), false).map_err(failed)?;
-        memory.journal.flush().and_then(|()| memory.journal.switch_to(directory.sink(None))).map_err(OpenError::Store)?;
+        memory
+            .journal
+            .flush()
+            .and_then(|()| memory.journal.switch_to(directory.sink(None)))
+            .map_err(OpenError::Store)?;
         memory.set_restoring(!replayed.segments.is_empty());
         let store = Arc::new(Self {
             memory,
@@ -85,7 +94,10 @@ impl Embedded {
             store.memory.journal.fail(&error).map_err(OpenError::Store)?;
         }
         let (restorer, keeper) = (store.clone(), Arc::downgrade(&store));
-        thread::Builder::new().name("restore".into()).spawn(move || restorer.restore(&replayed.segments)).map_err(failed)?;
+        thread::Builder::new()
+            .name("restore".into())
+            .spawn(move || restorer.restore(&replayed.segments))
+            .map_err(failed)?;
         thread::Builder::new().name("upkeep".into()).spawn(move || keep_up(&keeper)).map_err(failed)?;
         Ok(store)
     }
@@ -98,21 +110,29 @@ impl Embedded {
             if segment.newest < (self.clock.now() - segment.span).max(self.memory.horizon()) {
                 continue;
             }
-            let Err(error) = segments::restore(&self.directory, segment, &self.memory, &self.clock) else { continue };
+            let Err(error) = segments::restore(&self.directory, segment, &self.memory, &self.clock) else {
+                continue;
+            };
             let mut files = self.files.lock();
             if files.segments.listed.contains(segment) {
                 let path = self.directory.numbered(ARCHIVE, segment.number);
                 let folder = self.directory.set_aside(std::slice::from_ref(&path), self.clock.now()).ok();
-                tracing::error!(?path, ?folder, "a window file is damaged ({error}) and is set aside; older identities are forgotten");
+                tracing::error!(
+                    ?path,
+                    ?folder,
+                    "a window file is damaged ({error}) and is set aside; older identities are forgotten"
+                );
                 self.memory.open_gaps(true, false, self.clock.now());
-                let deleted = files.segments.delete(&self.directory, &self.memory, |old| old.number <= segment.number);
+                let deleted =
+                    files.segments.delete(&self.directory, &self.memory, |old| old.number <= segment.number);
                 self.check(deleted).ok();
             }
             break;
         }
         self.memory.set_restoring(false);
         if !segments.is_empty() {
-            let keys: u64 = self.memory.review_windows(self.clock.now()).iter().map(|window| window.keys).sum();
+            let keys: u64 =
+                self.memory.review_windows(self.clock.now()).iter().map(|window| window.keys).sum();
             tracing::info!(keys, took = ?self.clock.now().since(started), "windows restored");
         }
     }
@@ -160,7 +180,8 @@ impl Embedded {
         let started_at = journal.bytes_appended();
         journal.switch_to(self.directory.sink(Some(file.try_clone()?))).map_err(io::Error::other)?;
         self.memory.snapshot(now);
-        files.rewrite_at = journal.bytes_appended() + JOURNAL_BYTES.max(2 * (journal.bytes_appended() - started_at));
+        files.rewrite_at =
+            journal.bytes_appended() + JOURNAL_BYTES.max(2 * (journal.bytes_appended() - started_at));
         files.segments.write(&self.directory, &self.memory, now)?;
         files.segments.note(&self.memory)?;
         self.memory.note_complete();
@@ -171,7 +192,9 @@ impl Embedded {
         files.segments.sync(&self.directory)?;
         file.sync_data()?;
         self.directory.sync()?;
-        for older in self.directory.numbers(JOURNAL)?.into_iter().filter(|&number| number < files.journal_number) {
+        for older in
+            self.directory.numbers(JOURNAL)?.into_iter().filter(|&number| number < files.journal_number)
+        {
             fs::remove_file(self.directory.numbered(JOURNAL, older))?;
         }
         if resuming {
@@ -249,9 +272,12 @@ impl Embedded {
 
     pub fn forget(&self, topic: &str, floors: Option<Floors>) -> Result<(), StoreError> {
         let mut files = self.files.lock();
-        let previous = self.catalog.load().forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
+        let previous =
+            self.catalog.load().forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
         let record = Forgotten { at: self.clock.now().max(previous.unwrap_or_default()), floors };
-        let saved = self.amend_catalog(&mut files, |catalog| drop(catalog.forgotten.insert(topic.to_owned(), record.clone())));
+        let saved = self.amend_catalog(&mut files, |catalog| {
+            drop(catalog.forgotten.insert(topic.to_owned(), record.clone()))
+        });
         self.memory.forget(topic, record);
         saved.and(self.memory.journal.flush())
     }
@@ -272,14 +298,17 @@ impl Embedded {
         let mut files = self.files.lock();
         self.closed.store(true, Ordering::Relaxed);
         let saving = self.memory.journal.is_saving();
-        let rewritten = if saving { self.rewrite_journal(&mut files) } else { self.start_saving_again(&mut files) };
+        let rewritten =
+            if saving { self.rewrite_journal(&mut files) } else { self.start_saving_again(&mut files) };
         self.check(rewritten)?;
         self.memory.journal.switch_to(self.directory.sink(None))?;
         let number = files.journal_number;
         let synced = fs::File::open(self.directory.numbered(JOURNAL, number))
             .and_then(|file| file.sync_data().and(file.metadata()));
         match synced {
-            Ok(file) => self.amend_catalog(&mut files, |catalog| catalog.run.stopped = Some((number, file.len()))),
+            Ok(file) => {
+                self.amend_catalog(&mut files, |catalog| catalog.run.stopped = Some((number, file.len())))
+            }
             Err(error) => self.check(Err(error)),
         }
     }

@@ -39,31 +39,43 @@ pub fn set_everything_aside(directory: &Directory, now: Time) -> io::Result<Path
 }
 
 /// Replays the journal into `memory`, and leaves in it only what can be believed.
-pub fn replay(directory: &Directory, catalog: &Catalog, memory: &Memory, clock: &Clock) -> Result<Replayed, OpenError> {
+pub fn replay(
+    directory: &Directory,
+    catalog: &Catalog,
+    memory: &Memory,
+    clock: &Clock,
+) -> Result<Replayed, OpenError> {
     let failed = |source| OpenError::Directory { path: directory.path(""), source };
     let mut replayed = Replayed { latest: catalog.run.started_at, ..Replayed::default() };
     let damage = replay_files(directory, catalog, memory, &mut replayed)?;
     let boot = Boot::current();
     let boots = boot.as_ref().zip(catalog.run.boot.as_ref()).filter(|(now, then)| now.id == then.id);
     let whole = if let Some((path, damage)) = damage {
-        let folder = directory.set_aside(&directory.all_of(JOURNAL).map_err(failed)?, clock.now()).map_err(failed)?;
+        let folder =
+            directory.set_aside(&directory.all_of(JOURNAL).map_err(failed)?, clock.now()).map_err(failed)?;
         tracing::error!(?path, ?folder, "the journal is damaged ({damage}) and is set aside; {DISTRUST}");
         false
     } else if !directory.is_whole() {
         tracing::warn!("the last run could not save all of its state; {DISTRUST}");
         false
     } else if boots.is_none() && catalog.run.stopped.is_none() {
-        tracing::warn!("the machine restarted without a clean stop, so the journal may lack its end; {DISTRUST}");
+        tracing::warn!(
+            "the machine restarted without a clean stop, so the journal may lack its end; {DISTRUST}"
+        );
         false
     } else {
         true
     };
-    let by_uptime = boots.map(|(now, then)| Duration::from_millis(now.uptime_ms.saturating_sub(then.uptime_ms)));
+    let by_uptime =
+        boots.map(|(now, then)| Duration::from_millis(now.uptime_ms.saturating_sub(then.uptime_ms)));
     let earliest_now = replayed.latest.max(catalog.run.started_at + by_uptime.unwrap_or_default());
     let set_back = earliest_now.since(clock.now());
     let dates_hold = set_back <= CLOCK_SLACK;
     if !dates_hold {
-        tracing::warn!(?set_back, "the clock has been set back, so saved identities have no known age: windows start empty");
+        tracing::warn!(
+            ?set_back,
+            "the clock has been set back, so saved identities have no known age: windows start empty"
+        );
         replayed.segments.clear();
     } else if !set_back.is_zero() {
         clock.set(earliest_now);
@@ -79,7 +91,9 @@ fn replay_files(
     memory: &Memory,
     replayed: &mut Replayed,
 ) -> Result<Option<(PathBuf, String)>, OpenError> {
-    let numbers = directory.numbers(JOURNAL).map_err(|source| OpenError::Directory { path: directory.path(""), source })?;
+    let numbers = directory
+        .numbers(JOURNAL)
+        .map_err(|source| OpenError::Directory { path: directory.path(""), source })?;
     let mut end = None;
     for number in numbers {
         let path = directory.numbered(JOURNAL, number);
@@ -92,7 +106,9 @@ fn replay_files(
             // A process can die between creating a file and writing its header.
             Err(_) if file.is_empty() && replayed.complete > 0 && catalog.run.stopped.is_none() => {}
             Err(damage) => return Ok(Some((path, damage.to_string()))),
-            Ok(()) if replayed.complete == 0 => return Ok(Some((path, "its snapshot is incomplete".to_owned()))),
+            Ok(()) if replayed.complete == 0 => {
+                return Ok(Some((path, "its snapshot is incomplete".to_owned())));
+            }
             Ok(()) => {}
         }
         end = Some((number, file.len() as u64));

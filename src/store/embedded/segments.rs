@@ -33,7 +33,9 @@ impl Segments {
     /// Deletes the files that the journal does not list: it holds their contents itself.
     pub fn adopt(directory: &Directory, listed: Vec<Segment>, partial: bool) -> io::Result<Self> {
         let numbers = directory.numbers(ARCHIVE)?;
-        for &number in numbers.iter().filter(|&&number| !listed.iter().any(|segment| segment.number == number)) {
+        for &number in
+            numbers.iter().filter(|&&number| !listed.iter().any(|segment| segment.number == number))
+        {
             fs::remove_file(directory.numbered(ARCHIVE, number))?;
         }
         let last = listed.iter().map(|segment| segment.number).chain(numbers).max();
@@ -44,7 +46,9 @@ impl Segments {
     pub fn write(&mut self, directory: &Directory, memory: &Memory, now: Time) -> io::Result<()> {
         let mut queue = memory.archive.take();
         if queue.overflowed {
-            tracing::warn!("the disk did not keep up with the window: after a restart it is read from the log again");
+            tracing::warn!(
+                "the disk did not keep up with the window: after a restart it is read from the log again"
+            );
             self.partial = true;
             queue.overflowed = false;
             self.delete(directory, memory, |_| true)?;
@@ -59,7 +63,14 @@ impl Segments {
         Ok(())
     }
 
-    fn append(&mut self, directory: &Directory, span: Duration, entries: &[u8], newest: Time, now: Time) -> io::Result<()> {
+    fn append(
+        &mut self,
+        directory: &Directory,
+        span: Duration,
+        entries: &[u8],
+        newest: Time,
+        now: Time,
+    ) -> io::Result<()> {
         let current = self.open.remove(&span).and_then(|(number, file, begun_at)| {
             let at = self.listed.iter().rposition(|segment| segment.number == number)?;
             let young = now.since(begun_at) < (span / SEGMENTS_A_WINDOW).max(Duration::from_secs(1));
@@ -78,7 +89,10 @@ impl Segments {
         let segment = &mut self.listed[at];
         let written = file.write_all(entries);
         match written {
-            Ok(()) => (segment.bytes, segment.newest) = (segment.bytes + entries.len() as u64, segment.newest.max(newest)),
+            Ok(()) => {
+                (segment.bytes, segment.newest) =
+                    (segment.bytes + entries.len() as u64, segment.newest.max(newest))
+            }
             Err(_) => file.set_len(segment.bytes)?,
         }
         self.open.insert(span, (segment.number, file, begun_at));
@@ -92,7 +106,9 @@ impl Segments {
 
     pub fn sync(&mut self, directory: &Directory) -> io::Result<()> {
         for segment in self.listed.iter().filter(|segment| segment.number >= self.synced_below) {
-            ignore_missing(File::open(directory.numbered(ARCHIVE, segment.number)).and_then(|file| file.sync_data()))?;
+            ignore_missing(
+                File::open(directory.numbered(ARCHIVE, segment.number)).and_then(|file| file.sync_data()),
+            )?;
         }
         self.synced_below = self.open.values().map(|(number, ..)| *number).min().unwrap_or(self.next_number);
         Ok(())
@@ -102,7 +118,8 @@ impl Segments {
     pub fn delete_expired(&mut self, directory: &Directory, memory: &Memory, now: Time) -> io::Result<()> {
         let (horizon, mut kept_spans) = (memory.horizon(), Vec::new());
         self.delete(directory, memory, |segment| {
-            let expired = segment.newest < (now - segment.span).max(horizon) && !kept_spans.contains(&segment.span);
+            let expired =
+                segment.newest < (now - segment.span).max(horizon) && !kept_spans.contains(&segment.span);
             if !expired && !kept_spans.contains(&segment.span) {
                 kept_spans.push(segment.span);
             }
@@ -122,7 +139,9 @@ impl Segments {
         }
         self.open.retain(|_, (number, ..)| !gone.iter().any(|segment| segment.number == *number));
         self.note(memory)?;
-        gone.iter().try_for_each(|segment| ignore_missing(fs::remove_file(directory.numbered(ARCHIVE, segment.number))))
+        gone.iter().try_for_each(|segment| {
+            ignore_missing(fs::remove_file(directory.numbered(ARCHIVE, segment.number)))
+        })
     }
 
     /// Tells the journal how far the archive counts.
@@ -135,7 +154,8 @@ impl Segments {
 /// Reads one segment into the windows, newest entry first. Applies nothing of a damaged one.
 pub fn restore(directory: &Directory, segment: &Segment, memory: &Memory, clock: &Clock) -> io::Result<()> {
     let file = fs::read(directory.numbered(ARCHIVE, segment.number))?;
-    let listed = file.get(..segment.bytes as usize).ok_or(Damage::Torn(file.len())).map_err(io::Error::other)?;
+    let listed =
+        file.get(..segment.bytes as usize).ok_or(Damage::Torn(file.len())).map_err(io::Error::other)?;
     let facts: Vec<(Fact, _)> = frames::read(listed).collect::<Result<_, _>>().map_err(io::Error::other)?;
     drop(file);
     for (fact, keys) in facts.into_iter().rev() {

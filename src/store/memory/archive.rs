@@ -16,10 +16,21 @@ const QUEUED_BYTES_MAX: usize = 64 << 20;
 /// An archive entry, which its fingerprints follow. The order of variants is the stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
-    Written { window: WindowId, date: Time, replicated: bool },
-    Buried { window: WindowId, date: Time },
+    Written {
+        window: WindowId,
+        date: Time,
+        replicated: bool,
+    },
+    Buried {
+        window: WindowId,
+        date: Time,
+    },
     /// Identities from the log, each with its own date: so many milliseconds before `newest`.
-    Learnt { window: WindowId, newest: Time, ages: Vec<u64> },
+    Learnt {
+        window: WindowId,
+        newest: Time,
+        ages: Vec<u64>,
+    },
 }
 
 /// One file of the archive. It holds windows of one length, so that it expires as a whole.
@@ -47,7 +58,8 @@ impl Archive {
         if fingerprints.is_empty() {
             return;
         }
-        let (Fact::Written { date, .. } | Fact::Buried { date, .. } | Fact::Learnt { newest: date, .. }) = *fact;
+        let (Fact::Written { date, .. } | Fact::Buried { date, .. } | Fact::Learnt { newest: date, .. }) =
+            *fact;
         let mut queue = self.0.lock();
         if queue.bytes() > QUEUED_BYTES_MAX {
             *queue = Queue { overflowed: true, ..Queue::default() };

@@ -22,10 +22,11 @@ impl Census {
         let date = Time(date.0 - date.0 % TICK_MS);
         let oldest = self.groups.first_key_value().map_or(date, |(&oldest, _)| oldest.min(date));
         let width = (now.0.saturating_sub(oldest.0) / GROUPS / TICK_MS).max(1).next_power_of_two() * TICK_MS;
+        let in_the_past = self.groups.last_key_value().is_some_and(|(&newest, _)| date < newest);
         match self.groups.range_mut(..=date).next_back() {
             Some((start, group)) if date.0 - start.0 < width => *group += count,
             // What is learnt comes newest first, so a group that opens in the past reaches back.
-            _ if self.groups.last_key_value().is_some_and(|(&newest, _)| date < newest) => {
+            _ if in_the_past => {
                 *self.groups.entry(Time(date.0 - date.0 % width)).or_default() += count;
             }
             _ => drop(self.groups.insert(date, count)),

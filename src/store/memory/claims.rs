@@ -10,8 +10,8 @@ use super::shard::Kind;
 use super::table::Entry;
 use super::windows::{Terms, Window};
 use crate::dedup::{
-    Claim, ClaimId, ClaimState, Expired, Findings, Position, Probe, RETRY_EXPECTED_WITHIN, Serial, Settlement, Time,
-    Twin,
+    Claim, ClaimId, ClaimState, Expired, Findings, Position, Probe, RETRY_EXPECTED_WITHIN, Serial,
+    Settlement, Time, Twin,
 };
 use crate::rules::Fingerprint;
 
@@ -21,7 +21,7 @@ const JOINED_MAX: usize = 250_000;
 pub struct Held {
     claim: Claim,
     window: Arc<Window>,
-    look_from: Option<i64>,
+    look_from: Option<Position>,
     identities: Vec<Fingerprint>,
     /// Keys held for tombstones.
     graves: Vec<Fingerprint>,
@@ -34,13 +34,19 @@ pub fn short(claim: ClaimId) -> u32 {
 }
 
 impl Memory {
-    pub(super) fn hold(&self, claim: &Claim, identities: &[Fingerprint], probe: Probe, now: Time) -> Findings {
+    pub(super) fn hold(
+        &self,
+        claim: &Claim,
+        identities: &[Fingerprint],
+        probe: Probe,
+        now: Time,
+    ) -> Findings {
         let Some(window) = self.window_by_id(claim.window) else { return Findings::default() };
         let _in_order = window.order.read();
         let (terms, look_from) = {
             let state = window.state.lock();
             let position = state.saved.info.positions.get(&claim.partition);
-            (state.terms(self.table.horizon(), now), position.map(|position| position.offset))
+            (state.terms(self.table.horizon(), now), position.copied())
         };
         self.enter(claim, &window, look_from);
         let mut findings = Findings { warming: terms.warming || self.is_restoring(), ..Findings::default() };
@@ -55,7 +61,8 @@ impl Memory {
             match spot.entry() {
                 Some(Entry { kind: Kind::Buried, .. }) if probe == Probe::Repeated => return,
                 Some(Entry { kind, date })
-                    if date >= terms.believed_from && (kind == Kind::Replicated || (lenient && kind == Kind::Unreplicated)) =>
+                    if date >= terms.believed_from
+                        && (kind == Kind::Replicated || (lenient && kind == Kind::Unreplicated)) =>
                 {
                     found(Twin::Written { age: now.since(date) });
                     if extend && kind == Kind::Replicated {
@@ -71,7 +78,11 @@ impl Memory {
             for other in spot.claims() {
                 own |= other == short(claim.id);
                 // Only the id is known under the shard's lock. The rest is filled in below.
-                found(if other == short(claim.id) { Twin::SameBatch } else { Twin::Claimed(unknown(other, claim)) });
+                found(if other == short(claim.id) {
+                    Twin::SameBatch
+                } else {
+                    Twin::Claimed(unknown(other, claim))
+                });
             }
             match own || spot.hold(short(claim.id)) {
                 true if !own => held.push(identities[position]),
@@ -98,7 +109,7 @@ impl Memory {
     }
 
     /// A claim is listed before it holds any slot, and until it holds none.
-    pub(super) fn enter(&self, claim: &Claim, window: &Arc<Window>, look_from: Option<i64>) {
+    pub(super) fn enter(&self, claim: &Claim, window: &Arc<Window>, look_from: Option<Position>) {
         self.claims.entry(short(claim.id)).or_insert_with(|| Held {
             claim: *claim,
             window: window.clone(),
@@ -244,11 +255,19 @@ impl Memory {
     /// Hands each claim over once. The caller releases it, after looking in the log if it can.
     pub fn take_expired(&self, now: Time) -> Vec<Expired> {
         let mut expired = Vec::new();
-        for mut held in self.claims.iter_mut().filter(|held| !held.handed_over && held.claim.expires_at <= now) {
+        for mut held in
+            self.claims.iter_mut().filter(|held| !held.handed_over && held.claim.expires_at <= now)
+        {
             held.handed_over = true;
             let Held { claim, window, look_from, identities, .. } = &*held;
             let (topic, topic_id) = (window.topic.clone(), window.topic_id);
-            expired.push(Expired { claim: *claim, topic, topic_id, look_from: *look_from, identities: identities.clone() });
+            expired.push(Expired {
+                claim: *claim,
+                topic,
+                topic_id,
+                look_from: *look_from,
+                identities: identities.clone(),
+            });
         }
         expired.sort_unstable_by_key(|expired| expired.claim.id);
         for Expired { claim, .. } in &expired {
@@ -298,7 +317,9 @@ impl Memory {
             let still_held = |keys: &[Fingerprint]| {
                 let mut kept = Vec::with_capacity(keys.len());
                 self.table.each(keys, window.id.0, now, |position, spot| {
-                    kept.extend(spot.claims().any(|other| other == short(claim.id)).then_some(keys[position]));
+                    kept.extend(
+                        spot.claims().any(|other| other == short(claim.id)).then_some(keys[position]),
+                    );
                 });
                 kept
             };

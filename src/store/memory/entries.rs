@@ -18,7 +18,13 @@ impl Memory {
         }
     }
 
-    pub(super) fn bury_in(&self, window: &Arc<Window>, keys: &[Fingerprint], claim: Option<&Claim>, at: Time) {
+    pub(super) fn bury_in(
+        &self,
+        window: &Arc<Window>,
+        keys: &[Fingerprint],
+        claim: Option<&Claim>,
+        at: Time,
+    ) {
         let _in_order = window.order.write();
         let terms = self.terms(window, at);
         let mut removed = Vec::new();
@@ -53,7 +59,8 @@ impl Memory {
     /// window is closed.
     pub fn learn(&self, id: WindowId, records: &[(Identified, Time)], now: Time) -> bool {
         let Some(window) = self.window_by_id(id) else { return false };
-        let (mut identities, mut dates, mut keys, mut key_dates) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut identities, mut dates, mut keys, mut key_dates) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for &(identified, date) in records {
             match identified {
                 Identified::Identity(identity) if date <= now => {
@@ -67,9 +74,12 @@ impl Memory {
                 Identified::Identity(_) | Identified::Nothing => {}
             }
         }
-        let mut overruled = Vec::new();
+        let (mut overruled, oldest) = (Vec::new(), self.terms(&window, now).oldest);
         self.table.each(&keys, id.0, now, |position, spot| {
-            if spot.entry().is_none_or(|entry| entry.kind != Kind::Buried && entry.date <= key_dates[position]) {
+            let outlives = |entry: Entry| {
+                entry.kind != Kind::Buried && entry.date >= oldest && entry.date > key_dates[position]
+            };
+            if !spot.entry().is_some_and(outlives) {
                 overruled.push(keys[position]);
             }
         });
@@ -97,18 +107,26 @@ impl Memory {
             }
             Fact::Learnt { newest, ref ages, .. } => {
                 let date = |position| ages.get(position).map_or(0, |&age| newest.0.saturating_sub(age));
-                self.merge(&window, keys, |position| Entry { kind: Kind::Replicated, date: Time(date(position)) }, now);
+                self.merge(
+                    &window,
+                    keys,
+                    |position| Entry { kind: Kind::Replicated, date: Time(date(position)) },
+                    now,
+                );
             }
             Fact::Buried { date, .. } => {
                 let terms = self.terms(&window, now);
                 // The mark must outlast what it hides, whose date may be another clock's.
-                let mark = Entry { kind: Kind::Buried, date: if date >= terms.oldest { now } else { return } };
+                let mark =
+                    Entry { kind: Kind::Buried, date: if date >= terms.oldest { now } else { return } };
                 let mut unmarked = false;
                 self.table.each(keys, window.id.0, now, |_, spot| {
                     unmarked |= spot.entry().is_none() && !spot.put(mark, terms.lane);
                 });
                 if unmarked {
-                    self.amend_window(&window, |saved| saved.valid_from = saved.valid_from.max(Time(date.0 + 1)));
+                    self.amend_window(&window, |saved| {
+                        saved.valid_from = saved.valid_from.max(Time(date.0 + 1))
+                    });
                 }
             }
         }
@@ -123,12 +141,14 @@ impl Memory {
         now: Time,
     ) -> (Vec<Fingerprint>, Vec<Time>) {
         let terms = self.terms(window, now);
-        let (mut applied, mut dates) = (Vec::with_capacity(identities.len()), Vec::with_capacity(identities.len()));
+        let (mut applied, mut dates) =
+            (Vec::with_capacity(identities.len()), Vec::with_capacity(identities.len()));
         let mut replaced = Vec::new();
         self.table.each(identities, window.id.0, now, |position, spot| {
             let new = entry(position);
             let old = spot.entry().filter(|old| old.date >= terms.oldest);
-            let worth = |entry: Entry| (entry.kind == Kind::Buried, entry.kind == Kind::Replicated, entry.date);
+            let worth =
+                |entry: Entry| (entry.kind == Kind::Buried, entry.kind == Kind::Replicated, entry.date);
             let better = old.is_none_or(|old| worth(old) < worth(new));
             if better && (terms.oldest..=now).contains(&new.date) && spot.put(new, terms.lane) {
                 replaced.extend(old.map(|old| old.date));

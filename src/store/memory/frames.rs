@@ -73,9 +73,12 @@ fn read_entry<T: DeserializeOwned>(file: &[u8], at: usize) -> Result<(T, Vec<Fin
     let end = (at + PREFIX_BYTES).saturating_add(len as usize);
     let body = file.get(at + PREFIX_BYTES..end).ok_or(Damage::Torn(at))?;
     let intact = crc_fast::crc32_iscsi(body) == crc;
-    let (value, tail) = intact.then(|| postcard::take_from_bytes(body).ok()).flatten().ok_or(Damage::Corrupt(at))?;
+    let (value, tail) =
+        intact.then(|| postcard::take_from_bytes(body).ok()).flatten().ok_or(Damage::Corrupt(at))?;
     match tail.as_chunks() {
-        (fingerprints, []) => Ok((value, fingerprints.iter().copied().map(Fingerprint::from_bytes).collect(), end)),
+        (fingerprints, []) => {
+            Ok((value, fingerprints.iter().copied().map(Fingerprint::from_bytes).collect(), end))
+        }
         _ => Err(Damage::Corrupt(at)),
     }
 }

@@ -11,7 +11,9 @@ use super::archive::Segment;
 use super::frames;
 use super::producers::LedgersChange;
 use super::windows::SavedWindow;
-use crate::dedup::{Claim, ClaimId, Ledgers, Producer, Settlement, StoreError, Time, TopicPartition, WindowId};
+use crate::dedup::{
+    Claim, ClaimId, Ledgers, Position, Producer, Settlement, StoreError, Time, TopicPartition, WindowId,
+};
 use crate::rules::Fingerprint;
 
 /// A buffer that a burst has grown beyond this is not kept.
@@ -23,18 +25,50 @@ pub enum Change<'a> {
     Window(Cow<'a, SavedWindow>),
     WindowClosed(WindowId),
     /// With the identities that the claim now holds besides.
-    Claimed { claim: Claim, look_from: Option<i64> },
+    Claimed {
+        claim: Claim,
+        look_from: Option<Position>,
+    },
     /// With the keys.
-    Buried { window: WindowId, claim: Option<Claim>, at: Time },
+    Buried {
+        window: WindowId,
+        claim: Option<Claim>,
+        at: Time,
+    },
     /// With the identities.
-    Seen { window: WindowId, at: Time },
-    Settled { claim: ClaimId, settlement: Settlement, at: Time },
-    Producer { id: i64, producer: Cow<'a, Producer>, at: Time },
+    Seen {
+        window: WindowId,
+        at: Time,
+    },
+    Settled {
+        claim: ClaimId,
+        settlement: Settlement,
+        at: Time,
+    },
+    Producer {
+        id: i64,
+        producer: Cow<'a, Producer>,
+        at: Time,
+    },
     ProducerGone(i64),
-    Ledgers { id: i64, partition: Cow<'a, TopicPartition>, ledgers: Cow<'a, Ledgers>, at: Time },
-    LedgersChanged { id: i64, partition: Cow<'a, TopicPartition>, change: LedgersChange, at: Time },
+    Ledgers {
+        id: i64,
+        partition: Cow<'a, TopicPartition>,
+        ledgers: Cow<'a, Ledgers>,
+        at: Time,
+    },
+    LedgersChanged {
+        id: i64,
+        partition: Cow<'a, TopicPartition>,
+        change: LedgersChange,
+        at: Time,
+    },
     /// The archive as far as it counts. `partial` if identities that should be in it are not.
-    Archived { segments: Cow<'a, [Segment]>, horizon: Time, partial: bool },
+    Archived {
+        segments: Cow<'a, [Segment]>,
+        horizon: Time,
+        partial: bool,
+    },
     /// All that was known when this file began has been written into it.
     Complete,
     /// With the keys that a claim holds for its tombstones, in a snapshot.
@@ -107,7 +141,10 @@ impl Journal {
         writer.spare = group;
         if let Some(sink) = writer.sink.as_mut().filter(|_| writer.must_give_up) {
             sink.give_up().map_err(|error| {
-                StoreError(format!("the state directory can be neither written nor marked as behind: {error}").into())
+                StoreError(
+                    format!("the state directory can be neither written nor marked as behind: {error}")
+                        .into(),
+                )
             })?;
             writer.must_give_up = false;
         }

@@ -28,8 +28,8 @@ use self::table::Table;
 use self::windows::Window;
 use super::StoreStatus;
 use crate::dedup::{
-    self, Claim, ClaimId, ClaimState, Findings, Forgotten, Probe, ProducerState, RuleHistory, Serial, Settlement,
-    StoreError, Time, TopicId, TopicPartition, WindowId,
+    self, Claim, ClaimId, ClaimState, Findings, Forgotten, Probe, ProducerState, RuleHistory, Serial,
+    Settlement, StoreError, Time, TopicId, TopicPartition, WindowId,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule};
@@ -167,7 +167,12 @@ impl dedup::Store for Memory {
         self.journal.flush()
     }
 
-    async fn load(&self, id: i64, partition: Option<&TopicPartition>, _: Time) -> Result<ProducerState, StoreError> {
+    async fn load(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        _: Time,
+    ) -> Result<ProducerState, StoreError> {
         Ok(self.load_producer(id, partition))
     }
 
@@ -195,7 +200,13 @@ impl dedup::Store for Memory {
         Ok(self.hold(claim, identities, probe, now))
     }
 
-    async fn bury(&self, topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) -> Result<(), StoreError> {
+    async fn bury(
+        &self,
+        topic: &str,
+        keys: &[Fingerprint],
+        claim: Option<&Claim>,
+        now: Time,
+    ) -> Result<(), StoreError> {
         self.bury_in_topic(topic, keys, claim, now);
         Ok(())
     }

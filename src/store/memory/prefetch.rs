@@ -15,7 +15,9 @@ pub fn prefetch(address: usize) {
 #[expect(unsafe_code, reason = "the standard library has no stable, safe prefetch")]
 pub fn prefetch(address: usize) {
     // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
-    unsafe { std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags)) }
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    }
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

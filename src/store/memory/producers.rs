@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::Memory;
 use super::journal::Change;
 use crate::dedup::{
-    Attempts, Decision, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time, TopicPartition,
+    Attempts, Decision, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time,
+    TopicPartition,
 };
 use crate::report::Limit;
 use crate::store::ShiftedProducer;
@@ -157,8 +158,10 @@ impl Memory {
             let finished = kept.between_transactions && idle > FINISHED_AFTER;
             (idle <= self.limits.producer_idle, !finished, kept.used_at)
         };
-        let mut ranked: Vec<_> = self.producers.iter().map(|kept| (rank(&kept), *kept.key(), kept.weight())).collect();
-        let mut excess = ranked.iter().map(|(.., weight)| weight).sum::<usize>().saturating_sub(self.limits.ledgers);
+        let mut ranked: Vec<_> =
+            self.producers.iter().map(|kept| (rank(&kept), *kept.key(), kept.weight())).collect();
+        let mut excess =
+            ranked.iter().map(|(.., weight)| weight).sum::<usize>().saturating_sub(self.limits.ledgers);
         ranked.retain(|((recent, ..), ..)| excess > 0 || !recent);
         ranked.sort_unstable();
         for ((recent, _, used_at), id, weight) in ranked {
@@ -197,7 +200,12 @@ impl Memory {
         for kept in &self.producers {
             count += kept.ledgers.len() as u64;
             let ledgers = kept.ledgers.iter().map(|(partition, (ledgers, _))| (partition, ledgers));
-            shifted.extend(ShiftedProducer::of(*kept.key(), &kept.producer, ledgers, now.since(kept.used_at)));
+            shifted.extend(ShiftedProducer::of(
+                *kept.key(),
+                &kept.producer,
+                ledgers,
+                now.since(kept.used_at),
+            ));
         }
         shifted.sort_unstable_by_key(|producer| (producer.idle, producer.producer_id));
         (count, shifted)
@@ -207,7 +215,8 @@ impl Memory {
 impl Kept {
     fn set_producer(&mut self, producer: Producer, version: u64, at: Time) {
         if producer.epoch > self.producer.epoch {
-            self.ledgers.retain(|_, (ledgers, _)| ledgers.by_epoch.iter().any(|old| old.epoch >= producer.epoch));
+            self.ledgers
+                .retain(|_, (ledgers, _)| ledgers.by_epoch.iter().any(|old| old.epoch >= producer.epoch));
         }
         self.between_transactions = producer.transaction.is_some();
         (self.producer, self.version, self.used_at) = (producer, version, at.max(self.used_at));
@@ -224,8 +233,10 @@ impl Kept {
 
     fn weight(&self) -> usize {
         let ledgers = || self.ledgers.values().flat_map(|(ledgers, _)| &ledgers.by_epoch);
-        let pending = ledgers().flat_map(|ledger| &ledger.decisions).filter_map(|decision| decision.verdicts.as_ref());
-        ledgers().count().max(1) + pending.map(|verdicts| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
+        let pending =
+            ledgers().flat_map(|ledger| &ledger.decisions).filter_map(|decision| decision.verdicts.as_ref());
+        ledgers().count().max(1)
+            + pending.map(|verdicts| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
     }
 }
 
@@ -241,7 +252,9 @@ impl LedgersChange {
         let changed = new.decisions.iter().enumerate().filter_map(|(at, decision)| {
             let same_verdicts = |old: &&Decision| {
                 let verdicts = |decision: &Decision| decision.verdicts.as_ref().map(Arc::as_ptr);
-                old.id == decision.id && verdicts(old) == verdicts(decision) && old.base_offset == decision.base_offset
+                old.id == decision.id
+                    && verdicts(old) == verdicts(decision)
+                    && old.base_offset == decision.base_offset
             };
             match old.decisions.get(dropped + at).filter(same_verdicts) {
                 Some(old) if old.attempts == decision.attempts => None,

@@ -49,7 +49,9 @@ impl Memory {
             | Change::Producer { at, .. }
             | Change::Ledgers { at, .. }
             | Change::LedgersChanged { at, .. } => *at,
-            Change::Archived { segments, .. } => segments.iter().map(|file| file.newest).max().unwrap_or_default(),
+            Change::Archived { segments, .. } => {
+                segments.iter().map(|file| file.newest).max().unwrap_or_default()
+            }
             _ => Time(0),
         });
         match change {
@@ -57,7 +59,10 @@ impl Memory {
             Change::WindowClosed(id) => self.close_window(id),
             Change::Claimed { claim, look_from } => {
                 let Some(window) = self.window_by_id(claim.window) else { return };
-                self.note_joined(&claim, claim.state == ClaimState::Joined && self.state_of(claim.id).is_none());
+                self.note_joined(
+                    &claim,
+                    claim.state == ClaimState::Joined && self.state_of(claim.id).is_none(),
+                );
                 self.enter(&claim, &window, look_from);
                 self.hold(&claim, keys, Probe::Forced, replayed.latest);
             }

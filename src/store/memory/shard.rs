@@ -147,7 +147,9 @@ impl Shard {
 
     pub fn remove(&mut self, mut at: usize) {
         let slots = &mut *self.slots;
-        while let Some(&next) = slots.get(at + 1).filter(|&&next| next != 0 && home(Slot(next).key(), self.homes) <= at) {
+        while let Some(&next) =
+            slots.get(at + 1).filter(|&&next| next != 0 && home(Slot(next).key(), self.homes) <= at)
+        {
             slots[at] = next;
             at += 1;
         }

@@ -108,7 +108,8 @@ impl Table {
         let warm = |identity: Fingerprint| {
             let (index, key) = locate(identity);
             let (start, homes) = &self.layouts[index];
-            let address = start.load(Relaxed).wrapping_add(shard::home(key, homes.load(Relaxed)) * SLOT_BYTES);
+            let address =
+                start.load(Relaxed).wrapping_add(shard::home(key, homes.load(Relaxed)) * SLOT_BYTES);
             prefetch(std::ptr::from_ref(&self.shards[index]).addr());
             prefetch(address);
             prefetch(address.wrapping_add(64));
@@ -155,7 +156,8 @@ impl Table {
         let target = capacity * LOAD_AFTER_EVICTION / 1000;
         if capacity == self.capacity_max && live_estimate(shard, &cutoffs) > target.midpoint(limit) {
             // Claims cannot be evicted. While they alone fill the shard, a sweep would free nothing.
-            if !self.evict(shard, target, &cutoffs) && now < shard.swept_at() + Duration::from_millis(TICK_MS) {
+            if !self.evict(shard, target, &cutoffs) && now < shard.swept_at() + Duration::from_millis(TICK_MS)
+            {
                 return;
             }
         }

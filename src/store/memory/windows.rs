@@ -82,7 +82,13 @@ impl State {
 }
 
 impl Memory {
-    pub(super) fn open_window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+    pub(super) fn open_window(
+        &self,
+        topic: &str,
+        id: TopicId,
+        rule: &Rule,
+        now: Time,
+    ) -> Result<WindowId, StoreError> {
         let fits = |other: &Rule| other.identity == rule.identity && other.scope == rule.scope;
         let existing = || {
             let windows = self.by_topic.get(topic)?;
@@ -110,7 +116,10 @@ impl Memory {
             forgotten: forgotten.get(topic).cloned(),
         };
         let rule = Rule::clone(rule);
-        Ok(self.add_window(SavedWindow { info, rule, era: history.era(), valid_from: Time(0), suspect_until: Time(0) }, now))
+        Ok(self.add_window(
+            SavedWindow { info, rule, era: history.era(), valid_from: Time(0), suspect_until: Time(0) },
+            now,
+        ))
     }
 
     fn new_window_id(&self) -> WindowId {
@@ -194,7 +203,10 @@ impl Memory {
                     saved.valid_from = saved.valid_from.max(now - saved.rule.window);
                 }
                 // What was only observed may not have been replicated, which the log can tell.
-                if saved.rule.action == Action::Observe && rule.action != Action::Observe && self.reads_log.load(Relaxed) {
+                if saved.rule.action == Action::Observe
+                    && rule.action != Action::Observe
+                    && self.reads_log.load(Relaxed)
+                {
                     saved.info.gap = Some(Gap::Cold);
                 }
                 (saved.rule, saved.era) = (rule.clone(), history.era());
@@ -211,8 +223,16 @@ impl Memory {
             self.close_window(window.id);
             let floors = record.floors.iter().filter(|floors| floors.topic_id == window.topic_id);
             let offsets = floors.flat_map(|floors| &floors.offsets);
-            saved.info.positions.extend(offsets.map(|(&index, &offset)| (index, Position { offset, at: record.at })));
-            saved.info = WindowInfo { id: self.new_window_id(), gap: None, forgotten: Some(record.clone()), ..saved.info };
+            saved
+                .info
+                .positions
+                .extend(offsets.map(|(&index, &offset)| (index, Position { offset, at: record.at })));
+            saved.info = WindowInfo {
+                id: self.new_window_id(),
+                gap: None,
+                forgotten: Some(record.clone()),
+                ..saved.info
+            };
             self.add_window(saved, record.at);
         }
         forgotten.insert(topic.to_owned(), record);

@@ -1,0 +1,114 @@
+//! Counts and audits a batch's records, once, when the batch is first acknowledged.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Shared;
+use super::admission::Topic;
+use super::write::Write;
+use crate::dedup::{Store, Treatment, Verdicts};
+use crate::report::{Audit, AuditEntry, Outcome};
+use crate::rules::{Action, Fingerprint, Identified, Identifier, Rule};
+use crate::wire::WireError;
+use crate::wire::batch::Batch;
+use crate::wire::record::Records;
+
+pub struct Tally {
+    topic: Arc<Topic>,
+    rule: Option<Arc<Rule>>,
+    partition: i32,
+    client_id: Bytes,
+    batch: Bytes,
+    heavy: bool,
+    count: u32,
+    without_identity: u32,
+    verdicts: Arc<Verdicts>,
+}
+
+impl Tally {
+    /// `None` if there is nothing to count.
+    pub fn of(write: &Write, at: usize, verdicts: Arc<Verdicts>) -> Option<Self> {
+        let (part, request) = (&write.parts[at], &write.request);
+        let inspected =
+            part.inspected.as_ref().filter(|read| read.rule.is_some() || !verdicts.duplicates.is_empty())?;
+        let (count, duplicates) = (inspected.contents.count, verdicts.duplicates.len() as u32);
+        let without_identity =
+            if inspected.rule.is_some() { inspected.contents.without_identity() } else { 0 };
+        Some(Self {
+            topic: part.topic.clone()?,
+            rule: inspected.rule.clone(),
+            partition: request.partitions[at].index,
+            client_id: request.frame.slice_ref(request.client_id()),
+            batch: part.batch.as_ref()?.1.clone(),
+            heavy: inspected.heavy,
+            count,
+            // A retry keeps its verdicts, though the rule may have changed.
+            without_identity: without_identity.min(count - duplicates),
+            verdicts,
+        })
+    }
+
+    /// No longer keeps the whole request in memory.
+    pub fn detached(self, audited: bool) -> Self {
+        let batch = if audited && !self.verdicts.duplicates.is_empty() { &self.batch[..] } else { &[] };
+        Self {
+            client_id: Bytes::copy_from_slice(&self.client_id),
+            batch: Bytes::copy_from_slice(batch),
+            ..self
+        }
+    }
+
+    pub async fn count<S: Store>(self, shared: &Shared<S>) {
+        let (report, duplicates) = (&self.topic.report, self.verdicts.duplicates.len() as u32);
+        report.records(Outcome::Forwarded, (self.count - self.without_identity - duplicates).into());
+        if self.without_identity > 0 {
+            report.records(Outcome::NoIdentity, self.without_identity.into());
+        }
+        if duplicates == 0 {
+            return;
+        }
+        let (outcome, action) = match self.verdicts.treatment {
+            Treatment::Drop => (Outcome::Dropped, Action::Drop),
+            Treatment::Tag => (Outcome::Tagged, Action::Tag),
+            Treatment::Count => (Outcome::Observed, Action::Observe),
+        };
+        report.records(outcome, duplicates.into());
+        let ages = self.verdicts.duplicates.iter().map(|&(_, age)| Duration::from_millis(age));
+        report.duplicates(&String::from_utf8_lossy(&self.client_id), ages);
+        if let Some(audit) = shared.report.audit() {
+            let (seed, limit) = (shared.store.seed(), shared.limits.decompressed_bytes);
+            // The batch was read when it was decided. Only a tally from before the audit began has none.
+            shared.run(self.heavy, move || self.audit(&audit, action, seed, limit)).await.ok();
+        }
+    }
+
+    fn audit(&self, audit: &Audit, action: Action, seed: u64, limit: usize) -> Result<(), WireError> {
+        let batch = Batch::parse(&self.batch)?;
+        let plain = batch.plain(limit)?;
+        let rule = self.rule.clone().unwrap_or_default();
+        let client_id = String::from_utf8_lossy(&self.client_id);
+        let mut identifier = Identifier::new(&rule, self.partition, seed);
+        let mut duplicates = self.verdicts.duplicates.iter().peekable();
+        for (index, record) in (0..).zip(Records::new(&plain)) {
+            let Some(&(_, age)) = duplicates.next_if(|&&(duplicate, _)| duplicate == index) else { continue };
+            let record = record?;
+            audit.record(AuditEntry {
+                topic: &self.topic.name,
+                partition: self.partition,
+                client_id: &client_id,
+                action,
+                fingerprint: match identifier.identify(&record) {
+                    Identified::Identity(fingerprint) => fingerprint,
+                    _ => Fingerprint::from_bits(0),
+                },
+                twin_age: Duration::from_millis(age),
+                timestamp: batch.header.base_timestamp.wrapping_add(record.timestamp_delta),
+                record: &record,
+                rule: &rule,
+            });
+        }
+        Ok(())
+    }
+}
