@@ -4,6 +4,7 @@ mod address;
 mod client;
 mod dial;
 mod error;
+pub mod log;
 mod sasl;
 mod stream;
 pub mod tls;

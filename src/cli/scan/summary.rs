@@ -1,0 +1,198 @@
+//! The result of a scan, as JSON and as text.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use super::merge::Skipped;
+use super::tally::{Duplicate, Tally};
+use crate::cli::output::{count, duration, printable, table};
+use crate::cluster::log::Topic;
+use crate::rules::Rule;
+
+/// What the embedded store takes for an identity, rounded up.
+const BYTES_PER_IDENTITY: u64 = 32;
+const SHOWN_BYTES_MAX: usize = 200;
+const BAR_WIDTH: u64 = 30;
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub topics: Vec<TopicSummary>,
+}
+
+#[derive(Serialize)]
+pub struct TopicSummary {
+    topic: String,
+    identity: String,
+    scope: &'static str,
+    records: u64,
+    pub duplicates: u64,
+    conflicts: u64,
+    no_identity: u64,
+    tombstones: u64,
+    /// There may be more duplicates than were counted.
+    pub partial: bool,
+    identities_followed: f64,
+    estimated_duplicates: Option<u64>,
+    unreadable_batches: u64,
+    offsets_behind_open_transactions: u64,
+    gaps: Vec<Bucket>,
+    longest_gap_ms: Option<u64>,
+    windows: Vec<Window>,
+    samples: Vec<Sample>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Bucket {
+    /// `None` beyond the longest window.
+    below_ms: Option<u64>,
+    duplicates: u64,
+}
+
+#[derive(Serialize)]
+struct Window {
+    catches_percent: u64,
+    window_ms: u64,
+    identities: u64,
+    memory_bytes: u64,
+}
+
+#[derive(Serialize)]
+pub struct Sample {
+    #[serde(flatten)]
+    duplicate: Duplicate,
+    /// `None` if the record has been removed since it was counted.
+    identity: Option<String>,
+}
+
+impl Sample {
+    pub fn new(duplicate: Duplicate, identity: Option<Vec<u8>>) -> Self {
+        let text = |bytes: Vec<u8>| {
+            let shown = &bytes[..bytes.len().min(SHOWN_BYTES_MAX)];
+            let chunks = shown.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()));
+            chunks.chain((shown.len() < bytes.len()).then(|| "...".to_owned())).collect()
+        };
+        Self { duplicate, identity: identity.map(text) }
+    }
+}
+
+impl TopicSummary {
+    pub fn new(topic: &Topic, rule: &Rule, tally: &Tally, unreadable: &Skipped, held_back: u64, samples: Vec<Sample>) -> Self {
+        let window = |catches_percent| {
+            let window_ms = tally.gaps.window_ms(catches_percent)?;
+            let identities = tally.arrivals.peak(window_ms);
+            Some(Window { catches_percent, window_ms, identities, memory_bytes: identities * BYTES_PER_IDENTITY })
+        };
+        Self {
+            topic: topic.name.clone(),
+            identity: rule.identity.to_string(),
+            scope: rule.scope.label(),
+            records: tally.records,
+            duplicates: tally.duplicates,
+            conflicts: tally.conflicts,
+            no_identity: tally.no_identity,
+            tombstones: tally.tombstones,
+            partial: tally.followed() < 1.0 || unreadable.batches > 0,
+            identities_followed: tally.followed(),
+            estimated_duplicates: tally.estimated_duplicates(),
+            unreadable_batches: unreadable.batches,
+            offsets_behind_open_transactions: held_back,
+            gaps: tally.gaps.histogram().map(|(below_ms, duplicates)| Bucket { below_ms, duplicates }).collect(),
+            longest_gap_ms: (tally.duplicates > 0).then_some(tally.gaps.longest_ms),
+            windows: [99, 100].into_iter().filter_map(window).collect(),
+            samples,
+            notes: notes(tally, unreadable, held_back),
+        }
+    }
+
+    fn share(&self, part: u64) -> String {
+        format!("{:.2}%", 100.0 * part as f64 / self.records.max(1) as f64)
+    }
+}
+
+/// What the figures alone could mislead about.
+fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
+    let mut notes = Vec::new();
+    if tally.followed() < 1.0 {
+        let estimate = tally.estimated_duplicates().map(|all| format!(", which suggests {} duplicates in all", count(all)));
+        notes.push(format!(
+            "The result is partial: --memory held {:.0}% of the identities{}. Raise it, or narrow the time range.",
+            tally.followed() * 100.0,
+            estimate.unwrap_or_default()
+        ));
+    }
+    if let Some(cause) = unreadable.first_cause {
+        let batches = count(unreadable.batches);
+        notes.push(format!("The result is partial: {batches} batches could not be read, the first because {cause}."));
+    }
+    if held_back > 0 {
+        notes.push(format!("{} offsets lie behind open transactions and were not read.", count(held_back)));
+    }
+    if tally.conflicts > 0 {
+        notes.push(
+            "A conflict has another value than its first copy, and kdedup would drop it. Unless only fields such \
+             as a timestamp differ, this identity is the wrong one."
+                .to_owned(),
+        );
+    }
+    if tally.no_identity > tally.records / 2 {
+        notes.push("Most records lack this identity, and kdedup would let them pass. Try another --identity.".to_owned());
+    }
+    if tally.gaps.zero > tally.duplicates / 2 {
+        notes.push(
+            "Most duplicates have the timestamp of their first copy. If the producer replays timestamps, as Flink \
+             does, they were written further apart than this shows, and need a longer window."
+                .to_owned(),
+        );
+    }
+    notes
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.topics.iter().try_for_each(|topic| writeln!(f, "{topic}"))
+    }
+}
+
+impl fmt::Display for TopicSummary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = |millis| duration(Duration::from_millis(millis));
+        writeln!(f, "{} (identity {}, scope {})\n", printable(&self.topic), printable(&self.identity), self.scope)?;
+        let counts = [
+            ("all", self.records),
+            ("duplicates", self.duplicates),
+            ("conflicts", self.conflicts),
+            ("no identity", self.no_identity),
+            ("tombstones", self.tombstones),
+        ];
+        let rows = counts.map(|(name, n)| [name.to_owned(), count(n), self.share(n)]);
+        write!(f, "{}", table(["RECORDS", ">COUNT", ">SHARE"], rows))?;
+        if self.duplicates > 0 {
+            let rows = self.gaps.iter().map(|bucket| {
+                let gap = bucket.below_ms.map_or("longer".to_owned(), |below| format!("under {}", time(below)));
+                let bar = "#".repeat((bucket.duplicates * BAR_WIDTH).div_ceil(self.duplicates) as usize);
+                [gap, count(bucket.duplicates), bar]
+            });
+            write!(f, "\n{}", table(["GAP TO FIRST COPY", ">DUPLICATES", ""], rows))?;
+        }
+        if !self.windows.is_empty() {
+            let rows = self.windows.iter().map(|window| {
+                let memory = ByteSize(window.memory_bytes).to_string();
+                [format!("{}%", window.catches_percent), time(window.window_ms), count(window.identities), memory]
+            });
+            write!(f, "\n{}", table(["TO CATCH", "WINDOW", ">IDENTITIES", ">MEMORY"], rows))?;
+        }
+        if !self.samples.is_empty() {
+            let rows = self.samples.iter().map(|Sample { duplicate, identity }| {
+                let value = if duplicate.conflict { "differs" } else { "same" };
+                let identity = identity.clone().unwrap_or_default();
+                [duplicate.partition.to_string(), duplicate.offset.to_string(), time(duplicate.gap_ms), value.to_owned(), identity]
+            });
+            write!(f, "\n{}", table([">PARTITION", ">OFFSET", "GAP", "VALUE", "IDENTITY"], rows))?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "\n{note}"))
+    }
+}

@@ -1,0 +1,293 @@
+//! The three requests that reading takes, sent to the right broker and retried across leader moves.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use kafka_protocol::error::ResponseError;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use kafka_protocol::messages::{
+    FetchRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse, TopicName,
+};
+use kafka_protocol::protocol::{Request, StrBytes};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+use uuid::Uuid;
+
+use super::LogError;
+use crate::cluster::{Address, Client, ClusterError, Dialer};
+use crate::dedup::TopicId;
+
+/// Bounds the connections to each broker, and the responses that are arriving at once.
+const FETCHES_MAX: usize = 8;
+/// Far below the ten minutes after which a broker hangs up.
+const IDLE_MAX: Duration = Duration::from_secs(60);
+/// How long a broker may hold a fetch that has nothing to return yet.
+const FETCH_WAIT_MS: i32 = 100;
+
+/// An offset for each partition.
+pub type Offsets = BTreeMap<i32, i64>;
+
+pub struct Log {
+    dialer: Arc<Dialer>,
+    /// How long one request is retried.
+    patience: Duration,
+    /// `None` stands for any broker.
+    idle: Mutex<HashMap<Option<Address>, Vec<(Client, Instant)>>>,
+    fetches: Semaphore,
+}
+
+/// One incarnation of a topic: reading fails if it is deleted and created again.
+#[derive(Debug)]
+pub struct Topic {
+    pub name: String,
+    /// Zero on a cluster that has no topic ids.
+    pub id: TopicId,
+    pub partitions: i32,
+    leaders: Mutex<HashMap<i32, Leader>>,
+}
+
+#[derive(Clone, Debug)]
+struct Leader {
+    address: Address,
+    /// Sent with each request, so that a deposed leader does not answer from its stale log.
+    epoch: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum At {
+    Start,
+    /// The first record with this timestamp or a later one. Partitions that have none are left out.
+    Timestamp(i64),
+    /// Where the oldest open transaction starts, or else the high watermark.
+    LastStable,
+    HighWatermark,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    Uncommitted = 0,
+    Committed = 1,
+}
+
+impl Log {
+    pub fn new(dialer: Arc<Dialer>, patience: Duration) -> Self {
+        Self { dialer, patience, idle: Mutex::default(), fetches: Semaphore::new(FETCHES_MAX) }
+    }
+
+    /// Every topic that the proxy may describe. It is asked once, so that a wrong address fails fast.
+    pub async fn topics(&self) -> Result<Vec<Arc<Topic>>, LogError> {
+        let metadata = self.metadata(None).await?;
+        let described = metadata.topics.iter().filter(|topic| topic.error_code == 0);
+        Ok(described.map(|topic| Arc::new(Topic::new(topic, &metadata))).collect())
+    }
+
+    /// Asked once, as `topics` is. It never creates the topic.
+    pub async fn topic(&self, name: &str) -> Result<Arc<Topic>, LogError> {
+        let metadata = self.metadata(Some(name)).await?;
+        let missing = || LogError::Missing(name.to_owned());
+        let topic = metadata.topics.first().ok_or_else(missing)?;
+        if topic.error_code == ResponseError::UnknownTopicOrPartition.code() {
+            return Err(missing());
+        }
+        LogError::check(topic.error_code, name)?;
+        Ok(Arc::new(Topic::new(topic, &metadata)))
+    }
+
+    /// One request to each leader.
+    pub async fn offsets(&self, topic: &Topic, at: At) -> Result<Offsets, LogError> {
+        let partitions: Vec<_> = (0..topic.partitions).collect();
+        self.retrying(topic, || self.try_offsets(topic, &partitions, at)).await
+    }
+
+    pub async fn offset(&self, topic: &Topic, partition: i32, at: At) -> Result<Option<i64>, LogError> {
+        let partitions = [partition];
+        Ok(self.retrying(topic, || self.try_offsets(topic, &partitions, at)).await?.remove(&partition))
+    }
+
+    /// Fetches about `bytes`, and at least one batch. An offset out of range is left to the caller.
+    pub(super) async fn try_fetch(
+        &self,
+        topic: &Topic,
+        partition: i32,
+        offset: i64,
+        isolation: Isolation,
+        bytes: i32,
+    ) -> Result<PartitionData, LogError> {
+        let _turn = self.fetches.acquire().await;
+        let leader = topic.leader(partition)?;
+        let wanted = FetchPartition::default()
+            .with_partition(partition)
+            .with_current_leader_epoch(leader.epoch)
+            .with_fetch_offset(offset)
+            .with_partition_max_bytes(bytes);
+        let wanted = FetchTopic::default()
+            .with_topic(topic_name(&topic.name))
+            .with_topic_id(Uuid::from_bytes(topic.id))
+            .with_partitions(vec![wanted]);
+        let request = FetchRequest::default()
+            .with_max_wait_ms(FETCH_WAIT_MS)
+            .with_min_bytes(1)
+            .with_max_bytes(bytes)
+            .with_isolation_level(isolation as i8)
+            .with_topics(vec![wanted]);
+        // From version 13 on a topic is named by its id.
+        let versions = if topic.id == TopicId::default() { 4..=12 } else { 4..=17 };
+        let response = self.call(Some(leader.address), versions, &request).await?;
+        LogError::check(response.error_code, &topic.name)?;
+        let fetched = response.responses.into_iter().flat_map(|topic| topic.partitions).next();
+        // A client over its quota is answered with nothing, and told how long to wait.
+        if response.throttle_time_ms > 0 {
+            sleep(Duration::from_millis(response.throttle_time_ms.unsigned_abs().into()).min(IDLE_MAX)).await;
+        }
+        let fetched = fetched.unwrap_or_default();
+        if fetched.error_code != ResponseError::OffsetOutOfRange.code() {
+            LogError::check(fetched.error_code, &topic.name)?;
+        }
+        Ok(fetched)
+    }
+
+    /// Tries until the outcome is final or patience runs out, looking the leaders up in between.
+    pub(super) async fn retrying<T, F: Future<Output = Result<T, LogError>>>(
+        &self,
+        topic: &Topic,
+        attempt: impl Fn() -> F,
+    ) -> Result<T, LogError> {
+        let mut failing_since = None;
+        let mut pause = Duration::from_millis(10);
+        loop {
+            match attempt().await {
+                Err(error) if error.is_passing() => {
+                    if failing_since.get_or_insert_with(Instant::now).elapsed() >= self.patience {
+                        return Err(error);
+                    }
+                    tracing::debug!(%error, "retrying a read of the log");
+                }
+                outcome => return outcome,
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(1));
+            match self.topic(&topic.name).await {
+                Ok(fresh) if fresh.id != topic.id => return Err(LogError::Replaced(topic.name.clone())),
+                Ok(fresh) => *topic.leaders.lock() = std::mem::take(&mut fresh.leaders.lock()),
+                Err(error) if error.is_passing() => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn try_offsets(&self, topic: &Topic, partitions: &[i32], at: At) -> Result<Offsets, LogError> {
+        let (timestamp, isolation) = match at {
+            At::Start => (-2, Isolation::Uncommitted),
+            At::Timestamp(timestamp) => (timestamp.max(0), Isolation::Uncommitted),
+            At::LastStable => (-1, Isolation::Committed),
+            At::HighWatermark => (-1, Isolation::Uncommitted),
+        };
+        let mut by_leader = HashMap::<Address, Vec<_>>::new();
+        for &partition in partitions {
+            let leader = topic.leader(partition)?;
+            let wanted = ListOffsetsPartition::default()
+                .with_partition_index(partition)
+                .with_current_leader_epoch(leader.epoch)
+                .with_timestamp(timestamp);
+            by_leader.entry(leader.address).or_default().push(wanted);
+        }
+        let ask = |(address, wanted)| async move {
+            let wanted = ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(wanted);
+            let request = ListOffsetsRequest::default()
+                .with_replica_id((-1).into())
+                .with_isolation_level(isolation as i8)
+                .with_topics(vec![wanted]);
+            self.call(Some(address), 2..=7, &request).await
+        };
+        let mut offsets = Offsets::new();
+        for response in join_all(by_leader.into_iter().map(ask)).await {
+            for found in response?.topics.iter().flat_map(|topic| &topic.partitions) {
+                LogError::check(found.error_code, &topic.name)?;
+                if found.offset >= 0 {
+                    offsets.insert(found.partition_index, found.offset);
+                }
+            }
+        }
+        match partitions.iter().find(|partition| !offsets.contains_key(partition)) {
+            Some(&partition) if timestamp < 0 => Err(topic.no_leader(partition)),
+            _ => Ok(offsets),
+        }
+    }
+
+    async fn metadata(&self, name: Option<&str>) -> Result<MetadataResponse, ClusterError> {
+        let topics = name.map(|name| vec![MetadataRequestTopic::default().with_name(Some(topic_name(name)))]);
+        let request = MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(false);
+        self.call(None, 4..=12, &request).await
+    }
+
+    async fn call<R: Request>(
+        &self,
+        broker: Option<Address>,
+        versions: RangeInclusive<i16>,
+        request: &R,
+    ) -> Result<R::Response, ClusterError> {
+        let mut pooled = self.take_idle(&broker);
+        loop {
+            let reused = pooled.is_some();
+            let mut client = match (pooled.take(), &broker) {
+                (Some(client), _) => client,
+                (None, Some(address)) => self.dialer.connect(address).await?,
+                (None, None) => self.dialer.bootstrap().await?,
+            };
+            match client.call(versions.clone(), request).await {
+                Ok(response) => {
+                    self.idle.lock().entry(broker).or_default().push((client, Instant::now()));
+                    return Ok(response);
+                }
+                // The broker may have restarted since this connection was last used.
+                Err(ClusterError::Lost { .. }) if reused => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn take_idle(&self, broker: &Option<Address>) -> Option<Client> {
+        let mut idle = self.idle.lock();
+        idle.retain(|_, clients| {
+            clients.retain(|(_, since)| since.elapsed() < IDLE_MAX);
+            !clients.is_empty()
+        });
+        idle.get_mut(broker)?.pop().map(|(client, _)| client)
+    }
+}
+
+impl Topic {
+    fn new(topic: &MetadataResponseTopic, metadata: &MetadataResponse) -> Self {
+        let leaders = topic.partitions.iter().filter_map(|partition| {
+            let broker = metadata.brokers.iter().find(|broker| broker.node_id == partition.leader_id)?;
+            let address = Address::new(broker.host.as_str(), u16::try_from(broker.port).ok()?);
+            Some((partition.partition_index, Leader { address, epoch: partition.leader_epoch }))
+        });
+        Self {
+            name: topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default(),
+            id: topic.topic_id.into_bytes(),
+            partitions: topic.partitions.len() as i32,
+            leaders: Mutex::new(leaders.collect()),
+        }
+    }
+
+    fn leader(&self, partition: i32) -> Result<Leader, LogError> {
+        self.leaders.lock().get(&partition).cloned().ok_or_else(|| self.no_leader(partition))
+    }
+
+    fn no_leader(&self, partition: i32) -> LogError {
+        LogError::NoLeader { topic: self.name.clone(), partition }
+    }
+}
+
+fn topic_name(name: &str) -> TopicName {
+    TopicName(StrBytes::from_string(name.to_owned()))
+}

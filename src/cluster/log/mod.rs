@@ -1,0 +1,22 @@
+//! Reading the log with the proxy's own credentials: for `scan`, to warm the window, and to learn
+//! what became of a write in doubt. It joins no group and commits no offset.
+
+mod access;
+mod error;
+mod page;
+mod reader;
+
+pub use access::{At, Isolation, Log, Offsets, Topic};
+pub use error::LogError;
+pub use page::{Logged, Page, Unreadable};
+pub use reader::Reader;
+
+/// A task's result. Its panic becomes the caller's.
+pub async fn joined<T>(task: impl Future<Output = Result<T, tokio::task::JoinError>>) -> T {
+    match task.await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and the caller is about to be dropped too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
