@@ -3,6 +3,7 @@
 mod check;
 pub mod logging;
 pub mod output;
+mod scan;
 pub mod settings;
 mod status;
 
@@ -40,6 +41,8 @@ struct Cli {
 enum Command {
     /// Validate the settings, then try them on the cluster
     Check(Box<check::Arguments>),
+    /// Read topics and report the duplicates already in them. Changes nothing
+    Scan(Box<scan::Arguments>),
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
@@ -49,6 +52,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Check(arguments) => check::main(&arguments),
+        Command::Scan(arguments) => scan::main(&arguments),
         Command::Completions { shell } => completions(shell),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

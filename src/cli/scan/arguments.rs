@@ -66,16 +66,20 @@ impl Arguments {
         let mut sources = self.config.sources()?;
         self.upstream.apply(&mut sources);
         let topics = (!self.topic.is_empty()).then(|| self.topic.join(","));
-        for (flag, name, value) in
-            [("topic", "topics", &topics), ("identity", "identity", &self.identity), ("scope", "scope", &self.scope)]
-        {
+        for (flag, name, value) in [
+            ("topic", "topics", &topics),
+            ("identity", "identity", &self.identity),
+            ("scope", "scope", &self.scope),
+        ] {
             apply(&mut sources, flag, &format!("{}.{name}", settings::rules::FLAGS), value);
         }
         let upstream = settings::network::upstream(&mut sources);
         let rules = settings::rules::read(&mut sources, &mut Vec::new());
         let upstream = sources.finish(upstream)?;
         if rules.is_empty() {
-            return Err(SettingsError::new("name a topic with --topic, or give a --config file that has rules"));
+            return Err(SettingsError::new(
+                "name a topic with --topic, or give a --config file that has rules",
+            ));
         }
         if self.since.zip(self.until).is_some_and(|(since, until)| since >= until) {
             return Err(SettingsError::new("--since must be earlier than --until"));
@@ -91,7 +95,10 @@ fn moment(text: &str) -> Result<i64, String> {
     let since_epoch = if is_date {
         date(text).ok_or(format!("{text:?} is not a time such as 2026-03-01 or 2026-03-01T12:00:00+01:00"))?
     } else {
-        SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(values::duration(text)?)
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .saturating_sub(values::duration(text)?)
     };
     i64::try_from(since_epoch.as_millis()).map_err(|error| error.to_string())
 }

@@ -68,10 +68,13 @@ impl Merge {
         bar: &ProgressBar,
     ) -> Result<Self, LogError> {
         let page_bytes = plan.memory_bytes / PAGES_SHARE / ranges.len().max(1);
-        let times =
-            (plan.since.map_or(Bound::Unbounded, Bound::Included), plan.until.map_or(Bound::Unbounded, Bound::Excluded));
+        let times = (
+            plan.since.map_or(Bound::Unbounded, Bound::Included),
+            plan.until.map_or(Bound::Unbounded, Bound::Excluded),
+        );
         let lane = |(partition, offsets)| {
-            let reader = Reader::new(log, topic, partition, offsets, Isolation::Committed).with_page_bytes(page_bytes);
+            let reader =
+                Reader::new(log, topic, partition, offsets, Isolation::Committed).with_page_bytes(page_bytes);
             let decoding = Decoder { reader, rule: rule.clone(), partition, times }.spawn();
             Lane { partition, entries: Vec::new(), taken: 0, decoding }
         };
@@ -98,7 +101,10 @@ impl Merge {
         let rival = self.order.peek().map(|next| next.0);
         let lane = &mut self.lanes[index];
         let rest = &lane.entries[lane.taken..];
-        let len = rest.iter().take_while(|entry| rival.is_none_or(|rival| (entry.timestamp, index) < rival)).count();
+        let len = rest
+            .iter()
+            .take_while(|entry| rival.is_none_or(|rival| (entry.timestamp, index) < rival))
+            .count();
         lane.taken += len;
         Ok(Some((lane.partition, &rest[..len])))
     }
@@ -112,7 +118,8 @@ impl Merge {
             lane.decoding = decoded.decoder.spawn();
             lane.entries = decoded.entries;
             self.unreadable.batches += decoded.unreadable.len() as u64;
-            self.unreadable.first_cause = self.unreadable.first_cause.or(decoded.unreadable.first().map(|batch| batch.cause));
+            self.unreadable.first_cause =
+                self.unreadable.first_cause.or(decoded.unreadable.first().map(|batch| batch.cause));
             self.bar.inc(decoded.offsets);
         }
         self.order.push(Reverse((lane.entries[lane.taken].timestamp, index)));

@@ -86,10 +86,15 @@ async fn scan_topic(
     let ends = log.offsets(topic, At::LastStable).await?;
     let held_back = ends.iter().map(|(partition, end)| (watermarks[partition] - end).max(0) as u64).sum();
     let starts = log.offsets(topic, plan.since.map_or(At::Start, At::Timestamp)).await?;
-    let ranges: Vec<(i32, Range<i64>)> =
-        starts.iter().filter_map(|(&partition, &start)| Some((partition, start..*ends.get(&partition)?))).collect();
+    let ranges: Vec<(i32, Range<i64>)> = starts
+        .iter()
+        .filter_map(|(&partition, &start)| Some((partition, start..*ends.get(&partition)?)))
+        .collect();
 
-    let bar = progress_bar(&topic.name, ranges.iter().map(|(_, range)| (range.end - range.start).max(0) as u64).sum());
+    let bar = progress_bar(
+        &topic.name,
+        ranges.iter().map(|(_, range)| (range.end - range.start).max(0) as u64).sum(),
+    );
     let mut merge = Merge::start(log, topic, rule, ranges, plan, &bar).await?;
     let mut tally = Tally::new(plan.memory_bytes / 4 * 3, plan.samples);
     while let Some((partition, entries)) = merge.next_run().await? {
@@ -113,7 +118,9 @@ async fn sample(
 ) -> Result<Sample, LogError> {
     let Duplicate { partition, offset, .. } = *duplicate;
     let mut identity = None;
-    if let Some(page) = Reader::new(log, topic, partition, offset..offset + 1, Isolation::Committed).next().await? {
+    if let Some(page) =
+        Reader::new(log, topic, partition, offset..offset + 1, Isolation::Committed).next().await?
+    {
         page.visit(|logged| identity = Identifier::new(rule, partition, SEED).identity_bytes(&logged.record));
     }
     Ok(Sample::new(*duplicate, identity))

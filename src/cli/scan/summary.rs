@@ -72,7 +72,9 @@ impl Sample {
     pub fn new(duplicate: Duplicate, identity: Option<Vec<u8>>) -> Self {
         let text = |bytes: Vec<u8>| {
             let shown = &bytes[..bytes.len().min(SHOWN_BYTES_MAX)];
-            let chunks = shown.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()));
+            let chunks = shown
+                .utf8_chunks()
+                .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()));
             chunks.chain((shown.len() < bytes.len()).then(|| "...".to_owned())).collect()
         };
         Self { duplicate, identity: identity.map(text) }
@@ -80,11 +82,23 @@ impl Sample {
 }
 
 impl TopicSummary {
-    pub fn new(topic: &Topic, rule: &Rule, tally: &Tally, unreadable: &Skipped, held_back: u64, samples: Vec<Sample>) -> Self {
+    pub fn new(
+        topic: &Topic,
+        rule: &Rule,
+        tally: &Tally,
+        unreadable: &Skipped,
+        held_back: u64,
+        samples: Vec<Sample>,
+    ) -> Self {
         let window = |catches_percent| {
             let window_ms = tally.gaps.window_ms(catches_percent)?;
             let identities = tally.arrivals.peak(window_ms);
-            Some(Window { catches_percent, window_ms, identities, memory_bytes: identities * BYTES_PER_IDENTITY })
+            Some(Window {
+                catches_percent,
+                window_ms,
+                identities,
+                memory_bytes: identities * BYTES_PER_IDENTITY,
+            })
         };
         Self {
             topic: topic.name.clone(),
@@ -100,7 +114,11 @@ impl TopicSummary {
             estimated_duplicates: tally.estimated_duplicates(),
             unreadable_batches: unreadable.batches,
             offsets_behind_open_transactions: held_back,
-            gaps: tally.gaps.histogram().map(|(below_ms, duplicates)| Bucket { below_ms, duplicates }).collect(),
+            gaps: tally
+                .gaps
+                .histogram()
+                .map(|(below_ms, duplicates)| Bucket { below_ms, duplicates })
+                .collect(),
             longest_gap_ms: (tally.duplicates > 0).then_some(tally.gaps.longest_ms),
             windows: [99, 100].into_iter().filter_map(window).collect(),
             samples,
@@ -117,7 +135,9 @@ impl TopicSummary {
 fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
     let mut notes = Vec::new();
     if tally.followed() < 1.0 {
-        let estimate = tally.estimated_duplicates().map(|all| format!(", which suggests {} duplicates in all", count(all)));
+        let estimate = tally
+            .estimated_duplicates()
+            .map(|all| format!(", which suggests {} duplicates in all", count(all)));
         notes.push(format!(
             "The result is partial: --memory held {:.0}% of the identities{}. Raise it, or narrow the time range.",
             tally.followed() * 100.0,
@@ -126,7 +146,9 @@ fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
     }
     if let Some(cause) = unreadable.first_cause {
         let batches = count(unreadable.batches);
-        notes.push(format!("The result is partial: {batches} batches could not be read, the first because {cause}."));
+        notes.push(format!(
+            "The result is partial: {batches} batches could not be read, the first because {cause}."
+        ));
     }
     if held_back > 0 {
         notes.push(format!("{} offsets lie behind open transactions and were not read.", count(held_back)));
@@ -139,7 +161,10 @@ fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
         );
     }
     if tally.no_identity > tally.records / 2 {
-        notes.push("Most records lack this identity, and kdedup would let them pass. Try another --identity.".to_owned());
+        notes.push(
+            "Most records lack this identity, and kdedup would let them pass. Try another --identity."
+                .to_owned(),
+        );
     }
     if tally.gaps.zero > tally.duplicates / 2 {
         notes.push(
@@ -160,7 +185,13 @@ impl fmt::Display for Summary {
 impl fmt::Display for TopicSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let time = |millis| duration(Duration::from_millis(millis));
-        writeln!(f, "{} (identity {}, scope {})\n", printable(&self.topic), printable(&self.identity), self.scope)?;
+        writeln!(
+            f,
+            "{} (identity {}, scope {})\n",
+            printable(&self.topic),
+            printable(&self.identity),
+            self.scope
+        )?;
         let counts = [
             ("all", self.records),
             ("duplicates", self.duplicates),
@@ -172,7 +203,8 @@ impl fmt::Display for TopicSummary {
         write!(f, "{}", table(["RECORDS", ">COUNT", ">SHARE"], rows))?;
         if self.duplicates > 0 {
             let rows = self.gaps.iter().map(|bucket| {
-                let gap = bucket.below_ms.map_or("longer".to_owned(), |below| format!("under {}", time(below)));
+                let gap =
+                    bucket.below_ms.map_or("longer".to_owned(), |below| format!("under {}", time(below)));
                 let bar = "#".repeat((bucket.duplicates * BAR_WIDTH).div_ceil(self.duplicates) as usize);
                 [gap, count(bucket.duplicates), bar]
             });
@@ -181,7 +213,12 @@ impl fmt::Display for TopicSummary {
         if !self.windows.is_empty() {
             let rows = self.windows.iter().map(|window| {
                 let memory = ByteSize(window.memory_bytes).to_string();
-                [format!("{}%", window.catches_percent), time(window.window_ms), count(window.identities), memory]
+                [
+                    format!("{}%", window.catches_percent),
+                    time(window.window_ms),
+                    count(window.identities),
+                    memory,
+                ]
             });
             write!(f, "\n{}", table(["TO CATCH", "WINDOW", ">IDENTITIES", ">MEMORY"], rows))?;
         }
@@ -189,7 +226,13 @@ impl fmt::Display for TopicSummary {
             let rows = self.samples.iter().map(|Sample { duplicate, identity }| {
                 let value = if duplicate.conflict { "differs" } else { "same" };
                 let identity = identity.clone().unwrap_or_default();
-                [duplicate.partition.to_string(), duplicate.offset.to_string(), time(duplicate.gap_ms), value.to_owned(), identity]
+                [
+                    duplicate.partition.to_string(),
+                    duplicate.offset.to_string(),
+                    time(duplicate.gap_ms),
+                    value.to_owned(),
+                    identity,
+                ]
             });
             write!(f, "\n{}", table([">PARTITION", ">OFFSET", "GAP", "VALUE", "IDENTITY"], rows))?;
         }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::sizing::{Arrivals, Gaps};
 use crate::cluster::log::Logged;
-use crate::rules::{Fingerprint, FingerprintMap, Identified};
+use crate::rules::{Fingerprint, Identified};
 
 const SHARDS: usize = 256;
 /// A slot of the standard map, and its control byte.
@@ -51,7 +51,7 @@ pub struct Duplicate {
 
 #[derive(Default)]
 struct Shard {
-    first_copies: FingerprintMap<FirstCopy>,
+    first_copies: foldhash::HashMap<Fingerprint, FirstCopy>,
     bytes: usize,
     duplicates: u64,
 }
@@ -145,7 +145,6 @@ impl Tally {
     }
 }
 
-/// By the last byte, because the maps hash by the first ones.
 #[inline]
 fn shard_of(identity: Fingerprint) -> usize {
     identity.as_bytes()[Fingerprint::LEN - 1].into()

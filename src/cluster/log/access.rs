@@ -200,7 +200,8 @@ impl Log {
             by_leader.entry(leader.address).or_default().push(wanted);
         }
         let ask = |(address, wanted)| async move {
-            let wanted = ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(wanted);
+            let wanted =
+                ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(wanted);
             let request = ListOffsetsRequest::default()
                 .with_replica_id((-1).into())
                 .with_isolation_level(isolation as i8)

@@ -85,7 +85,8 @@ impl Page {
         let mut unreadable = Vec::new();
         for entry in entries(&self.batches) {
             let end_offset = end_offset(entry);
-            while let Some((_, producer_id)) = aborted.pop_if(|(first_offset, _)| *first_offset < end_offset) {
+            while let Some((_, producer_id)) = aborted.pop_if(|(first_offset, _)| *first_offset < end_offset)
+            {
                 aborting.insert(producer_id);
             }
             if let Err(cause) = self.visit_batch(entry, &mut aborting, &mut visit) {

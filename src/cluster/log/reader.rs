@@ -84,6 +84,10 @@ impl Source {
             };
         }
         // A new leader's high watermark can lag behind the old one's for a moment.
-        Page::new(fetched, wanted).ok_or_else(|| LogError::Stalled { topic: topic.name.clone(), partition, offset })
+        Page::new(fetched, wanted).ok_or_else(|| LogError::Stalled {
+            topic: topic.name.clone(),
+            partition,
+            offset,
+        })
     }
 }

@@ -1,0 +1,38 @@
+//! What kdedup reads from the log by itself: `scan`, warm start and writes in doubt.
+
+mod reading;
+mod scan;
+
+use std::ops::Range;
+
+use kafka_protocol::messages::DeleteRecordsRequest;
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
+
+use crate::support::admin::Topic;
+use crate::support::cluster::Cluster;
+use crate::support::raw::{Batch, Connection, text};
+
+const MINUTE_MS: i64 = 60_000;
+
+/// Writes a batch through `bootstrap`, which may be a proxy's or the cluster's own.
+#[track_caller]
+fn write(bootstrap: &str, topic: &Topic, partition: i32, batch: &Batch) {
+    assert_eq!(Connection::to_leader(bootstrap, topic, partition).produce(topic, partition, batch).error_code, 0);
+}
+
+/// Writes the keys `k0`, `k1`, ... in batches of 5,000.
+fn write_numbered(bootstrap: &str, topic: &Topic, partition: i32, numbers: Range<usize>) {
+    for start in numbers.clone().step_by(5000) {
+        let keys = (start..numbers.end.min(start + 5000)).map(|number| format!("k{number}"));
+        write(bootstrap, topic, partition, &Batch::keys(keys));
+    }
+}
+
+/// Moves the start of partition 0 forward, as retention does.
+fn delete_below(cluster: &Cluster, topic: &Topic, offset: i64) {
+    let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
+    let topics = vec![DeleteRecordsTopic::default().with_name(text(&topic.name)).with_partitions(partitions)];
+    let request = DeleteRecordsRequest::default().with_timeout_ms(60_000).with_topics(topics);
+    let response = Connection::to_leader(&cluster.bootstrap(), topic, 0).call(2, &request);
+    assert_eq!(response.topics[0].partitions[0].error_code, 0);
+}
