@@ -59,7 +59,7 @@ async fn scan(plan: &Plan) -> anyhow::Result<Summary> {
 }
 
 async fn matching_topics(log: &Log, plan: &Plan) -> anyhow::Result<Vec<(Arc<Topic>, Arc<Rule>)>> {
-    let mut topics = log.topics().await?;
+    let mut topics = log.listing().await?.topics;
     // A topic that is named must not go unscanned without a word, so ask why it is not listed.
     for name in plan.rules.iter().flat_map(|rule| &rule.topics).filter_map(|pattern| pattern.literal()) {
         if !topics.iter().any(|topic| topic.name == name) {

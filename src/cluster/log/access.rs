@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -29,6 +31,9 @@ use crate::dedup::TopicId;
 const FETCHES_MAX: usize = 8;
 /// Far below the ten minutes after which a broker hangs up.
 const IDLE_MAX: Duration = Duration::from_secs(60);
+/// For what a broker has in memory. A frozen broker must not use up a look-up's time.
+const QUICK_ANSWER: Duration = Duration::from_secs(5);
+const SLOW_ANSWER: Duration = Duration::from_secs(30);
 /// How long a broker may hold a fetch that has nothing to return yet.
 const FETCH_WAIT_MS: i32 = 100;
 
@@ -42,6 +47,14 @@ pub struct Log {
     /// `None` stands for any broker.
     idle: Mutex<HashMap<Option<Address>, Vec<(Client, Instant)>>>,
     fetches: Semaphore,
+    /// Once set, a broker that hangs up is restarting, and is not asking for a login.
+    has_answered: AtomicBool,
+}
+
+pub struct Listing {
+    pub cluster_id: Option<String>,
+    /// Every topic that the proxy may describe.
+    pub topics: Vec<Arc<Topic>>,
 }
 
 /// One incarnation of a topic: reading fails if it is deleted and created again.
@@ -69,6 +82,8 @@ pub enum At {
     /// Where the oldest open transaction starts, or else the high watermark.
     LastStable,
     HighWatermark,
+    /// The end of what the leader has, replicated or not.
+    LeaderEnd,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,17 +94,19 @@ pub enum Isolation {
 
 impl Log {
     pub fn new(dialer: Arc<Dialer>, patience: Duration) -> Self {
-        Self { dialer, patience, idle: Mutex::default(), fetches: Semaphore::new(FETCHES_MAX) }
+        let fetches = Semaphore::new(FETCHES_MAX);
+        Self { dialer, patience, idle: Mutex::default(), fetches, has_answered: false.into() }
     }
 
-    /// Every topic that the proxy may describe. It is asked once, so that a wrong address fails fast.
-    pub async fn topics(&self) -> Result<Vec<Arc<Topic>>, LogError> {
+    /// It is asked for once, so that a wrong address fails fast.
+    pub async fn listing(&self) -> Result<Listing, LogError> {
         let metadata = self.metadata(None).await?;
         let described = metadata.topics.iter().filter(|topic| topic.error_code == 0);
-        Ok(described.map(|topic| Arc::new(Topic::new(topic, &metadata))).collect())
+        let topics = described.map(|topic| Arc::new(Topic::new(topic, &metadata))).collect();
+        Ok(Listing { cluster_id: metadata.cluster_id.map(|id| id.to_string()), topics })
     }
 
-    /// Asked once, as `topics` is. It never creates the topic.
+    /// Asked once, as `listing` is. It never creates the topic.
     pub async fn topic(&self, name: &str) -> Result<Arc<Topic>, LogError> {
         let metadata = self.metadata(Some(name)).await?;
         let missing = || LogError::Missing(name.to_owned());
@@ -99,6 +116,18 @@ impl Log {
         }
         LogError::check(topic.error_code, name)?;
         Ok(Arc::new(Topic::new(topic, &metadata)))
+    }
+
+    /// Fails if the name has come to mean another topic.
+    pub(super) async fn same_topic(&self, name: &str, id: TopicId) -> Result<Arc<Topic>, LogError> {
+        let topic = self.topic(name).await?;
+        if topic.id == id { Ok(topic) } else { Err(LogError::Replaced(name.to_owned())) }
+    }
+
+    /// As `same_topic`, but patient.
+    pub(super) async fn await_topic(&self, name: &str, id: TopicId) -> Result<Arc<Topic>, LogError> {
+        let unknown = Topic { name: name.to_owned(), id, partitions: 0, leaders: Mutex::default() };
+        self.retrying(&unknown, || self.same_topic(name, id)).await
     }
 
     /// One request to each leader.
@@ -140,7 +169,7 @@ impl Log {
             .with_topics(vec![wanted]);
         // From version 13 on a topic is named by its id.
         let versions = if topic.id == TopicId::default() { 4..=12 } else { 4..=17 };
-        let response = self.call(Some(leader.address), versions, &request).await?;
+        let response = self.call(Some(leader.address), versions, &request, SLOW_ANSWER).await?;
         LogError::check(response.error_code, &topic.name)?;
         let fetched = response.responses.into_iter().flat_map(|topic| topic.partitions).next();
         // A client over its quota is answered with nothing, and told how long to wait.
@@ -174,8 +203,7 @@ impl Log {
             }
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_secs(1));
-            match self.topic(&topic.name).await {
-                Ok(fresh) if fresh.id != topic.id => return Err(LogError::Replaced(topic.name.clone())),
+            match self.same_topic(&topic.name, topic.id).await {
                 Ok(fresh) => *topic.leaders.lock() = std::mem::take(&mut fresh.leaders.lock()),
                 Err(error) if error.is_passing() => {}
                 Err(error) => return Err(error),
@@ -188,8 +216,10 @@ impl Log {
             At::Start => (-2, Isolation::Uncommitted),
             At::Timestamp(timestamp) => (timestamp.max(0), Isolation::Uncommitted),
             At::LastStable => (-1, Isolation::Committed),
-            At::HighWatermark => (-1, Isolation::Uncommitted),
+            At::HighWatermark | At::LeaderEnd => (-1, Isolation::Uncommitted),
         };
+        // A "debugging" replica is told where the leader's own copy ends. It needs no further rights.
+        let replica_id = if at == At::LeaderEnd { -2 } else { -1 };
         let mut by_leader = HashMap::<Address, Vec<_>>::new();
         for &partition in partitions {
             let leader = topic.leader(partition)?;
@@ -203,10 +233,11 @@ impl Log {
             let wanted =
                 ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(wanted);
             let request = ListOffsetsRequest::default()
-                .with_replica_id((-1).into())
+                .with_replica_id(replica_id.into())
                 .with_isolation_level(isolation as i8)
                 .with_topics(vec![wanted]);
-            self.call(Some(address), 2..=7, &request).await
+            self.call(Some(address), 2..=7, &request, if timestamp < 0 { QUICK_ANSWER } else { SLOW_ANSWER })
+                .await
         };
         let mut offsets = Offsets::new();
         for response in join_all(by_leader.into_iter().map(ask)).await {
@@ -226,7 +257,7 @@ impl Log {
     async fn metadata(&self, name: Option<&str>) -> Result<MetadataResponse, ClusterError> {
         let topics = name.map(|name| vec![MetadataRequestTopic::default().with_name(Some(topic_name(name)))]);
         let request = MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(false);
-        self.call(None, 4..=12, &request).await
+        self.call(None, 4..=12, &request, if name.is_some() { QUICK_ANSWER } else { SLOW_ANSWER }).await
     }
 
     async fn call<R: Request>(
@@ -234,6 +265,7 @@ impl Log {
         broker: Option<Address>,
         versions: RangeInclusive<i16>,
         request: &R,
+        timeout: Duration,
     ) -> Result<R::Response, ClusterError> {
         let mut pooled = self.take_idle(&broker);
         loop {
@@ -243,13 +275,18 @@ impl Log {
                 (None, Some(address)) => self.dialer.connect(address).await?,
                 (None, None) => self.dialer.bootstrap().await?,
             };
+            client.timeout = timeout;
             match client.call(versions.clone(), request).await {
                 Ok(response) => {
+                    self.has_answered.store(true, Relaxed);
                     self.idle.lock().entry(broker).or_default().push((client, Instant::now()));
                     return Ok(response);
                 }
                 // The broker may have restarted since this connection was last used.
                 Err(ClusterError::Lost { .. }) if reused => {}
+                Err(ClusterError::WantsLogin { address }) if self.has_answered.load(Relaxed) => {
+                    return Err(ClusterError::Lost { address, cause: "it hung up".to_owned() });
+                }
                 Err(error) => return Err(error),
             }
         }

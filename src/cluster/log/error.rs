@@ -3,11 +3,14 @@
 use kafka_protocol::error::ResponseError;
 
 use crate::cluster::ClusterError;
+use crate::dedup::StoreError;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum LogError {
     #[error(transparent)]
     Cluster(#[from] ClusterError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
     #[error("not allowed to read topic {0:?}; grant Read and Describe on it")]
     Denied(String),
     #[error("topic {0:?} does not exist")]
@@ -45,7 +48,11 @@ impl LogError {
             Self::Cluster(_) => !self.is_lack_of_access(),
             Self::NoLeader { .. } | Self::Stalled { .. } => true,
             Self::Broker { error, .. } => error.is_retriable(),
-            Self::Denied(_) | Self::Missing(_) | Self::Replaced(_) | Self::Truncated { .. } => false,
+            Self::Store(_)
+            | Self::Denied(_)
+            | Self::Missing(_)
+            | Self::Replaced(_)
+            | Self::Truncated { .. } => false,
         }
     }
 }

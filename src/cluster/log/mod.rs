@@ -3,13 +3,21 @@
 
 mod access;
 mod error;
+mod fill;
+mod look_up;
 mod page;
+mod progress;
 mod reader;
+mod sieve;
+mod warmer;
 
 pub use access::{At, Isolation, Log, Offsets, Topic};
 pub use error::LogError;
+pub use look_up::Verdict;
 pub use page::{Logged, Page, Unreadable};
+pub use progress::Progress;
 pub use reader::Reader;
+pub use warmer::Warmer;
 
 /// A task's result. Its panic becomes the caller's.
 pub async fn joined<T>(task: impl Future<Output = Result<T, tokio::task::JoinError>>) -> T {

@@ -1,0 +1,351 @@
+//! Keeps the store's windows in step with the log, while traffic flows.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{debug, info, warn};
+
+use super::fill::Fill;
+use super::look_up::look_up;
+use super::progress::Meter;
+use super::sieve::Sieve;
+use super::{At, Log, LogError, Progress, Topic, Verdict};
+use crate::cluster::{ClusterError, Dialer};
+use crate::dedup::{Era, Expired, Floors, Gap, Position, Store as _, WindowId, WindowInfo};
+use crate::store::Store;
+
+/// The proxy calls itself ready after this long, whether or not warming has ended.
+const READY_AFTER: Duration = Duration::from_secs(30);
+/// Long enough for a cluster to replace a dead leader. Twins wait meanwhile.
+const LOOK_UP_MAX: Duration = Duration::from_secs(15);
+const FLOORS_MAX: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(30);
+const GAPS_EVERY: Duration = Duration::from_millis(100);
+const POSITIONS_EVERY: Duration = Duration::from_secs(10);
+const LISTING_EVERY: Duration = Duration::from_secs(60);
+const PROGRESS_EVERY: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// A broker that is just stopping also hangs up, as one that wants a login does.
+const HANG_UPS_BELIEVED: u32 = 3;
+const WINDOWS_AT_ONCE: usize = 8;
+const PARTITIONS_AT_ONCE: usize = 4;
+
+pub struct Warmer {
+    log: Arc<Log>,
+    store: Store,
+    /// `None` if warming is switched off. Writes in doubt are still looked up.
+    lookback: Option<Duration>,
+    started: Instant,
+    warm: AtomicBool,
+    /// The rules for which every existing topic has a window.
+    listed: Mutex<Option<Era>>,
+    /// The cluster turns the proxy's own requests away.
+    locked_out: AtomicBool,
+    said_no_access: AtomicBool,
+    meters: Mutex<BTreeMap<Arc<str>, Arc<Meter>>>,
+    filling: Mutex<HashSet<WindowId>>,
+    turns: Semaphore,
+}
+
+impl Warmer {
+    pub fn new(dialer: Arc<Dialer>, store: Store, lookback: Option<Duration>) -> Arc<Self> {
+        Arc::new(Self {
+            log: Arc::new(Log::new(dialer, PATIENCE)),
+            store,
+            lookback,
+            started: Instant::now(),
+            warm: false.into(),
+            listed: Mutex::default(),
+            locked_out: false.into(),
+            said_no_access: false.into(),
+            meters: Mutex::default(),
+            filling: Mutex::default(),
+            turns: Semaphore::new(PARTITIONS_AT_ONCE),
+        })
+    }
+
+    /// Works until the handle is dropped.
+    pub fn start(self: &Arc<Self>) -> AbortOnDropHandle<()> {
+        let this = self.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            tokio::join!(this.follow_topics(), this.fill_gaps());
+        }))
+    }
+
+    /// Whether the warming at start-up has ended, has proved impossible, or has had its time.
+    pub fn is_ready(&self) -> bool {
+        self.warm.load(Relaxed) || self.started.elapsed() >= READY_AFTER
+    }
+
+    /// The latest warming of a topic.
+    pub fn progress(&self, topic: &str) -> Option<Progress> {
+        self.meters.lock().get(topic).map(|meter| meter.0.lock().clone())
+    }
+
+    /// Where a topic's partitions end, for `forget`. `None` if the log cannot be read.
+    pub async fn floors(&self, name: &str) -> Option<Floors> {
+        let floors = async {
+            let topic = self.log.topic(name).await?;
+            Ok(Floors { topic_id: topic.id, offsets: self.log.offsets(&topic, At::LeaderEnd).await? })
+        };
+        self.attempt(FLOORS_MAX, floors).await
+    }
+
+    /// A verdict for each claim. They must be on one partition of one window.
+    pub async fn look_up(&self, claims: &[Expired]) -> Vec<Verdict> {
+        let unknown = || claims.iter().map(Verdict::unknown).collect();
+        let Some(first) = claims.iter().find(|expired| !expired.identities.is_empty()) else {
+            return unknown();
+        };
+        let Some(rule) = self.store.history().rules().find(&first.topic).cloned() else { return unknown() };
+        let looking = async {
+            let topic = self.log.await_topic(&first.topic, first.topic_id).await?;
+            let sieve = Sieve {
+                log: self.log.clone(),
+                topic,
+                partition: first.claim.partition,
+                rule,
+                seed: self.store.seed(),
+            };
+            look_up(&self.store, &sieve, claims).await
+        };
+        self.attempt(LOOK_UP_MAX, looking).await.unwrap_or_else(unknown)
+    }
+
+    async fn attempt<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, LogError>>,
+    ) -> Option<T> {
+        if self.locked_out.load(Relaxed) {
+            return None;
+        }
+        timeout(limit, work).await.ok()?.inspect_err(|error| self.note(error)).ok()
+    }
+
+    fn note(&self, error: &LogError) {
+        if error.is_lack_of_access() && !self.said_no_access.swap(true, Relaxed) {
+            warn!(
+                "cannot read the log: {error}. Records are still deduplicated, but only against what passes \
+                 the proxy, and writes in doubt are not looked up"
+            );
+        } else {
+            debug!(%error, "cannot read the log");
+        }
+    }
+
+    /// Opens a window for each topic that has a rule, so that it is warm before its first record
+    /// comes, and keeps its positions fresh, so that a catch-up or a look-up has little to read.
+    async fn follow_topics(&self) {
+        let (mut topics, mut hang_ups) = (Vec::new(), 0);
+        let (mut listing_due, mut positions_due) = (Instant::now(), Instant::now());
+        loop {
+            let era = self.store.history().era();
+            if *self.listed.lock() != Some(era) || Instant::now() >= listing_due {
+                let listing = self.open_windows().await;
+                let locked_out = listing.as_ref().is_err_and(LogError::is_lack_of_access);
+                match listing {
+                    Ok(listed) => topics = listed,
+                    Err(LogError::Cluster(ClusterError::WantsLogin { .. }))
+                        if hang_ups + 1 < HANG_UPS_BELIEVED =>
+                    {
+                        hang_ups += 1;
+                        sleep(GAPS_EVERY).await;
+                        continue;
+                    }
+                    Err(error @ LogError::Cluster(ClusterError::WantsLogin { .. })) => {
+                        return self.give_up(&error).await;
+                    }
+                    Err(error) => {
+                        self.note(&error);
+                        if !locked_out {
+                            sleep(RETRY_AFTER).await;
+                            continue;
+                        }
+                        topics.clear();
+                    }
+                }
+                self.locked_out.store(locked_out, Relaxed);
+                *self.listed.lock() = Some(era);
+                listing_due = Instant::now() + LISTING_EVERY;
+                positions_due = positions_due.min(Instant::now());
+            }
+            if Instant::now() >= positions_due {
+                for (window, topic) in &topics {
+                    self.attempt(FLOORS_MAX, self.advance(*window, topic)).await;
+                }
+                positions_due = Instant::now() + POSITIONS_EVERY;
+            }
+            sleep(GAPS_EVERY).await;
+        }
+    }
+
+    /// The proxy has no credentials, and cannot get any without a restart.
+    async fn give_up(&self, error: &LogError) {
+        self.note(error);
+        self.locked_out.store(true, Relaxed);
+        self.store.do_without_log().await.ok();
+        self.warm.store(true, Relaxed);
+    }
+
+    async fn open_windows(&self) -> Result<Vec<(WindowId, Arc<Topic>)>, LogError> {
+        let (history, mut opened) = (self.store.history(), Vec::new());
+        if history.rules().is_empty() {
+            return Ok(opened);
+        }
+        let listing = self.log.listing().await?;
+        if let Some(cluster_id) = &listing.cluster_id {
+            self.store.bind_cluster(cluster_id).await?;
+        }
+        for topic in listing.topics {
+            if let Some(rule) = history.rules().find(&topic.name) {
+                opened.push((
+                    self.store.window(&topic.name, topic.id, rule, self.store.clock().now()).await?,
+                    topic,
+                ));
+            }
+        }
+        Ok(opened)
+    }
+
+    async fn advance(&self, window: WindowId, topic: &Topic) -> Result<(), LogError> {
+        let at = self.store.clock().now();
+        let ends = self.log.offsets(topic, At::HighWatermark).await?;
+        let positions = ends.into_iter().map(|(partition, offset)| (partition, Position { offset, at }));
+        Ok(self.store.advance(window, positions.collect()).await?)
+    }
+
+    /// Gaps open at start-up, with a new rule or topic, and when a shared store returns.
+    async fn fill_gaps(self: &Arc<Self>) {
+        let Some(lookback) = self.lookback else {
+            self.store.do_without_log().await.ok();
+            return self.warm.store(true, Relaxed);
+        };
+        let mut tasks = JoinSet::new();
+        loop {
+            let listed = self.listed.lock().is_some();
+            if !self.store.is_restoring()
+                && let Ok(mut windows) = self.store.windows().await
+            {
+                self.meters.lock().retain(|topic, _| windows.iter().any(|window| window.topic == *topic));
+                windows.retain(|window| window.gap.is_some());
+                if listed && windows.is_empty() {
+                    self.warm.store(true, Relaxed);
+                }
+                let mut filling = self.filling.lock();
+                for window in windows {
+                    if listed && filling.len() < WINDOWS_AT_ONCE && filling.insert(window.id) {
+                        tasks.spawn(self.clone().fill_gap(window.id, lookback));
+                    }
+                }
+            }
+            tokio::select! {
+                Some(ended) = tasks.join_next() => super::joined(std::future::ready(ended)).await,
+                () = sleep(GAPS_EVERY) => {}
+            }
+        }
+    }
+
+    async fn fill_gap(self: Arc<Self>, id: WindowId, lookback: Duration) {
+        let mut filled = None;
+        // Looked up afresh: another task may have closed the gap since it was listed.
+        if let Some(window) = self.window(id).await.filter(|window| window.gap.is_some()) {
+            let topic = window.topic.clone();
+            let meter = self.meters.lock().entry(topic.clone()).or_default().clone();
+            let earlier =
+                std::mem::replace(&mut *meter.0.lock(), Progress { active: true, ..Progress::default() });
+            match self.read_gap(window, lookback, &meter).await {
+                Ok(fill) => filled = fill,
+                Err(error) => {
+                    meter.0.lock().problem = Some(error.to_string());
+                    self.gap_failed(id, &topic, &error, earlier.problem.is_none()).await;
+                }
+            }
+            meter.0.lock().active = false;
+        }
+        self.filling.lock().remove(&id);
+        if let Some(fill) = filled
+            && let Err(error) = fill.follow_transactions(&self.log, &self.turns).await
+        {
+            self.note(&error);
+        }
+    }
+
+    async fn gap_failed(&self, id: WindowId, topic: &str, error: &LogError, is_first: bool) {
+        if error.is_lack_of_access() || matches!(error, LogError::Missing(_) | LogError::Replaced(_)) {
+            self.note(error);
+            if self.store.leave_gap(id).await.is_ok() {
+                return;
+            }
+        } else if is_first {
+            warn!(?topic, "warming has failed and will be tried again: {error}");
+        }
+        sleep(RETRY_AFTER).await;
+    }
+
+    async fn read_gap(
+        &self,
+        window: WindowInfo,
+        lookback: Duration,
+        meter: &Arc<Meter>,
+    ) -> Result<Option<Fill>, LogError> {
+        let (id, topic, gap, began) = (window.id, window.topic.clone(), window.gap, Instant::now());
+        let rule = self.store.history().rules().find(&topic).cloned();
+        let Some(rule) = rule.filter(|_| !self.locked_out.load(Relaxed)) else {
+            return Ok(self.store.leave_gap(id).await.map(|()| None)?);
+        };
+        let fill = Fill::plan(&self.log, &self.store, window, rule, lookback).await?;
+        let offsets = fill.offsets();
+        meter.0.lock().offsets = offsets;
+        if offsets > 0 {
+            info!(?topic, offsets, "warming the window from the log");
+        }
+        {
+            let mut reading = std::pin::pin!(fill.read(&self.turns, meter));
+            loop {
+                match timeout(PROGRESS_EVERY, &mut reading).await {
+                    Ok(read) => break read?,
+                    Err(_) => info!(?topic, percent = meter.0.lock().percent(), "warming"),
+                }
+            }
+        }
+        // A gap that has widened meanwhile is read again.
+        if self.window(id).await.is_none_or(|now| now.gap != gap) {
+            return Ok(None);
+        }
+        self.store.close_gap(id, fill.positions()).await?;
+        let Progress { passed_over, problem, .. } = meter.0.lock().clone();
+        if let Some(problem) = problem {
+            warn!(?topic, "the window may lack some records, because {problem}");
+        }
+        if offsets > 0 {
+            info!(
+                ?topic,
+                offsets,
+                passed_over,
+                took_ms = began.elapsed().as_millis() as u64,
+                "the window is warm"
+            );
+        }
+        if gap == Some(Gap::Cold) && lookback.is_zero() && (passed_over > 0 || fill.leaves_older_records) {
+            info!(
+                ?topic,
+                "records with timestamps outside the window were left out. If producers write old timestamps, \
+                 as a replaying job does, set --warm-lookback"
+            );
+        }
+        Ok(Some(fill))
+    }
+
+    async fn window(&self, id: WindowId) -> Option<WindowInfo> {
+        self.store.windows().await.ok()?.into_iter().find(|window| window.id == id)
+    }
+}
