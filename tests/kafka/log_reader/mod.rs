@@ -1,7 +1,9 @@
 //! What kdedup reads from the log by itself: `scan`, warm start and writes in doubt.
 
+mod doubt;
 mod reading;
 mod scan;
+mod warm;
 
 use std::ops::Range;
 
@@ -10,6 +12,8 @@ use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, D
 
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
+use crate::support::log::Isolation;
+use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Connection, text};
 
 const MINUTE_MS: i64 = 60_000;
@@ -35,4 +39,16 @@ fn delete_below(cluster: &Cluster, topic: &Topic, offset: i64) {
     let request = DeleteRecordsRequest::default().with_timeout_ms(60_000).with_topics(topics);
     let response = Connection::to_leader(&cluster.bootstrap(), topic, 0).call(2, &request);
     assert_eq!(response.topics[0].partitions[0].error_code, 0);
+}
+
+/// Writes these keys to partition 0 through the proxy, and returns those that reach the log.
+#[track_caller]
+fn passed(cluster: &Cluster, proxy: &Proxy, topic: &Topic, keys: &[&str]) -> Vec<String> {
+    let end = Connection::to_leader(&cluster.bootstrap(), topic, 0).log_end(topic, 0).unwrap();
+    write(&proxy.bootstrap(), topic, 0, &Batch::keys(keys));
+    let mut added = Vec::new();
+    cluster.read(topic, Isolation::Uncommitted, |record| {
+        added.extend((record.partition == 0 && record.offset >= end).then(|| record.key().to_owned()));
+    });
+    added
 }
