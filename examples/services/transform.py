@@ -12,6 +12,7 @@ import signal
 import sys
 
 from confluent_kafka import Consumer, KafkaException
+
 from sender import Sender
 
 ORDERS = 3000

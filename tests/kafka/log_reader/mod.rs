@@ -3,6 +3,7 @@
 mod doubt;
 mod reading;
 mod scan;
+mod speed;
 mod warm;
 
 use std::ops::Range;
