@@ -4,3 +4,5 @@
 mod support;
 
 mod harness;
+mod log_reader;
+mod pipelines;

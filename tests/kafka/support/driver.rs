@@ -263,6 +263,11 @@ impl Driver {
         self.order(&json!({"op": "commit"}))
     }
 
+    /// For a producer that is killed before it hears the outcome.
+    pub fn commit_without_waiting(&mut self) {
+        writeln!(self.process.child.stdin.as_ref().unwrap(), "{}", json!({"op": "commit"})).unwrap();
+    }
+
     pub fn abort(&mut self) -> Result<(), String> {
         self.order(&json!({"op": "abort"}))
     }
