@@ -3,6 +3,7 @@
 mod address;
 mod client;
 mod dial;
+mod directory;
 mod error;
 pub mod log;
 mod sasl;
@@ -12,6 +13,7 @@ pub mod tls;
 pub use address::{Address, AddressError};
 pub use client::Client;
 pub use dial::{Dialer, Upstream};
+pub use directory::Directory;
 pub use error::ClusterError;
 pub use sasl::{Mechanism, Sasl};
 pub use stream::{Stream, tune};

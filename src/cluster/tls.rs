@@ -47,6 +47,7 @@ fn unusable(path: &Path, problem: impl ToString) -> TlsError {
     TlsError::File { path: path.to_owned(), problem: problem.to_string() }
 }
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds with only a C compiler")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

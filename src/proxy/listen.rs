@@ -115,6 +115,16 @@ impl Listen {
         id.parse().ok().filter(|&node| node >= 0)
     }
 
+    /// The ids that have a port, if they are few enough to be served before the cluster has named them.
+    pub fn listed_nodes(&self) -> Vec<i32> {
+        match &self.routing {
+            Routing::Ports(ranges) if ranges.iter().map(NodeRange::len).sum::<i64>() <= 256 => {
+                ranges.iter().flat_map(|range| range.0.clone()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     fn distance(&self, node: i32) -> Result<u16, NoPort> {
         let ranges = match &self.routing {
             Routing::Ports(ranges) => ranges,

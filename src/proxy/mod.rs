@@ -1,9 +1,17 @@
 //! Listeners, and one client's exchange with one broker.
 
+mod accept;
+mod budget;
+mod connection;
 pub mod exchange;
+mod failure;
 mod limits;
 mod listen;
+mod relay;
+mod routes;
+mod server;
 pub mod upkeep;
 
 pub use limits::Limits;
 pub use listen::{Listen, ListenError, NoPort, NodeRange};
+pub use server::{Certificates, Proxy, StartError};

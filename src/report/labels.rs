@@ -23,6 +23,8 @@ labels! {
         OpenRequests = "open_requests",
         DecompressedBytes = "decompressed_bytes",
         Ledgers = "ledgers",
+        HandshakeTimeout = "handshake_timeout",
+        StallTimeout = "stall_timeout",
         IdleTimeout = "idle_timeout",
     }
 }

@@ -3,15 +3,21 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing))]
 
+pub mod addresses;
 pub mod batch;
 pub mod codec;
 pub mod error_code;
+pub mod fetch_stream;
 pub mod own_requests;
 pub mod produce;
 pub mod produce_response;
 pub mod read;
 pub mod record;
 pub mod request;
+#[cfg(test)]
+mod samples;
+pub mod versions;
+mod walk;
 pub mod write;
 
 /// Bytes that do not follow the protocol. The text never quotes them.

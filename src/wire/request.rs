@@ -4,11 +4,17 @@ use super::WireError;
 use super::read::Reader;
 
 pub const PRODUCE: i16 = 0;
+pub const FETCH: i16 = 1;
+pub const METADATA: i16 = 3;
+pub const FIND_COORDINATOR: i16 = 10;
 pub const SASL_HANDSHAKE: i16 = 17;
 pub const API_VERSIONS: i16 = 18;
 pub const INIT_PRODUCER_ID: i16 = 22;
 pub const END_TXN: i16 = 26;
 pub const SASL_AUTHENTICATE: i16 = 36;
+pub const DESCRIBE_CLUSTER: i16 = 60;
+pub const SHARE_FETCH: i16 = 78;
+pub const SHARE_ACKNOWLEDGE: i16 = 79;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Api {
