@@ -1,14 +1,13 @@
 //! The HTTP routes and the status page.
 
-pub mod guard;
+mod exposition;
+mod gather;
+mod guard;
+mod history;
+mod metrics;
+mod routes;
+mod service;
 pub mod status;
 
 pub use guard::Token;
-
-use crate::cluster::Address;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct AdminSettings {
-    pub address: Address,
-    pub token: Option<Token>,
-}
+pub use service::{Admin, AdminSettings, BindError};

@@ -59,6 +59,13 @@ pub struct Status {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StoreSummary {
     pub healthy: bool,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub ledgers: u64,
+    /// Batches whose identities are held until their outcome is known.
+    pub claims: u64,
+    /// Identities that have left a window early.
+    pub evicted: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,7 +83,9 @@ pub struct TopicStatus {
     pub records_per_second: f64,
     pub duplicates_per_second: f64,
     pub window_keys: u64,
+    /// The rule's window, or less if the memory limit has cut into it.
     pub window_held_seconds: f64,
+    pub warming: bool,
     pub unsure: BTreeMap<String, u64>,
     pub refusals: BTreeMap<String, u64>,
     pub duplicate_ages: Distribution,
@@ -93,6 +102,10 @@ pub struct ClientStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShiftedProducer {
     pub producer_id: i64,
+    pub client_id: String,
+    pub transactional: bool,
+    pub topics: Vec<String>,
+    pub idle_seconds: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,4 +114,16 @@ pub struct Reloads {
     pub failed: u64,
     /// Why the last one failed, if it did.
     pub last_error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForgetRequest {
+    pub topic: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Forgotten {
+    /// How many the window held.
+    pub identities: u64,
 }

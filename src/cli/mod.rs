@@ -1,8 +1,12 @@
 //! The command line: settings, and a file for each command.
 
+mod admin_client;
 mod check;
+mod forget;
 pub mod logging;
 pub mod output;
+mod reload;
+mod run;
 mod scan;
 pub mod settings;
 mod status;
@@ -39,10 +43,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the proxy
+    Run(Box<run::Arguments>),
     /// Validate the settings, then try them on the cluster
     Check(Box<check::Arguments>),
     /// Read topics and report the duplicates already in them. Changes nothing
     Scan(Box<scan::Arguments>),
+    /// Show what a running proxy is doing, topic by topic
+    Status(status::Arguments),
+    /// Empty a topic's window in a running proxy, before a deliberate replay
+    Forget(forget::Arguments),
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
@@ -51,8 +61,11 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Run(arguments) => run::main(&arguments),
         Command::Check(arguments) => check::main(&arguments),
         Command::Scan(arguments) => scan::main(&arguments),
+        Command::Status(arguments) => status::main(&arguments),
+        Command::Forget(arguments) => forget::main(&arguments),
         Command::Completions { shell } => completions(shell),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

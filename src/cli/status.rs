@@ -1,9 +1,55 @@
-//! `kdedup status`.
+//! `kdedup status`: what a running proxy is doing, topic by topic.
 
 use std::time::Duration;
 
-use super::output::{self, printable, table};
-use crate::admin::status::RuleStatus;
+use super::admin_client::Target;
+use super::output::{self, count, printable, table};
+use crate::admin::status::{RuleStatus, ShiftedProducer, Status, TopicStatus};
+use crate::report::Outcome;
+
+const CLIENTS_SHOWN: usize = 5;
+
+const EXAMPLES: &str = "\
+Examples:
+  kdedup status
+  kdedup status --admin kdedup.example.com:9644 --json
+
+Counts are since the proxy started, and rates are over the last minute.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Print the status as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
+    let status: Status = arguments.target.call("/api/status", None)?;
+    if arguments.json { output::print_json(&status) } else { output::print(&text(&status)) }
+}
+
+fn text(status: &Status) -> String {
+    let mut sections = vec![format!(
+        "kdedup {} is {}. Up for {}; connections: {}.\n",
+        printable(&status.version),
+        if status.ready { "ready" } else { "not ready" },
+        seconds(status.uptime_seconds as f64),
+        count(status.connections),
+    )];
+    if !status.rules.is_empty() {
+        sections.push(rules_table(&status.rules));
+    }
+    sections.push(topics_table(&status.topics));
+    if status.topics.iter().any(|topic| !topic.clients.is_empty()) {
+        sections.push(format!("Who sends the duplicates:\n{}", clients_table(&status.topics)));
+    }
+    sections.push(shifted_table(&status.shifted_producers));
+    sections.push(warning_lines(&status.warnings));
+    sections.join("\n")
+}
 
 pub fn rules_table(rules: &[RuleStatus]) -> String {
     let rows = rules.iter().map(|rule| {
@@ -18,6 +64,69 @@ pub fn rules_table(rules: &[RuleStatus]) -> String {
         ]
     });
     table(["RULE", "TOPICS", "IDENTITY", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
+}
+
+fn topics_table(topics: &[TopicStatus]) -> String {
+    if topics.is_empty() {
+        return "Nothing has been produced to a topic with a rule.\n".to_owned();
+    }
+    let rows = topics.iter().map(|topic| {
+        let held = if topic.warming { "warming".to_owned() } else { seconds(topic.window_held_seconds) };
+        [
+            topic.topic.clone(),
+            topic.rule.as_ref().map_or("no rule", |rule| rule.action.label()).to_owned(),
+            count(topic.records.values().sum()),
+            format!("{:.1}", topic.records_per_second),
+            count(topic.duplicates),
+            format!("{:.1}", topic.duplicates_per_second),
+            format!("{:.1}%", 100.0 * topic.duplicate_share),
+            count(topic.records.get(Outcome::NoIdentity.label()).copied().unwrap_or(0)),
+            count(topic.unsure.values().sum()),
+            count(topic.window_keys),
+            topic
+                .rule
+                .as_ref()
+                .map_or(String::new(), |rule| format!("{held} of {}", seconds(rule.window_seconds))),
+        ]
+    });
+    let headings = [
+        "TOPIC",
+        "ACTION",
+        ">RECORDS",
+        ">/S",
+        ">DUPLICATES",
+        ">/S",
+        ">SHARE",
+        ">NO IDENTITY",
+        ">UNSURE",
+        ">IDENTITIES",
+        "WINDOW HELD",
+    ];
+    table(headings, rows)
+}
+
+fn clients_table(topics: &[TopicStatus]) -> String {
+    let rows = topics.iter().flat_map(|topic| {
+        let busiest = topic.clients.iter().take(CLIENTS_SHOWN);
+        busiest.map(|client| [topic.topic.clone(), client.client_id.clone(), count(client.duplicates)])
+    });
+    table(["TOPIC", "CLIENT ID", ">DUPLICATES"], rows)
+}
+
+fn shifted_table(producers: &[ShiftedProducer]) -> String {
+    if producers.is_empty() {
+        return "No producer's sequences are shifted, so all can bypass the proxy as they are.\n".to_owned();
+    }
+    let rows = producers.iter().map(|producer| {
+        [
+            producer.client_id.clone(),
+            producer.topics.join(", "),
+            producer.producer_id.to_string(),
+            seconds(producer.idle_seconds as f64),
+        ]
+    });
+    let table = table(["CLIENT ID", "TOPICS", ">PRODUCER ID", ">IDLE FOR"], rows);
+    format!("These producers' sequences are shifted. Restart them if they are to bypass the proxy:\n{table}")
 }
 
 pub fn warning_lines(warnings: &[String]) -> String {

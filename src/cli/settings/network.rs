@@ -69,15 +69,23 @@ fn sasl(sources: &mut Sources) -> Option<Sasl> {
 }
 
 pub fn admin(sources: &mut Sources) -> AdminSettings {
-    let address = sources.parsed("admin.address").unwrap_or(Address::new("127.0.0.1", 9644));
-    let from_file = sources.secret("admin.token_file");
-    let from_variable = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty());
-    let secret =
-        if sources.is_overridden("admin.token_file") { from_file } else { from_variable.or(from_file) };
-    let token = secret.and_then(|secret| {
-        secret.parse::<Token>().map_err(|error| sources.reject("admin.token_file", error)).ok()
-    });
-    AdminSettings { address, token }
+    AdminSettings { address: admin_address(sources), token: admin_token(sources) }
+}
+
+pub fn admin_address(sources: &mut Sources) -> Address {
+    sources.parsed("admin.address").unwrap_or(Address::new("127.0.0.1", 9644))
+}
+
+pub fn admin_token(sources: &mut Sources) -> Option<Token> {
+    let key = "admin.token_file";
+    let secret = match std::env::var(TOKEN_VARIABLE) {
+        Ok(secret) if !secret.is_empty() && !sources.is_overridden(key) => {
+            sources.path(key);
+            secret
+        }
+        _ => sources.secret(key)?,
+    };
+    secret.parse().map_err(|error| sources.reject(key, error)).ok()
 }
 
 pub fn limits(sources: &mut Sources) -> Limits {

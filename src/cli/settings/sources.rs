@@ -69,11 +69,8 @@ impl Sources {
         let origin =
             |at| Origin::File { path: path.to_owned(), line: 1 + line_ends.partition_point(|&end| end < at) };
         let table = DeTable::parse(&text).map_err(|error| {
-            SettingsError::new(format!(
-                "{}{}",
-                origin(error.span().unwrap_or_default().start),
-                error.message()
-            ))
+            let at = error.span().unwrap_or_default().start;
+            SettingsError::new(format!("{}{}{}", origin(at), error.message(), look_alike(&text, at)))
         })?;
         sources.add_table("", table.get_ref(), &origin);
         Ok(sources)
@@ -268,6 +265,17 @@ fn read_text(path: &Path) -> Result<String, String> {
             Err(format!("{}:{line}: the text is not UTF-8; save the file as UTF-8", path.display()))
         }
     }
+}
+
+/// Text pasted from a page has spaces and quotes that only look like TOML's. The line itself is
+/// never shown, as it may hold a password.
+fn look_alike(text: &str, at: usize) -> String {
+    let start = text.get(..at).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
+    let mut line = text[start..].chars().take_while(|&c| c != '\n' && c != '#');
+    let found = line.find(|c| !c.is_ascii() && !c.is_alphanumeric());
+    found
+        .map(|c| format!("; this line has the character U+{:04X}, so retype it", u32::from(c)))
+        .unwrap_or_default()
 }
 
 fn scalar(value: &DeValue) -> Option<String> {

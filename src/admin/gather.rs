@@ -1,0 +1,131 @@
+//! Puts the report's counts and the store's state together.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Admin;
+use super::history::Counts;
+use super::status::{ClientStatus, RuleStatus, ShiftedProducer, Status, StoreSummary, TopicStatus};
+use crate::dedup::{Refusal, Unsure};
+use crate::report::{Outcome, TopicReport};
+use crate::rules::Pattern;
+use crate::store::{self, WindowStatus};
+
+impl Admin {
+    pub(super) async fn status(&self) -> Status {
+        let store = self.store.status().await;
+        let mut status = Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            ready: self.is_ready(),
+            connections: self.report.connections_open(),
+            store: StoreSummary {
+                healthy: store.failure.is_none(),
+                memory_bytes: store.memory_bytes,
+                disk_bytes: store.disk_bytes,
+                ledgers: store.ledgers,
+                claims: store.claims,
+                evicted: store.evicted,
+            },
+            rules: RuleStatus::all(&self.rules.load()),
+            topics: self.topics(&store.windows),
+            shifted_producers: store.shifted.into_iter().map(shifted_producer).collect(),
+            reloads: self.reloads.lock().clone(),
+            warnings: Vec::new(),
+        };
+        status.warnings = self.warnings(&status, store.failure);
+        status
+    }
+
+    fn topics(&self, windows: &[WindowStatus]) -> Vec<TopicStatus> {
+        // Counters that start at zero let Prometheus see their first increase.
+        let rules = self.rules.load();
+        let named = rules.iter().flat_map(|rule| &rule.topics).filter_map(Pattern::literal);
+        let windows: BTreeMap<_, _> = windows.iter().map(|window| (window.topic.as_str(), window)).collect();
+        named.chain(windows.keys().copied()).for_each(|topic| drop(self.report.topic(topic)));
+        let topics = self.report.topics();
+        topics
+            .iter()
+            .map(|(name, report)| self.topic(name, report, windows.get(name.as_str()).copied()))
+            .collect()
+    }
+
+    fn topic(&self, name: &str, report: &TopicReport, window: Option<&WindowStatus>) -> TopicStatus {
+        let rule = RuleStatus::of_topic(&self.rules.load(), name);
+        let totals = Counts::of(report);
+        let (recent, seconds) = self.history.lock().last_minute(name);
+        let asked_seconds = rule.as_ref().map_or(0.0, |rule| rule.window_seconds);
+        let clients = report
+            .senders()
+            .into_iter()
+            .map(|(client_id, duplicates)| ClientStatus { client_id, duplicates });
+        TopicStatus {
+            topic: name.to_owned(),
+            rule,
+            records: by_label(Outcome::ALL, Outcome::label, |outcome| report.record_count(outcome)),
+            duplicates: totals.duplicates,
+            duplicate_share: totals.duplicates as f64 / totals.total().max(1) as f64,
+            records_per_second: recent.total() as f64 / seconds,
+            duplicates_per_second: recent.duplicates as f64 / seconds,
+            window_keys: window.map_or(0, |window| window.keys),
+            window_held_seconds: window.map_or(asked_seconds, |window| window.held.as_secs_f64()),
+            warming: window.is_some_and(|window| window.warming),
+            unsure: by_label(Unsure::ALL, Unsure::label, |reason| report.unsure_count(reason)),
+            refusals: by_label(Refusal::ALL, Refusal::label, |reason| report.refusal_count(reason)),
+            duplicate_ages: report.duplicate_ages(),
+            clients: clients.collect(),
+        }
+    }
+
+    fn warnings(&self, status: &Status, store_failure: Option<String>) -> Vec<String> {
+        let mut warnings =
+            Vec::from_iter(store_failure.map(|cause| format!("the store is failing: {cause}")));
+        if let Some(cause) = &status.reloads.last_error {
+            warnings.push(format!("the last reload failed, so the old settings are in force: {cause}"));
+        }
+        if let lost @ 1.. = self.report.audit_lines_lost.get() {
+            warnings.push(format!("the audit file has lost {lost} lines since the start"));
+        }
+        for TopicStatus { topic, rule, window_held_seconds, warming, .. } in &status.topics {
+            if !warming && rule.as_ref().is_some_and(|rule| *window_held_seconds < 0.9 * rule.window_seconds)
+            {
+                warnings.push(format!("{topic}: the window is shorter than its rule asks; raise --memory"));
+            }
+        }
+        warnings.extend(self.identity_warnings());
+        warnings
+    }
+
+    pub(super) fn identity_warnings(&self) -> Vec<String> {
+        let (rules, history) = (self.rules.load(), self.history.lock());
+        let warnings = self.report.topics().into_iter().filter_map(|(topic, _)| {
+            let (recent, _) = history.last_minute(&topic);
+            let rule = (recent.no_identity > 0 && recent.no_identity == recent.total())
+                .then(|| rules.find(&topic))??;
+            let identity = rule.identity.to_string();
+            Some(format!(
+                "{topic}: no recent record has the identity {identity:?}, so nothing is deduplicated"
+            ))
+        });
+        warnings.collect()
+    }
+}
+
+fn by_label<T: Copy>(
+    all: &[T],
+    label: fn(T) -> &'static str,
+    count: impl Fn(T) -> u64,
+) -> BTreeMap<String, u64> {
+    all.iter().map(|&each| (label(each).to_owned(), count(each))).collect()
+}
+
+fn shifted_producer(producer: store::ShiftedProducer) -> ShiftedProducer {
+    let topics: BTreeSet<_> =
+        producer.partitions.iter().map(|partition| partition.topic.to_string()).collect();
+    ShiftedProducer {
+        producer_id: producer.producer_id,
+        client_id: producer.client_id,
+        transactional: producer.transactional,
+        topics: topics.into_iter().collect(),
+        idle_seconds: producer.idle.as_secs(),
+    }
+}

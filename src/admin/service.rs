@@ -1,0 +1,125 @@
+//! The admin listener, and what its routes share.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arc_swap::ArcSwap;
+use axum::http::StatusCode;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::time::{Instant, MissedTickBehavior};
+use tracing::{info, warn};
+
+use super::history::{self, History};
+use super::status::{Forgotten, Reloads};
+use super::{Token, routes};
+use crate::cluster::Address;
+use crate::report::Report;
+use crate::rules::Rules;
+use crate::store::Store;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AdminSettings {
+    pub address: Address,
+    pub token: Option<Token>,
+}
+
+pub struct Admin {
+    pub(super) settings: ArcSwap<AdminSettings>,
+    pub(super) is_loopback: bool,
+    pub(super) rules: ArcSwap<Rules>,
+    pub(super) store: Store,
+    pub(super) report: Arc<Report>,
+    pub(super) history: Mutex<History>,
+    pub(super) reloads: Mutex<Reloads>,
+    pub(super) started: Instant,
+    is_listening: AtomicBool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on the admin address {address}: {cause}; choose another with --admin")]
+pub struct BindError {
+    address: Address,
+    cause: io::Error,
+}
+
+impl Admin {
+    /// Serves until the runtime ends.
+    pub async fn start(
+        settings: &AdminSettings,
+        rules: &Rules,
+        store: Store,
+        report: Arc<Report>,
+    ) -> Result<Arc<Self>, BindError> {
+        let address = &settings.address;
+        let failed = |cause| BindError { address: address.clone(), cause };
+        let listener = TcpListener::bind((address.host.as_str(), address.port)).await.map_err(failed)?;
+        let bound = listener.local_addr().map_err(failed)?;
+        let admin = Arc::new(Self {
+            settings: ArcSwap::from_pointee(settings.clone()),
+            is_loopback: bound.ip().is_loopback(),
+            rules: ArcSwap::from_pointee(rules.clone()),
+            store,
+            report,
+            history: Mutex::default(),
+            reloads: Mutex::default(),
+            started: Instant::now(),
+            is_listening: AtomicBool::new(false),
+        });
+        tokio::spawn(axum::serve(listener, routes::router(admin.clone())).into_future());
+        tokio::spawn(admin.clone().keep_history());
+        info!("the status page is at http://{bound}/");
+        Ok(admin)
+    }
+
+    /// Whether the proxy takes new clients.
+    pub fn set_listening(&self, is_listening: bool) {
+        self.is_listening.store(is_listening, Ordering::Relaxed);
+    }
+
+    pub fn reconfigure(&self, settings: &AdminSettings, rules: &Rules) {
+        self.settings.store(Arc::new(settings.clone()));
+        self.rules.store(Arc::new(rules.clone()));
+    }
+
+    pub fn count_reload(&self, failure: Option<String>) {
+        let reloads = &mut *self.reloads.lock();
+        *if failure.is_some() { &mut reloads.failed } else { &mut reloads.applied } += 1;
+        reloads.last_error = failure;
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.is_listening.load(Ordering::Relaxed) && !self.store.is_restoring()
+    }
+
+    pub(super) async fn forget(&self, topic: String) -> Result<Forgotten, (StatusCode, String)> {
+        let windows = self.store.status().await.windows;
+        let held = windows.iter().find(|window| window.topic == topic).map(|window| window.keys);
+        if held.is_none() && self.rules.load().find(&topic).is_none() {
+            return Err((StatusCode::NOT_FOUND, format!("no rule matches {topic:?}, so it has no window")));
+        }
+        let saved = self.store.forget(&topic, None).await;
+        saved
+            .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("cannot save the change: {error}")))?;
+        info!(?topic, "the window was emptied on request");
+        Ok(Forgotten { identities: held.unwrap_or(0) })
+    }
+
+    /// Also logs each topic whose records have no identity, once until its rule changes.
+    async fn keep_history(self: Arc<Self>) {
+        let mut ticks = tokio::time::interval_at(self.started + history::INTERVAL, history::INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut logged = BTreeSet::new();
+        loop {
+            ticks.tick().await;
+            self.history.lock().sample(&self.report);
+            for warning in self.identity_warnings() {
+                if logged.insert(warning.clone()) {
+                    warn!("{warning}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! SIGHUP: rules, certificates, the audit file and the admin token change at once or not at all.
+
+use anyhow::Context;
+use tracing::{error, info, warn};
+
+use super::output::{duration, printable};
+use super::settings::{Flags, Settings};
+use crate::admin::Admin;
+use crate::proxy::Proxy;
+use crate::report::{Audit, AuditSettings, Report};
+use crate::store::Store;
+
+pub struct Reloader<'a> {
+    pub flags: &'a Flags,
+    /// What the process started with, and so what it keeps of the settings that need a restart.
+    pub started: &'a Settings,
+    pub audit: Option<AuditSettings>,
+    pub proxy: &'a Proxy,
+    pub store: &'a Store,
+    pub admin: &'a Admin,
+    pub report: &'a Report,
+}
+
+impl Reloader<'_> {
+    pub async fn reload(&mut self) {
+        let failure = self.apply().await.err().map(|error| format!("{error:#}"));
+        if let Some(cause) = &failure {
+            error!(
+                "the reload failed, and the old settings stay in force: {}",
+                printable(&cause.replace('\n', "; "))
+            );
+            // Log rotation sends this signal too, whatever state the settings file is in.
+            match open_audit(self.audit.as_ref(), self.report) {
+                Ok(audit) => drop(self.report.set_audit(audit)),
+                Err(error) => error!("{}", printable(&format!("{error:#}"))),
+            }
+        }
+        self.admin.count_reload(failure);
+    }
+
+    async fn apply(&mut self) -> anyhow::Result<()> {
+        let new = Settings::load(self.flags)?;
+        let certificates = self.proxy.load_certificates(&new.listen, &new.upstream)?;
+        let audit = open_audit(new.audit.as_ref(), self.report)?;
+        // The last step that can fail is the first that changes anything.
+        self.store.set_rules(new.rules.clone()).await.context("cannot save the rules")?;
+        self.proxy.use_certificates(certificates);
+        self.report.set_audit(audit);
+        self.audit = new.audit.clone();
+        self.admin.reconfigure(&new.admin, &new.rules);
+
+        announce(&new);
+        for name in need_restart(self.started, &new) {
+            warn!("the change to {name} takes effect at the next restart");
+        }
+        info!("reloaded");
+        Ok(())
+    }
+}
+
+pub fn open_audit(settings: Option<&AuditSettings>, report: &Report) -> anyhow::Result<Option<Audit>> {
+    let Some(settings) = settings else { return Ok(None) };
+    let audit = Audit::open(settings, report);
+    audit.map(Some).with_context(|| format!("cannot open the audit file {}", settings.file.display()))
+}
+
+/// Logs the rules that are now in force.
+pub fn announce(settings: &Settings) {
+    for (index, rule) in settings.rules.iter().enumerate() {
+        info!(
+            "rule {}: {} duplicates in {}, by {} within {}",
+            index + 1,
+            rule.action.label(),
+            rule.topics.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+            printable(&rule.identity.to_string()),
+            duration(rule.window),
+        );
+    }
+    settings.warnings.iter().for_each(|warning| warn!("{warning}"));
+}
+
+fn need_restart(old: &Settings, new: &Settings) -> impl Iterator<Item = &'static str> {
+    let changes = [
+        ("[listen]", !old.listen.has_same_addresses(&new.listen)),
+        ("upstream.bootstrap", old.upstream.bootstrap != new.upstream.bootstrap),
+        ("upstream.tls", old.upstream.tls.is_some() != new.upstream.tls.is_some()),
+        ("upstream.sasl", old.upstream.sasl != new.upstream.sasl),
+        ("[state]", old.state != new.state),
+        ("[warm]", old.warm != new.warm),
+        ("admin.address", old.admin.address != new.admin.address),
+        ("[limits]", (&old.limits, old.threads) != (&new.limits, new.threads)),
+        ("[log]", old.log != new.log),
+    ];
+    changes.into_iter().filter(|(_, is_changed)| *is_changed).map(|(name, _)| name)
+}

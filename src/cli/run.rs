@@ -1,0 +1,110 @@
+//! `kdedup run`: puts the parts together, and takes them apart again on a signal.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use super::logging;
+use super::reload::{Reloader, announce, open_audit};
+use super::settings::{Flags, Settings};
+use crate::admin::Admin;
+use crate::cluster::Dialer;
+use crate::proxy::exchange::{ExchangeLimits, Shared};
+use crate::proxy::{Proxy, upkeep};
+use crate::report::Report;
+use crate::store::{Clock, Store, StoreSettings};
+
+const AUDIT_FLUSH_MAX: Duration = Duration::from_secs(5);
+
+const EXAMPLES: &str = "\
+Examples:
+  kdedup run --upstream localhost:9092 --topic orders --action observe
+  kdedup run --upstream localhost:9092 --topic 'payments.*' --identity header:event-id --window 24h
+  kdedup run --upstream kafka:9092 --listen 0.0.0.0:19092 --advertise kdedup.example.com --topic orders
+  kdedup run --config kdedup.toml
+
+SIGHUP reloads rules and certificates, and reopens the audit file. SIGTERM lets requests in flight finish.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
+    let settings = Settings::load(&arguments.flags)?;
+    logging::start(&settings.log);
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if let Some(threads) = settings.threads {
+        builder.worker_threads(threads);
+    }
+    let runtime = builder.enable_all().build().context("cannot start threads")?;
+    let outcome = runtime.block_on(serve(&arguments.flags, settings));
+    // A name look-up that hangs must not keep the process.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
+    // These come first: until it has a handler, each of them ends the process.
+    let mut hangup = signal(SignalKind::hangup())?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // With a handler, a file size limit is an error to the write rather than the end of the process.
+    let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
+
+    let report = Arc::new(Report::new());
+    report.set_audit(open_audit(settings.audit.as_ref(), &report)?);
+    let clock = Clock::start();
+    let store = open_store(&settings, clock.clone(), report.clone()).await?;
+
+    let served = async {
+        let admin = Admin::start(&settings.admin, &settings.rules, store.clone(), report.clone()).await?;
+        let dialer = Arc::new(Dialer::new(settings.upstream.clone())?);
+        let limits = ExchangeLimits { decompressed_bytes: settings.limits.decompressed_bytes };
+        let shared = Arc::new(Shared::new(store.clone(), report.clone(), limits));
+        store.do_without_log().await?;
+        tokio::spawn(upkeep::run(shared.clone()));
+        let proxy =
+            Proxy::start(settings.listen.clone(), settings.limits.clone(), dialer.clone(), shared).await?;
+        admin.set_listening(true);
+        info!(version = env!("CARGO_PKG_VERSION"), "clients can connect to {}", settings.listen.address());
+        announce(&settings);
+
+        let (started, audit) = (&settings, settings.audit.clone());
+        let mut reloader =
+            Reloader { flags, started, audit, proxy: &proxy, store: &store, admin: &admin, report: &report };
+        loop {
+            tokio::select! {
+                _ = hangup.recv() => reloader.reload().await,
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+            }
+        }
+        info!("stopping once the requests in flight are answered");
+        admin.set_listening(false);
+        proxy.drain().await;
+        anyhow::Ok(())
+    };
+    let outcome = served.await;
+    // Also after a failed start: only a clean stop keeps producers' ledgers trusted across a reboot.
+    let closed = store.close().await.context("cannot save the state");
+    if report.set_audit(None).is_some_and(|audit| !audit.flush(AUDIT_FLUSH_MAX)) {
+        warn!("the audit file is too slow; its last lines are lost");
+    }
+    outcome.and(closed).inspect(|()| info!("stopped"))
+}
+
+async fn open_store(settings: &Settings, clock: Clock, report: Arc<Report>) -> anyhow::Result<Store> {
+    ensure!(settings.state.valkey.is_none(), "this version has only the embedded store; remove --valkey");
+    let store = StoreSettings {
+        dir: settings.state.dir.clone(),
+        memory: settings.state.memory_bytes,
+        ledgers: settings.limits.ledgers,
+        producer_idle: settings.limits.producer_idle,
+    };
+    Ok(Store::open(&store, settings.rules.clone(), clock, report).await?)
+}
