@@ -3,6 +3,15 @@
 #[expect(dead_code, reason = "temporary, until every helper has its test")]
 mod support;
 
+mod bounded;
+mod chaos;
+mod clients;
 mod harness;
 mod log_reader;
+mod no_loss;
+mod no_way_round;
+mod once;
 mod pipelines;
+mod produce;
+mod restarts;
+mod transactions;

@@ -24,12 +24,16 @@ fn flink_at_least_once_failing_between_checkpoints() {
 
 #[test]
 fn flink_without_checkpoints_restarted() {
-    compare("flink-no-checkpoints", FLINK_IDENTITY, 2000, |run| assert!(run.flink("no-checkpoints").success()));
+    compare("flink-no-checkpoints", FLINK_IDENTITY, 2000, |run| {
+        assert!(run.flink("no-checkpoints").success())
+    });
 }
 
 #[test]
 fn flink_exactly_once_restored_from_an_older_savepoint() {
-    compare("flink-older-savepoint", FLINK_IDENTITY, 1000, |run| assert!(run.flink("older-savepoint").success()));
+    compare("flink-older-savepoint", FLINK_IDENTITY, 1000, |run| {
+        assert!(run.flink("older-savepoint").success())
+    });
 }
 
 #[test]
@@ -101,7 +105,8 @@ fn compare(name: &str, identity: &str, duplicates_without: usize, pipeline: impl
         pipeline(&mut run);
 
         let log = cluster.log(&run.output);
-        let order = |value| serde_json::from_str::<serde_json::Value>(value).unwrap()["order_id"].as_u64().unwrap();
+        let order =
+            |value| serde_json::from_str::<serde_json::Value>(value).unwrap()["order_id"].as_u64().unwrap();
         let orders: BTreeSet<_> = log.iter().map(|record| order(record.value())).collect();
         let duplicates = log.len() - orders.len();
         println!("{name}: through kdedup {through_proxy}, {} orders, {duplicates} duplicates", orders.len());
@@ -114,7 +119,14 @@ impl Run {
     fn flink(&mut self, drill: &str) -> ExitStatus {
         let mut flink = process::java(&["flink"]);
         flink.arg(format!("-Djava.io.tmpdir={}", self.dir.display()));
-        flink.args(["example.FlinkDrill", &self.bootstrap, &self.input.name, &self.output.name, "state", drill]);
+        flink.args([
+            "example.FlinkDrill",
+            &self.bootstrap,
+            &self.input.name,
+            &self.output.name,
+            "state",
+            drill,
+        ]);
         self.finish(flink)
     }
 

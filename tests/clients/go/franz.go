@@ -129,6 +129,9 @@ func (f *franz) flush() {
 
 func (f *franz) close() {
 	f.producer.Close()
+	if f.consumer != nil {
+		f.consumer.Close()
+	}
 }
 
 func (f *franz) run(c command, reply map[string]any) (err error) {

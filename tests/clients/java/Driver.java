@@ -79,6 +79,14 @@ public final class Driver {
         if (producer != null) {
             producer.close(Duration.ZERO);
         }
+        if (consumer != null) {
+            consumer.close();
+            consumer = null;
+        }
+        if (shareConsumer != null) {
+            shareConsumer.close();
+            shareConsumer = null;
+        }
         options = command;
         var settings = settings(Map.of(
                 "codec", "compression.type",

@@ -135,6 +135,8 @@ class Librdkafka:
 
     def close(self) -> None:
         self.producer.purge()
+        if self.consumer is not None:
+            self.consumer.close()
 
 
 class KafkaPython:

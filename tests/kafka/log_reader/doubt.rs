@@ -21,7 +21,8 @@ impl Scene {
     fn new(args: &[&str]) -> Self {
         let cluster = Cluster::shared();
         let topic = cluster.topic("doubt", 1);
-        let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).args(args).started();
+        let proxy =
+            Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).args(args).started();
         Self { cluster, topic, proxy }
     }
 
@@ -117,7 +118,8 @@ fn a_real_plain_producer_that_retries_adds_nothing() {
 fn a_commit_whose_response_was_lost_is_found() {
     let mut scene = Scene::new(&["--warm", "false"]);
     let id = unique("doubt");
-    let mut producer = Driver::producer(Client::Librdkafka, &scene.proxy.bootstrap(), &Options::transactional(&id));
+    let mut producer =
+        Driver::producer(Client::Librdkafka, &scene.proxy.bootstrap(), &Options::transactional(&id));
     producer.begin().unwrap();
     producer.produce(&scene.topic, ["a", "b"]);
     let trap = scene.cluster.relay.trap(ApiKey::EndTxn, &id, Fault::HoldResponse);

@@ -22,7 +22,10 @@ const MINUTE_MS: i64 = 60_000;
 /// Writes a batch through `bootstrap`, which may be a proxy's or the cluster's own.
 #[track_caller]
 fn write(bootstrap: &str, topic: &Topic, partition: i32, batch: &Batch) {
-    assert_eq!(Connection::to_leader(bootstrap, topic, partition).produce(topic, partition, batch).error_code, 0);
+    assert_eq!(
+        Connection::to_leader(bootstrap, topic, partition).produce(topic, partition, batch).error_code,
+        0
+    );
 }
 
 /// Writes the keys `k0`, `k1`, ... in batches of 5,000.

@@ -16,8 +16,14 @@ use crate::support::{PATIENCE, wait_until};
 const RECORDS: i64 = 50_000;
 
 /// Calls `meanwhile` after the first page. Pages are so small that each holds one batch.
-fn read(cluster: &Cluster, topic: &Topic, offsets: Range<i64>, meanwhile: impl FnOnce()) -> Result<Vec<i64>, LogError> {
-    let upstream = Upstream { bootstrap: Address::parse_list(&cluster.bootstrap()).unwrap(), ..Upstream::default() };
+fn read(
+    cluster: &Cluster,
+    topic: &Topic,
+    offsets: Range<i64>,
+    meanwhile: impl FnOnce(),
+) -> Result<Vec<i64>, LogError> {
+    let upstream =
+        Upstream { bootstrap: Address::parse_list(&cluster.bootstrap()).unwrap(), ..Upstream::default() };
     let log = Arc::new(Log::new(Arc::new(Dialer::new(upstream).unwrap()), PATIENCE));
     Runtime::new().unwrap().block_on(async {
         let topic = log.topic(&topic.name).await?;
@@ -64,7 +70,11 @@ fn a_recreated_topic_is_not_taken_for_the_old_one() {
         let again = cluster.create_topic(&topic.name, 1, &[]);
         write_numbered(&cluster.bootstrap(), &again, 0, 0..RECORDS as usize);
     });
-    assert!(matches!(found, Err(LogError::Replaced(_) | LogError::Missing(_))), "{:?}", found.map(|all| all.len()));
+    assert!(
+        matches!(found, Err(LogError::Replaced(_) | LogError::Missing(_))),
+        "{:?}",
+        found.map(|all| all.len())
+    );
 }
 
 #[test]

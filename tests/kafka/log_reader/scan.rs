@@ -26,7 +26,8 @@ fn scanned(topic: &Topic, flags: &[&str]) -> Value {
 }
 
 fn counts(scanned: &Value) -> [u64; 5] {
-    ["records", "duplicates", "conflicts", "no_identity", "tombstones"].map(|name| scanned[name].as_u64().unwrap())
+    ["records", "duplicates", "conflicts", "no_identity", "tombstones"]
+        .map(|name| scanned[name].as_u64().unwrap())
 }
 
 #[test]
@@ -106,7 +107,8 @@ fn it_advises_a_window_and_keeps_to_a_time_range() {
     assert_eq!(counts(&all), [800, 200, 0, 0, 0]);
     let gaps = json!([{"below_ms": 5 * MINUTE_MS, "duplicates": 199}, {"below_ms": 120 * MINUTE_MS, "duplicates": 1}]);
     assert_eq!((&all["gaps"], &all["longest_gap_ms"]), (&gaps, &json!(100 * MINUTE_MS)));
-    let advice = |index: usize| ["window_ms", "identities"].map(|name| all["windows"][index][name].as_i64().unwrap());
+    let advice =
+        |index: usize| ["window_ms", "identities"].map(|name| all["windows"][index][name].as_i64().unwrap());
     assert_eq!([advice(0), advice(1)], [[5 * MINUTE_MS, 500], [120 * MINUTE_MS, 600]]);
 
     assert_eq!(counts(&scanned(&topic, &["--since", "299m"])), [300, 0, 0, 0, 0]);
@@ -174,6 +176,9 @@ fn mistakes_get_a_status_and_a_cause() {
     ] {
         let output = scan(topic, flags);
         assert_eq!(output.status.code(), Some(status), "{output:?}");
-        assert!(output.stdout.is_empty() && String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+        assert!(
+            output.stdout.is_empty() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
     }
 }

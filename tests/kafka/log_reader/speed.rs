@@ -23,7 +23,9 @@ const KCAT_TUNING: [&str; 4] = [
 fn against_kcat() {
     let cluster = Cluster::with_nodes(1).start();
     println!("\n| Topic | kcat | kcat, tuned | scan | warming | tuned kcat / scan | tuned kcat / warming |");
-    for (records, value_bytes, codec) in [(4_000_000, 100, "none"), (4_000_000, 100, "lz4"), (1_000_000, 1000, "zstd")] {
+    for (records, value_bytes, codec) in
+        [(4_000_000, 100, "none"), (4_000_000, 100, "lz4"), (1_000_000, 1000, "zstd")]
+    {
         let topic = cluster.topic("speed", 6);
         fill(&cluster, &topic, records, value_bytes, codec);
         let contenders: [&dyn Fn() -> f64; 4] = [
@@ -53,7 +55,19 @@ fn fill(cluster: &Cluster, topic: &Topic, records: usize, value_bytes: usize, co
     let words: Vec<_> = (0..256).map(|_| format!("\"{:06x}\",", random.u32(..1 << 24))).collect();
     let text: String = (0..100_000).map(|_| words[random.usize(..words.len())].as_str()).collect();
     let mut kcat = process::command("kcat");
-    kcat.args(["-P", "-K", "\t", "-b", &cluster.bootstrap(), "-t", &topic.name, "-z", codec, "-X", "linger.ms=50"]);
+    kcat.args([
+        "-P",
+        "-K",
+        "\t",
+        "-b",
+        &cluster.bootstrap(),
+        "-t",
+        &topic.name,
+        "-z",
+        codec,
+        "-X",
+        "linger.ms=50",
+    ]);
     let mut producer = kcat.args(["-X", "enable.idempotence=true"]).stdin(Stdio::piped()).spawn().unwrap();
     let mut lines = BufWriter::new(producer.stdin.take().unwrap());
     for number in 0..records {
@@ -66,7 +80,18 @@ fn fill(cluster: &Cluster, topic: &Topic, records: usize, value_bytes: usize, co
 
 fn kcat(cluster: &Cluster, topic: &Topic, records: usize, settings: &[&str]) -> f64 {
     let mut kcat = process::command("kcat");
-    kcat.args(["-C", "-q", "-f", ".", "-c", &records.to_string(), "-b", &cluster.bootstrap(), "-t", &topic.name]);
+    kcat.args([
+        "-C",
+        "-q",
+        "-f",
+        ".",
+        "-c",
+        &records.to_string(),
+        "-b",
+        &cluster.bootstrap(),
+        "-t",
+        &topic.name,
+    ]);
     kcat.args(settings.iter().flat_map(|setting| ["-X", setting]));
     let started = Instant::now();
     assert_eq!(process::run(&mut kcat).len(), records);
@@ -75,7 +100,14 @@ fn kcat(cluster: &Cluster, topic: &Topic, records: usize, settings: &[&str]) -> 
 
 fn scan(cluster: &Cluster, topic: &Topic, records: usize) -> f64 {
     let started = Instant::now();
-    let result = process::run(kdedup().args(["scan", "--json", "--upstream", &cluster.bootstrap(), "--topic", &topic.name]));
+    let result = process::run(kdedup().args([
+        "scan",
+        "--json",
+        "--upstream",
+        &cluster.bootstrap(),
+        "--topic",
+        &topic.name,
+    ]));
     assert!(result.contains(&format!("\"records\": {records},")) && result.contains("\"partial\": false"));
     started.elapsed().as_secs_f64()
 }

@@ -37,7 +37,8 @@ fn wait_until_warm(proxy: &Proxy, topic: &Topic) {
 }
 
 fn warmed(topic: &Topic, args: &[&str]) -> Proxy {
-    let proxy = Proxy::to(&Cluster::shared().bootstrap()).args(&["--topic", &topic.name]).args(args).started();
+    let proxy =
+        Proxy::to(&Cluster::shared().bootstrap()).args(&["--topic", &topic.name]).args(args).started();
     wait_until_warm(&proxy, topic);
     proxy
 }
@@ -48,7 +49,8 @@ fn without_its_state_a_ready_proxy_drops_a_replay_but_not_what_was_aborted() {
     let topic = cluster.topic("warm", 3);
     let keys = |kind: &'static str| (0..2000).map(move |number| format!("{kind}-{number}"));
     let mut proxy = Proxy::deduplicating(cluster, &topic);
-    let mut producer = Driver::producer(Client::Java, &proxy.bootstrap(), &Options::transactional(&unique("warm")));
+    let mut producer =
+        Driver::producer(Client::Java, &proxy.bootstrap(), &Options::transactional(&unique("warm")));
     for (kind, commits) in [("aborted", false), ("committed", true)] {
         producer.begin().unwrap();
         producer.produce(&topic, keys(kind));
@@ -82,7 +84,10 @@ fn only_timestamps_inside_the_window_justify_drops() {
             write(&cluster.bootstrap(), &topic, 0, &aged(minutes, Batch::keys([key])));
         }
         let proxy = Proxy::to(&cluster.bootstrap()).args(&["--topic", &topic.name]).args(args).started();
-        assert_eq!(passed(cluster, &proxy, &topic, &["ancient", "old", "future", "recent", "late"]), expected);
+        assert_eq!(
+            passed(cluster, &proxy, &topic, &["ancient", "old", "future", "recent", "late"]),
+            expected
+        );
         if args.is_empty() {
             proxy.wait_for_log("--warm-lookback");
         }
@@ -132,7 +137,10 @@ fn a_restart_catches_up_from_its_position() {
     delete_below(cluster, &topic, 3);
     proxy.start();
     wait_until_warm(&proxy, &topic);
-    assert_eq!(passed(cluster, &proxy, &topic, &["saved", "missed", "deleted", "expired"]), ["deleted", "expired"]);
+    assert_eq!(
+        passed(cluster, &proxy, &topic, &["saved", "missed", "deleted", "expired"]),
+        ["deleted", "expired"]
+    );
 }
 
 #[test]
@@ -185,13 +193,19 @@ fn an_open_transaction_counts_only_once_it_commits() {
     let topic = cluster.topic("warm", 1);
     write(&cluster.bootstrap(), &topic, 0, &Batch::keys(["deleted"]));
     let [mut committing, mut aborting] = [["open", "committed"], ["open too", "aborted"]].map(|keys| {
-        let options = Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("warm")) };
+        let options =
+            Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("warm")) };
         let mut producer = Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options);
         producer.begin().unwrap();
         producer.produce(&topic, keys);
         producer
     });
-    write(&cluster.bootstrap(), &topic, 0, &Batch::of([Record::tombstone("deleted"), Record::new("plain", "v")]));
+    write(
+        &cluster.bootstrap(),
+        &topic,
+        0,
+        &Batch::of([Record::tombstone("deleted"), Record::new("plain", "v")]),
+    );
 
     let proxy = warmed(&topic, &[]);
     assert_eq!(passed(cluster, &proxy, &topic, &["open", "deleted", "plain"]), ["open", "deleted"]);

@@ -12,7 +12,7 @@ pub mod relay;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 /// How long anything may take. Only a failing test waits this long, even on a loaded machine.
@@ -68,6 +68,15 @@ pub fn assert_same_keys(found: impl IntoIterator<Item = String>, wanted: impl In
 /// Keys that sort as their numbers do.
 pub fn numbered(numbers: std::ops::Range<usize>) -> impl Iterator<Item = String> + Clone {
     numbers.map(|number| format!("key-{number:07}"))
+}
+
+/// Tells other threads to stop, even if this one panics.
+pub struct RaiseOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for RaiseOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
 }
 
 /// A name that no other test of this run has.

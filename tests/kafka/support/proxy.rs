@@ -127,6 +127,13 @@ impl Proxy {
         self.start();
     }
 
+    #[track_caller]
+    pub fn restart_without_state(&mut self) {
+        self.kill();
+        std::fs::remove_dir_all(self.state_dir()).unwrap();
+        self.start();
+    }
+
     /// Sends SIGTERM and waits for the end.
     pub fn terminate(&mut self) -> ExitStatus {
         self.signal(Signal::TERM);

@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::ensure;
 use bytes::Bytes;
@@ -11,8 +11,8 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{
-    BrokerId, InitProducerIdRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse, ProduceRequest,
-    RequestHeader, ResponseHeader,
+    BrokerId, FindCoordinatorRequest, InitProducerIdRequest, ListOffsetsRequest, MetadataRequest,
+    MetadataResponse, ProduceRequest, RequestHeader, ResponseHeader,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 pub use kdedup::wire::batch::Numbering;
@@ -25,6 +25,12 @@ pub struct Connection {
     pub stream: TcpStream,
     pub client_id: String,
     last_correlation_id: i32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Coordinator {
+    Group,
+    Transaction,
 }
 
 /// A request that awaits its response.
@@ -59,6 +65,16 @@ impl Connection {
                 metadata.brokers.iter().find(|broker| Some(broker.node_id) == found.map(|p| p.leader_id));
             let leader = leader.ok_or_else(|| anyhow::anyhow!("{metadata:?}"))?;
             Self::try_open(&format!("{}:{}", leader.host, leader.port))
+        })
+    }
+
+    #[track_caller]
+    pub fn to_coordinator(bootstrap: &str, kind: Coordinator, key: &str) -> Self {
+        let request = FindCoordinatorRequest::default().with_key_type(kind as i8).with_key(text(key));
+        retry("the coordinator's address", || {
+            let found = Self::try_open(bootstrap.split(',').next().unwrap())?.try_call(3, &request)?;
+            ensure!(found.error_code == 0, "{found:?}");
+            Self::try_open(&format!("{}:{}", found.host, found.port))
         })
     }
 
@@ -114,6 +130,14 @@ impl Connection {
         }
     }
 
+    /// Fails if the peer sends anything in the next half second.
+    #[track_caller]
+    pub fn assert_silent(&self) {
+        self.stream.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
+        assert_eq!(self.stream.peek(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
+        self.stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    }
+
     /// Writes one batch with acks=all.
     #[track_caller]
     pub fn produce(&mut self, topic: &Topic, partition: i32, batch: &Batch) -> PartitionProduceResponse {
@@ -123,8 +147,11 @@ impl Connection {
 
     /// The numbering of a new idempotent producer's first batch.
     pub fn init_producer(&mut self) -> Numbering {
-        let request = InitProducerIdRequest::default().with_transactional_id(None);
-        retry("a producer id", || match self.call(4, &request) {
+        self.init_producer_with(&InitProducerIdRequest::default().with_transactional_id(None))
+    }
+
+    pub fn init_producer_with(&mut self, request: &InitProducerIdRequest) -> Numbering {
+        retry("a producer id", || match self.call(4, request) {
             given if given.error_code != 0 => Err(given),
             given => {
                 Ok(Numbering { producer_id: given.producer_id.0, epoch: given.producer_epoch, sequence: 0 })
