@@ -7,6 +7,7 @@ mod bounded;
 mod chaos;
 mod clients;
 mod harness;
+mod operations;
 mod log_reader;
 mod no_loss;
 mod no_way_round;
