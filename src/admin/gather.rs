@@ -69,6 +69,7 @@ impl Admin {
             window_keys: window.map_or(0, |window| window.keys),
             window_held_seconds: window.map_or(asked_seconds, |window| window.held.as_secs_f64()),
             warming: window.is_some_and(|window| window.warming),
+            log_read: self.warmer.progress(name),
             unsure: by_label(Unsure::ALL, Unsure::label, |reason| report.unsure_count(reason)),
             refusals: by_label(Refusal::ALL, Refusal::label, |reason| report.refusal_count(reason)),
             duplicate_ages: report.duplicate_ages(),
@@ -85,7 +86,10 @@ impl Admin {
         if let lost @ 1.. = self.report.audit_lines_lost.get() {
             warnings.push(format!("the audit file has lost {lost} lines since the start"));
         }
-        for TopicStatus { topic, rule, window_held_seconds, warming, .. } in &status.topics {
+        for TopicStatus { topic, rule, window_held_seconds, warming, log_read, .. } in &status.topics {
+            if let Some(problem) = log_read.as_ref().and_then(|read| read.problem.as_ref()) {
+                warnings.push(format!("{topic}: the window may lack records that are in the log: {problem}"));
+            }
             if !warming && rule.as_ref().is_some_and(|rule| *window_held_seconds < 0.9 * rule.window_seconds)
             {
                 warnings.push(format!("{topic}: the window is shorter than its rule asks; raise --memory"));

@@ -49,6 +49,11 @@ fn topics(out: &mut Exposition, topics: &[TopicStatus]) {
         each(|t| Some(Gauge(t.rule.as_ref()?.window_seconds))),
     );
     out.many(
+        "warming_offsets_left",
+        "Offsets of the log that have yet to be read into the window.",
+        each(|t| Some(Gauge(t.log_read.as_ref().map_or(0, |read| read.offsets_left()) as f64))),
+    );
+    out.many(
         "duplicate_age_seconds",
         "The age of each duplicate's twin.",
         each(|t| Some(Histogram(t.duplicate_ages.clone()))),

@@ -16,6 +16,7 @@ use super::history::{self, History};
 use super::status::{Forgotten, Reloads};
 use super::{Token, routes};
 use crate::cluster::Address;
+use crate::cluster::log::Warmer;
 use crate::report::Report;
 use crate::rules::Rules;
 use crate::store::Store;
@@ -32,6 +33,7 @@ pub struct Admin {
     pub(super) rules: ArcSwap<Rules>,
     pub(super) store: Store,
     pub(super) report: Arc<Report>,
+    pub(super) warmer: Arc<Warmer>,
     pub(super) history: Mutex<History>,
     pub(super) reloads: Mutex<Reloads>,
     pub(super) started: Instant,
@@ -52,6 +54,7 @@ impl Admin {
         rules: &Rules,
         store: Store,
         report: Arc<Report>,
+        warmer: Arc<Warmer>,
     ) -> Result<Arc<Self>, BindError> {
         let address = &settings.address;
         let failed = |cause| BindError { address: address.clone(), cause };
@@ -63,6 +66,7 @@ impl Admin {
             rules: ArcSwap::from_pointee(rules.clone()),
             store,
             report,
+            warmer,
             history: Mutex::default(),
             reloads: Mutex::default(),
             started: Instant::now(),
@@ -91,7 +95,7 @@ impl Admin {
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        self.is_listening.load(Ordering::Relaxed) && !self.store.is_restoring()
+        self.is_listening.load(Ordering::Relaxed) && !self.store.is_restoring() && self.warmer.is_ready()
     }
 
     pub(super) async fn forget(&self, topic: String) -> Result<Forgotten, (StatusCode, String)> {
@@ -100,7 +104,7 @@ impl Admin {
         if held.is_none() && self.rules.load().find(&topic).is_none() {
             return Err((StatusCode::NOT_FOUND, format!("no rule matches {topic:?}, so it has no window")));
         }
-        let saved = self.store.forget(&topic, None).await;
+        let saved = self.store.forget(&topic, self.warmer.floors(&topic).await).await;
         saved
             .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("cannot save the change: {error}")))?;
         info!(?topic, "the window was emptied on request");

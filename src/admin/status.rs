@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::log::Progress;
 use crate::report::Distribution;
 use crate::rules::{Action, Rule, Rules, Scope, WindowFrom};
 
@@ -86,6 +87,8 @@ pub struct TopicStatus {
     /// The rule's window, or less if the memory limit has cut into it.
     pub window_held_seconds: f64,
     pub warming: bool,
+    /// The latest read of the log into the window.
+    pub log_read: Option<Progress>,
     pub unsure: BTreeMap<String, u64>,
     pub refusals: BTreeMap<String, u64>,
     pub duplicate_ages: Distribution,

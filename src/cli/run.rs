@@ -12,6 +12,7 @@ use super::reload::{Reloader, announce, open_audit};
 use super::settings::{Flags, Settings};
 use crate::admin::Admin;
 use crate::cluster::Dialer;
+use crate::cluster::log::Warmer;
 use crate::proxy::exchange::{ExchangeLimits, Shared};
 use crate::proxy::{Proxy, upkeep};
 use crate::report::Report;
@@ -62,12 +63,19 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
     let store = open_store(&settings, clock.clone(), report.clone()).await?;
 
     let served = async {
-        let admin = Admin::start(&settings.admin, &settings.rules, store.clone(), report.clone()).await?;
         let dialer = Arc::new(Dialer::new(settings.upstream.clone())?);
+        let warmer = Warmer::new(
+            dialer.clone(),
+            store.clone(),
+            settings.warm.enabled.then_some(settings.warm.lookback),
+        );
+        let admin =
+            Admin::start(&settings.admin, &settings.rules, store.clone(), report.clone(), warmer.clone())
+                .await?;
         let limits = ExchangeLimits { decompressed_bytes: settings.limits.decompressed_bytes };
         let shared = Arc::new(Shared::new(store.clone(), report.clone(), limits));
-        store.do_without_log().await?;
-        tokio::spawn(upkeep::run(shared.clone()));
+        let _warming = warmer.start().await;
+        tokio::spawn(upkeep::run(shared.clone(), warmer));
         let proxy =
             Proxy::start(settings.listen.clone(), settings.limits.clone(), dialer.clone(), shared).await?;
         admin.set_listening(true);

@@ -71,7 +71,11 @@ fn topics_table(topics: &[TopicStatus]) -> String {
         return "Nothing has been produced to a topic with a rule.\n".to_owned();
     }
     let rows = topics.iter().map(|topic| {
-        let held = if topic.warming { "warming".to_owned() } else { seconds(topic.window_held_seconds) };
+        let held = match topic.log_read.as_ref().filter(|read| read.active) {
+            Some(read) => format!("warming, {}%", read.percent()),
+            None if topic.warming => "warming".to_owned(),
+            None => seconds(topic.window_held_seconds),
+        };
         [
             topic.topic.clone(),
             topic.rule.as_ref().map_or("no rule", |rule| rule.action.label()).to_owned(),

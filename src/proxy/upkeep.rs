@@ -1,23 +1,40 @@
-//! Lets go of claims whose outcome never became known, so that their twins can be decided.
+//! Settles claims whose outcome never became known, so that their twins can be decided.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::exchange::Shared;
-use crate::dedup::{Settlement, Store as _, Unsure};
+use crate::cluster::log::Warmer;
+use crate::dedup::{Expired, Store as _, Unsure};
+use crate::report::Outcome;
 use crate::store::Store;
 
 const EVERY: Duration = Duration::from_millis(100);
 
 /// Runs until it is dropped.
-pub async fn run(shared: Arc<Shared<Store>>) {
-    let store = &shared.store;
+pub async fn run(shared: Arc<Shared<Store>>, warmer: Arc<Warmer>) {
+    let place = |expired: &Expired| (expired.claim.window, expired.claim.partition);
     loop {
         tokio::time::sleep(EVERY).await;
-        for expired in store.take_expired().await.unwrap_or_default() {
-            shared.report.topic(&expired.topic).unsure(Unsure::InDoubt, expired.identities.len() as u64);
-            store.settle(expired.claim.id, Settlement::Release, store.clock().now()).await.ok();
-            shared.claims_settled();
+        let mut expired = shared.store.take_expired().await.unwrap_or_default();
+        expired.sort_by_key(place);
+        // A task for each partition, so that one without a leader holds up no other.
+        for claims in expired.chunk_by(|a, b| place(a) == place(b)) {
+            tokio::spawn(settle(shared.clone(), warmer.clone(), claims.to_vec()));
         }
     }
+}
+
+async fn settle(shared: Arc<Shared<Store>>, warmer: Arc<Warmer>, claims: Vec<Expired>) {
+    let store = &shared.store;
+    for (expired, verdict) in claims.iter().zip(warmer.look_up(&claims).await) {
+        let report = shared.report.topic(&expired.topic);
+        report.unsure(Unsure::InDoubt, verdict.unsure);
+        // An idempotent batch is counted when its retry is acknowledged, but a plain one has none.
+        if expired.claim.owner.is_none() {
+            report.records(Outcome::Forwarded, expired.identities.len() as u64 - verdict.unsure);
+        }
+        store.settle(expired.claim.id, verdict.settlement, store.clock().now()).await.ok();
+    }
+    shared.claims_settled();
 }

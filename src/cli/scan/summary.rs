@@ -12,8 +12,8 @@ use crate::cli::output::{count, duration, printable, table};
 use crate::cluster::log::Topic;
 use crate::rules::Rule;
 
-/// What the embedded store takes for an identity, rounded up.
-const BYTES_PER_IDENTITY: u64 = 32;
+/// What the embedded store takes for an identity.
+const BYTES_PER_IDENTITY: u64 = 24;
 const SHOWN_BYTES_MAX: usize = 200;
 const BAR_WIDTH: u64 = 30;
 

@@ -73,7 +73,10 @@ impl Warmer {
     }
 
     /// Works until the handle is dropped.
-    pub fn start(self: &Arc<Self>) -> AbortOnDropHandle<()> {
+    pub async fn start(self: &Arc<Self>) -> AbortOnDropHandle<()> {
+        if self.lookback.is_none() {
+            self.do_without_warming().await;
+        }
         let this = self.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
             tokio::join!(this.follow_topics(), this.fill_gaps());
@@ -192,6 +195,10 @@ impl Warmer {
     async fn give_up(&self, error: &LogError) {
         self.note(error);
         self.locked_out.store(true, Relaxed);
+        self.do_without_warming().await;
+    }
+
+    async fn do_without_warming(&self) {
         self.store.do_without_log().await.ok();
         self.warm.store(true, Relaxed);
     }
@@ -225,10 +232,7 @@ impl Warmer {
 
     /// Gaps open at start-up, with a new rule or topic, and when a shared store returns.
     async fn fill_gaps(self: &Arc<Self>) {
-        let Some(lookback) = self.lookback else {
-            self.store.do_without_log().await.ok();
-            return self.warm.store(true, Relaxed);
-        };
+        let Some(lookback) = self.lookback else { return };
         let mut tasks = JoinSet::new();
         loop {
             let listed = self.listed.lock().is_some();

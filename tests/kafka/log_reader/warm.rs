@@ -31,7 +31,7 @@ fn gauge(proxy: &Proxy, name: &str, topic: &Topic) -> u64 {
 fn wait_until_warm(proxy: &Proxy, topic: &Topic) {
     wait_until("warming to end", || {
         let status: Value = serde_json::from_str(&proxy.get("/api/status").unwrap()).unwrap();
-        let is_warm = |entry: &Value| entry["topic"] == topic.name && entry["warming"]["active"] == false;
+        let is_warm = |entry: &Value| entry["topic"] == topic.name && entry["log_read"]["active"] == false;
         status["topics"].as_array().unwrap().iter().any(is_warm)
     });
 }
