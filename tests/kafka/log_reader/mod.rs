@@ -13,7 +13,6 @@ use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, D
 
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
-use crate::support::log::Isolation;
 use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Connection, text};
 
@@ -45,14 +44,14 @@ fn delete_below(cluster: &Cluster, topic: &Topic, offset: i64) {
     assert_eq!(response.topics[0].partitions[0].error_code, 0);
 }
 
-/// Writes these keys to partition 0 through the proxy, and returns those that reach the log.
+/// Writes these keys to partition 0 through the proxy, and returns those that made the log grow.
 #[track_caller]
 fn passed(cluster: &Cluster, proxy: &Proxy, topic: &Topic, keys: &[&str]) -> Vec<String> {
-    let end = Connection::to_leader(&cluster.bootstrap(), topic, 0).log_end(topic, 0).unwrap();
-    write(&proxy.bootstrap(), topic, 0, &Batch::keys(keys));
-    let mut added = Vec::new();
-    cluster.read(topic, Isolation::Uncommitted, |record| {
-        added.extend((record.partition == 0 && record.offset >= end).then(|| record.key().to_owned()));
-    });
-    added
+    let mut leader = Connection::to_leader(&cluster.bootstrap(), topic, 0);
+    let grows = |key: &&&str| {
+        let end = leader.log_end(topic, 0).unwrap();
+        write(&proxy.bootstrap(), topic, 0, &Batch::keys([key]));
+        leader.log_end(topic, 0).unwrap() > end
+    };
+    keys.iter().filter(grows).map(|&key| key.to_owned()).collect()
 }
