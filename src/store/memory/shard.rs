@@ -16,6 +16,8 @@ pub const TICK_MS: u64 = 10;
 /// which leaves room for a window of a year before it and for this long after it.
 pub const SWEEP_DUE_AFTER: Duration = Duration::from_secs(60 * 24 * 3600);
 const DATES_REACH: Duration = Duration::from_secs(61 * 24 * 3600);
+/// Slots beyond the last home take the overflow. A small shard cannot overflow them, and a large
+/// one at its fullest does so with a chance of about 10^-13.
 const SPARE_SLOTS_MAX: usize = 96;
 /// Larger shards get pages of their own, which go back to the system when they are freed.
 const HEAP_SLOTS_MAX: usize = 1024;
@@ -76,7 +78,6 @@ pub fn home(key: u128, homes: usize) -> usize {
 #[derive(Default)]
 pub struct Shard {
     slots: Slots,
-    /// The slots beyond these take the overflow of the last ones.
     homes: usize,
     len: usize,
     swept_at: Time,
@@ -90,7 +91,17 @@ impl Shard {
     }
 
     pub fn capacity(&self) -> usize {
-        self.slots.len()
+        self.homes
+    }
+
+    /// The greatest capacity that fits `bytes`.
+    pub fn capacity_within(bytes: usize) -> usize {
+        let slots = bytes / SLOT_BYTES;
+        slots.saturating_sub(SPARE_SLOTS_MAX).max(slots / 2).max(1)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.slots.len() * SLOT_BYTES
     }
 
     pub fn swept_at(&self) -> Time {
@@ -162,17 +173,16 @@ impl Shard {
         self.slots.iter().filter(|&&slot| slot != 0).take(count).map(|&slot| Slot(slot))
     }
 
-    /// Removes the entries dated before their lane's cutoff, and moves to `capacity` slots.
-    pub fn sweep(&mut self, capacity: usize, cutoffs: &[Time; 64], now: Time) {
+    /// Removes the entries dated before their lane's cutoff, and resizes to `homes`.
+    pub fn sweep(&mut self, homes: usize, cutoffs: &[Time; 64], now: Time) {
         let reach = self.reach;
         let ages_max = cutoffs.map(|cutoff| reach as i64 - cutoff.0.div_ceil(TICK_MS) as i64);
         let lives = |slot: Slot| {
             let age = i64::from((reach as u32).wrapping_sub(slot.value()));
             (slot.0 != 0) & ((slot.kind() == Kind::Claim) | (age <= ages_max[slot.lane()]))
         };
-        let homes = capacity - (capacity / 8).min(SPARE_SLOTS_MAX);
         let (mut next, mut len) = (0, 0);
-        if capacity == self.capacity() {
+        if homes == self.homes {
             // Nothing moves towards the end, so this works in place. It has no branch to mispredict.
             let slots = &mut *self.slots;
             for at in 0..slots.len() {
@@ -184,7 +194,7 @@ impl Shard {
                 len += usize::from(keep);
             }
         } else {
-            let mut resized = Slots::zeroed(capacity);
+            let mut resized = Slots::zeroed(homes + homes.min(SPARE_SLOTS_MAX));
             let slots = &mut *resized;
             for slot in self.slots.iter().map(|&slot| Slot(slot)).filter(|&slot| lives(slot)) {
                 let to = next.max(home(slot.key(), homes));

@@ -56,7 +56,7 @@ impl Table {
         Self {
             shards: (0..shards).map(|_| Padded::default()).collect(),
             layouts: (0..shards).map(|_| Default::default()).collect(),
-            capacity_max: (memory / shards / SLOT_BYTES).max(1),
+            capacity_max: Shard::capacity_within(memory / shards),
             lanes: Mutex::new([0; 64]),
             horizon: AtomicU64::new(0),
             bytes: AtomicUsize::new(0),
@@ -178,9 +178,9 @@ impl Table {
     }
 
     fn resize(&self, index: usize, shard: &mut Shard, capacity: usize, now: Time) {
-        self.bytes.fetch_add(capacity * SLOT_BYTES, Relaxed);
-        self.bytes.fetch_sub(shard.capacity() * SLOT_BYTES, Relaxed);
+        let bytes_before = shard.bytes();
         shard.sweep(capacity, &self.cutoffs(now), now);
+        self.bytes.fetch_add(shard.bytes().wrapping_sub(bytes_before), Relaxed);
         let (start, homes) = shard.layout();
         self.layouts[index].0.store(start, Relaxed);
         self.layouts[index].1.store(homes, Relaxed);

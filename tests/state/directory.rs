@@ -1,0 +1,376 @@
+//! What a start makes of a state directory. A copy taken in mid-run is what `kill -9` leaves.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kdedup::dedup::producer::{self, EndOutcome, EndRequest};
+use kdedup::dedup::{Gap, Step, Store as _, Time};
+use kdedup::report::Report;
+use kdedup::rules::Rules;
+use kdedup::store::{Clock, OpenError, Store, StoreSettings};
+use kdedup::wire::batch::Numbering;
+use tempfile::TempDir;
+
+use crate::support::{TOPIC, acknowledge, attempt, offer, ready, rules, write};
+
+const WINDOW: Duration = Duration::from_secs(3600);
+const NONE: [&str; 0] = [];
+const TRANSACTION: Option<u64> = Some(99);
+/// Written by `write_the_format_fixture`. Every later version must open it.
+const FIXTURE: &str = "tests/fixtures/state-format-1";
+
+struct Running {
+    store: Store,
+    dir: TempDir,
+}
+
+fn numbered(producer_id: i64, sequence: i32) -> Numbering {
+    Numbering { producer_id, epoch: 0, sequence }
+}
+
+async fn open(dir: &Path, rules: Rules, clock: Clock) -> Result<Store, OpenError> {
+    let settings =
+        StoreSettings { dir: dir.to_owned(), memory: 16 << 20, ledgers: 100, producer_idle: 24 * WINDOW };
+    let store = Store::open(&settings, rules, clock, Arc::new(Report::new())).await?;
+    while store.is_restoring() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    Ok(store)
+}
+
+fn copy_of(dir: &Path) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for file in files(dir, "") {
+        fs::copy(&file, copy.path().join(file.file_name().unwrap())).unwrap();
+    }
+    copy
+}
+
+fn files(dir: &Path, prefix: &str) -> Vec<PathBuf> {
+    let named =
+        |path: &PathBuf| path.is_file() && path.file_name().unwrap().to_str().unwrap().starts_with(prefix);
+    let mut files: Vec<_> =
+        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).filter(named).collect();
+    files.sort();
+    files
+}
+
+fn set_aside(dir: &Path) -> Vec<Vec<u8>> {
+    let folders = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    folders.flat_map(|folder| files(&folder, "")).map(|file| fs::read(file).unwrap()).collect()
+}
+
+/// Changes the last file of a kind, and returns its new contents.
+fn damage(dir: &TempDir, prefix: &str, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let file = files(dir.path(), prefix).pop().unwrap();
+    let mut contents = fs::read(&file).unwrap();
+    change(&mut contents);
+    fs::write(file, &contents).unwrap();
+    contents
+}
+
+/// Makes the directory look as if it had been left in another boot.
+fn reboot(dir: &TempDir) {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    damage(dir, "catalog", |file| {
+        let at = file.windows(36).position(|part| part == boot_id.trim().as_bytes()).unwrap();
+        file[at..at + 36].fill(b'0');
+        let crc = crc_fast::crc32_iscsi(&file[24..]);
+        file[20..24].copy_from_slice(&crc.to_le_bytes());
+    });
+}
+
+impl Running {
+    async fn with(dir: TempDir, rules: Rules, clock: Clock) -> Self {
+        let store = open(dir.path(), rules, clock).await.unwrap();
+        store.do_without_log().await.unwrap();
+        Self { store, dir }
+    }
+
+    async fn from(dir: TempDir) -> Self {
+        Self::with(dir, rules("key", WINDOW), Clock::start()).await
+    }
+
+    /// The window has `a` and `b` but not `gone`. Producer 1 is shifted by one, with `c` in flight.
+    /// Producer 2 has `t` in an open transaction.
+    async fn busy() -> Self {
+        let running = Self::from(TempDir::new().unwrap()).await;
+        let (store, now) = (&running.store, running.now());
+        store.bind_cluster("one").await.unwrap();
+        store.save_brokers(vec![(1, "kafka-1".into(), 9092)]).await.unwrap();
+        assert_eq!(running.write(&["a", "gone"]), ["a", "gone"]);
+        assert_eq!(running.write(&["-gone"]), ["-gone"]);
+        ready(producer::issued(store, (1, 0), None, now, now)).unwrap();
+        acknowledge(store, &attempt(offer(store, &["a", "b"], numbered(1, 0), None, now)), false, now);
+        attempt(offer(store, &["b", "c"], numbered(1, 2), None, now));
+        ready(producer::issued(store, (2, 0), TRANSACTION.map(|name| (name, None)), now, now)).unwrap();
+        acknowledge(store, &attempt(offer(store, &["t"], numbered(2, 0), TRANSACTION, now)), true, now);
+        running
+    }
+
+    fn now(&self) -> Time {
+        self.store.clock().now()
+    }
+
+    fn write<'a>(&self, keys: &[&'a str]) -> Vec<&'a str> {
+        write(&self.store, keys, self.now())
+    }
+
+    fn killed(&self) -> TempDir {
+        copy_of(self.dir.path())
+    }
+
+    async fn stopped(self) -> TempDir {
+        self.store.close().await.unwrap();
+        self.killed()
+    }
+
+    fn end_transaction(&self, commit: bool) {
+        let (store, now) = (&self.store, self.now());
+        let request = EndRequest { name: TRANSACTION.unwrap(), producer_id: 2, epoch: 0, commit };
+        let ending = ready(producer::seal(store, request, now)).unwrap().ending.unwrap();
+        ready(producer::ended(store, 2, ending, EndOutcome::Succeeded, now)).unwrap();
+    }
+
+    fn assert_carries_on(&self) {
+        assert_eq!(self.store.brokers(), [(1, "kafka-1".to_owned(), 9092)]);
+        assert_eq!(self.write(&["a", "b", "gone"]), ["gone"]);
+        let twin = offer(&self.store, &["c"], Numbering::NONE, None, self.now());
+        assert!(matches!(twin, Step::Wait(..)), "{twin:?}");
+        let retry = attempt(offer(&self.store, &["b", "c"], numbered(1, 2), None, self.now()));
+        assert_eq!((retry.upstream, retry.kept), (numbered(1, 1), 1));
+        acknowledge(&self.store, &retry, false, self.now());
+        self.end_transaction(true);
+        assert_eq!(self.write(&["c", "t"]), NONE);
+    }
+
+    fn assert_trusts_no_producer(&self) {
+        for sequence in [0, 2] {
+            let step = offer(&self.store, &["b", "c"], numbered(1, sequence), None, self.now());
+            assert!(matches!(step, Step::NeedsFreshId), "{step:?}");
+        }
+        let step = offer(&self.store, &["t"], numbered(2, 1), TRANSACTION, self.now());
+        assert!(matches!(step, Step::Reject(59)), "{step:?}");
+    }
+}
+
+#[tokio::test]
+async fn everything_survives_kills_and_stops() {
+    let killed = Running::from(Running::busy().await.killed()).await;
+    let killed_again = Running::from(killed.killed()).await;
+    killed.assert_carries_on();
+    Running::from(killed_again.stopped().await).await.assert_carries_on();
+}
+
+#[tokio::test]
+async fn a_transaction_aborted_after_a_restart_leaves_no_trace() {
+    let running = Running::from(Running::busy().await.killed()).await;
+    running.end_transaction(false);
+    assert_eq!(running.write(&["t"]), ["t"]);
+}
+
+#[tokio::test]
+async fn a_second_process_is_locked_out() {
+    let running = Running::busy().await;
+    let error = open(running.dir.path(), Rules::default(), Clock::start()).await.err().unwrap();
+    assert!(error.to_string().contains("another kdedup is using the state directory"), "{error}");
+}
+
+#[tokio::test]
+async fn a_torn_or_flipped_journal_ends_trust_and_is_set_aside() {
+    let running = Running::busy().await;
+    let len = fs::metadata(files(running.dir.path(), "journal").pop().unwrap()).unwrap().len() as usize;
+    for at in (1..len).step_by(len / 12).chain([len - 1]) {
+        let (torn, flipped) = (running.killed(), running.killed());
+        let contents = [
+            damage(&torn, "journal", |file| {
+                // The extra byte keeps a cut between two entries from looking like a clean end.
+                file.truncate(at.min(len - 2));
+                file.push(0xff);
+            }),
+            damage(&flipped, "journal", |file| file[at] ^= 0x10),
+        ];
+        for (dir, contents) in [torn, flipped].into_iter().zip(contents) {
+            let damaged = Running::from(dir).await;
+            assert!(set_aside(damaged.dir.path()).contains(&contents), "byte {at}");
+            damaged.assert_trusts_no_producer();
+            // The tombstone may have been in the part that was lost.
+            assert_eq!(damaged.write(&["gone", "t"]), ["gone", "t"], "byte {at}");
+            Running::from(damaged.killed()).await.assert_trusts_no_producer();
+        }
+    }
+}
+
+#[tokio::test]
+async fn after_damage_a_window_drops_again_once_the_log_has_been_read() {
+    let dir = Running::busy().await.killed();
+    damage(&dir, "journal", |file| file.truncate(file.len() - 1));
+    let store = open(dir.path(), rules("key", WINDOW), later_by(Duration::from_secs(1))).await.unwrap();
+    let window = store.windows().await.unwrap().remove(0);
+    assert_eq!(window.gap, Some(Gap::Since { suspect: true }));
+    assert_eq!(write(&store, &["a"], store.clock().now()), ["a"]);
+    store.close_gap(window.id, window.positions).await.unwrap();
+    assert_eq!(write(&store, &["b"], store.clock().now()), NONE);
+}
+
+#[tokio::test]
+async fn a_journal_that_fell_behind_or_lost_whole_entries_is_not_trusted() {
+    let running = Running::busy().await;
+    let (behind, missing) = (running.killed(), running.killed());
+    fs::remove_file(behind.path().join("whole")).unwrap();
+    fs::remove_file(files(missing.path(), "journal").remove(0)).unwrap();
+    let cut = running.stopped().await;
+    damage(&cut, "journal", |file| file.truncate(16));
+    for dir in [behind, missing, cut] {
+        Running::from(dir).await.assert_trusts_no_producer();
+    }
+}
+
+#[tokio::test]
+async fn a_reboot_ends_trust_unless_the_stop_was_clean() {
+    let running = Running::busy().await;
+    let (killed, stopped) = (running.killed(), running.stopped().await);
+    reboot(&killed);
+    reboot(&stopped);
+    Running::from(killed).await.assert_trusts_no_producer();
+    Running::from(stopped).await.assert_carries_on();
+}
+
+#[tokio::test]
+async fn a_damaged_window_file_is_forgotten_with_all_before_it_but_ledgers_hold() {
+    let second = Running::from(Running::busy().await.stopped().await).await;
+    assert_eq!(second.write(&["-a"]), ["-a"]);
+    let dir = second.stopped().await;
+    let contents = damage(&dir, "window", |file| *file.last_mut().unwrap() ^= 1);
+    let damaged = Running::from(dir).await;
+    assert!(set_aside(damaged.dir.path()).contains(&contents));
+    let again = Running::from(damaged.killed()).await;
+    for running in [damaged, again] {
+        assert_eq!(running.write(&["a"]), ["a"]);
+        assert_eq!(
+            attempt(offer(&running.store, &["b", "c"], numbered(1, 2), None, running.now())).upstream,
+            numbered(1, 1)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_catalog_sets_everything_aside() {
+    let dir = Running::busy().await.killed();
+    let contents = damage(&dir, "catalog", |file| file[30] ^= 1);
+    let running = Running::from(dir).await;
+    assert!(set_aside(running.dir.path()).contains(&contents));
+    running.assert_trusts_no_producer();
+    assert_eq!(running.write(&["a"]), ["a"]);
+}
+
+#[tokio::test]
+async fn a_newer_format_is_refused_and_left_alone() {
+    let dir = Running::busy().await.stopped().await;
+    damage(&dir, "catalog", |file| {
+        file[8..16].copy_from_slice(&[2u32.to_le_bytes(), (!2u32).to_le_bytes()].concat())
+    });
+    let contents =
+        || files(dir.path(), "").into_iter().map(|file| fs::read(file).unwrap()).collect::<Vec<_>>();
+    let before = contents();
+    let error = open(dir.path(), rules("key", WINDOW), Clock::start()).await.err().unwrap();
+    assert!(error.to_string().contains("it has format 2, and this kdedup reads format 1"), "{error}");
+    assert_eq!(contents(), before);
+}
+
+#[tokio::test]
+async fn state_from_another_cluster_is_set_aside() {
+    let running = Running::from(Running::busy().await.killed()).await;
+    running.store.bind_cluster("two").await.unwrap();
+    assert!(!set_aside(running.dir.path()).is_empty());
+    for running in [Running::from(running.killed()).await, running] {
+        assert_eq!(running.store.brokers(), []);
+        running.assert_trusts_no_producer();
+        assert_eq!(running.write(&["a", "c"]), ["a", "c"]);
+    }
+}
+
+#[tokio::test]
+async fn another_identity_or_a_spell_without_the_rule_starts_the_window_empty() {
+    let running = Running::busy().await;
+    // Each value equals its key, so the two identities have the same fingerprints.
+    assert_eq!(
+        Running::with(running.killed(), rules("value", WINDOW), Clock::start()).await.write(&["a"]),
+        ["a"]
+    );
+    let without = Running::with(running.killed(), Rules::default(), Clock::start()).await;
+    assert_eq!(Running::from(without.killed()).await.write(&["a"]), ["a"]);
+    assert_eq!(
+        Running::with(running.killed(), rules("key", 2 * WINDOW), Clock::start()).await.write(&["a"]),
+        NONE
+    );
+}
+
+fn later_by(span: Duration) -> Clock {
+    let clock = Clock::start();
+    clock.set(clock.now() + span);
+    clock
+}
+
+#[tokio::test]
+async fn a_clock_set_back_empties_the_window_and_keeps_the_ledgers() {
+    let clock = Clock::start();
+    clock.set(clock.now() - Duration::from_secs(600));
+    let running = Running::with(Running::busy().await.stopped().await, rules("key", WINDOW), clock).await;
+    assert_eq!(running.write(&["a"]), ["a"]);
+    assert_eq!(
+        attempt(offer(&running.store, &["b", "c"], numbered(1, 2), None, running.now())).upstream,
+        numbered(1, 1)
+    );
+}
+
+#[tokio::test]
+async fn what_has_expired_passes_again_and_leaves_the_disk() {
+    let dir = Running::busy().await.stopped().await;
+    let segment = files(dir.path(), "window").remove(0);
+    let running = Running::with(dir, rules("key", WINDOW), later_by(WINDOW + Duration::from_secs(60))).await;
+    assert_eq!(running.write(&["a"]), ["a"]);
+    let deleted = async {
+        while segment.exists() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), deleted).await.unwrap();
+}
+
+#[tokio::test]
+async fn forgetting_lasts_even_if_the_journal_loses_it() {
+    let running = Running::busy().await;
+    let before = running.killed();
+    running.store.forget(TOPIC, None).await.unwrap();
+    fs::copy(running.dir.path().join("catalog"), before.path().join("catalog")).unwrap();
+    for running in [Running::from(running.killed()).await, Running::from(before).await, running] {
+        assert_eq!(running.write(&["a", "a"]), ["a"]);
+    }
+}
+
+#[tokio::test]
+async fn format_1_opens_whole() {
+    let clock = Clock::start();
+    clock.set(Time(fs::read_to_string(format!("{FIXTURE}.time")).unwrap().trim().parse().unwrap()));
+    let dir = copy_of(Path::new(FIXTURE));
+    let running = Running::with(dir, rules("key", WINDOW), clock).await;
+    running.assert_carries_on();
+    assert_eq!(set_aside(running.dir.path()), [[0u8; 0]; 0]);
+}
+
+#[tokio::test]
+#[ignore = "writes a fixture; run it once for a new format, under a new name"]
+async fn write_the_format_fixture() {
+    let running = Running::busy().await;
+    let now = running.now();
+    let dir = running.stopped().await;
+    reboot(&dir);
+    fs::create_dir(FIXTURE).expect("a released fixture is never written again");
+    for file in files(dir.path(), "") {
+        fs::copy(&file, Path::new(FIXTURE).join(file.file_name().unwrap())).unwrap();
+    }
+    fs::write(format!("{FIXTURE}.time"), format!("{}\n", (now + WINDOW / 60).0)).unwrap();
+}

@@ -1,0 +1,5 @@
+//! The embedded store: its window in memory, and its state directory through crashes and damage.
+
+mod directory;
+mod support;
+mod window;

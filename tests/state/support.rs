@@ -1,0 +1,88 @@
+//! Drives a store as the exchange does, with a broker that acknowledges everything.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use kdedup::dedup::{
+    self, Attempt, Contents, Doubts, Durability, Offer, Outcome, Step, Store, Time, TopicPartition,
+};
+use kdedup::rules::{Rule, Rules};
+use kdedup::wire::batch::{self, Batch, Numbering};
+use kdedup::wire::codec::Codec;
+use kdedup::wire::record;
+
+pub const TOPIC: &str = "orders";
+pub const TOPIC_ID: [u8; 16] = [7; 16];
+
+pub fn rules(identity: &str, window: Duration) -> Rules {
+    let (topics, identity) = (vec![TOPIC.parse().unwrap()], identity.parse().unwrap());
+    Rules::new(vec![Rule { topics, identity, window, ..Rule::default() }])
+}
+
+/// The embedded store's decisions never wait.
+pub fn ready<T>(future: impl Future<Output = T>) -> T {
+    future.now_or_never().expect("ready at once")
+}
+
+/// Each key is its own value, but one that starts with `-` stands for the tombstone of the rest.
+pub fn offer(
+    store: &impl Store,
+    keys: &[&str],
+    numbering: Numbering,
+    transactional: Option<u64>,
+    now: Time,
+) -> Step {
+    let mut plain = Vec::new();
+    for (index, key) in (0..).zip(keys) {
+        let value = (!key.starts_with('-')).then_some(key.as_bytes());
+        record::encode(index, Some(key.trim_start_matches('-').as_bytes()), value, &[], &mut plain);
+    }
+    let bytes =
+        batch::encode(&plain, keys.len() as i32, Codec::None, numbering, transactional.is_some(), 0).unwrap();
+    let history = store.history();
+    let rule = history.rules().find(TOPIC).map(Arc::as_ref);
+    let offer = Offer {
+        partition: &TopicPartition { topic: TOPIC.into(), partition: 0 },
+        proof: Some(TOPIC_ID),
+        rule,
+        standing: history.standing(TOPIC),
+        client_id: "test",
+        numbering,
+        transactional,
+        joins_by_writing: true,
+        contents: &Contents::read(&Batch::parse(&bytes).unwrap(), &plain, rule, 0, store.seed()).unwrap(),
+        gave_up_earlier: false,
+        must_go: false,
+        fresh_id: None,
+        lease: Duration::from_secs(30),
+    };
+    let step = ready(dedup::decide(store, &offer, &mut Doubts::default(), now));
+    store.flush().unwrap();
+    step
+}
+
+pub fn attempt(step: Step) -> Attempt {
+    match step {
+        Step::Go(attempt) => attempt,
+        other => panic!("the batch was not decided: {other:?}"),
+    }
+}
+
+pub fn acknowledge(store: &impl Store, attempt: &Attempt, transactional: bool, now: Time) {
+    if attempt.kept == 0 {
+        assert!(ready(dedup::answer_dropped(store, attempt, now)).unwrap().is_some());
+    } else {
+        let written = Outcome::Written { base_offset: 0, durability: Durability::Replicated };
+        ready(dedup::settle(store, attempt, transactional, written, now)).unwrap();
+    }
+    store.flush().unwrap();
+}
+
+/// Writes a plain batch, and returns the keys that reach the log.
+pub fn write<'a>(store: &impl Store, keys: &[&'a str], now: Time) -> Vec<&'a str> {
+    let attempt = attempt(offer(store, keys, Numbering::NONE, None, now));
+    acknowledge(store, &attempt, false, now);
+    let mut dropped = attempt.verdicts.indexes().peekable();
+    (0..).zip(keys).filter(|(index, _)| dropped.next_if_eq(index).is_none()).map(|(_, key)| *key).collect()
+}

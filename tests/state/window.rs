@@ -1,0 +1,107 @@
+//! The window against a plain map, with time passed in.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kdedup::dedup::{RuleHistory, Time, Unsure};
+use kdedup::report::Report;
+use kdedup::store::memory::{Memory, MemoryLimits};
+
+use crate::support::{TOPIC, rules, write};
+
+const START: Time = Time(1_800_000_000_000);
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+fn memory(window_bytes: usize, window: Duration) -> (Memory, Arc<Report>) {
+    let limits = MemoryLimits { window_bytes, ledgers: 100, producer_idle: DAY };
+    let report = Arc::new(Report::new());
+    let memory = Memory::new(limits, (1, 2), BTreeMap::new(), report.clone());
+    let mut history = RuleHistory::default();
+    history.advance(rules("key", window));
+    memory.set_history(history, START);
+    memory.do_without_log();
+    (memory, report)
+}
+
+fn write_numbers(memory: &Memory, numbers: impl Iterator<Item = u64>, now: Time) -> usize {
+    let keys: Vec<_> = numbers.map(|number| number.to_string()).collect();
+    write(memory, &keys.iter().map(String::as_str).collect::<Vec<_>>(), now).len()
+}
+
+#[test]
+fn it_drops_exactly_what_a_map_would_through_growth_expiry_and_tombstones() {
+    for seed in 0..4 {
+        let (mut random, window) = (fastrand::Rng::with_seed(seed), Duration::from_secs(20));
+        let (memory, _) = memory(64 << 20, window);
+        let (mut written_at, mut now) = (HashMap::new(), START);
+        for _ in 0..600 {
+            now = now + Duration::from_millis(10 * random.u64(..30));
+            let key = |_| {
+                format!(
+                    "{}{}",
+                    if random.u8(..20) == 0 { "-" } else { "" },
+                    random.u32(..15_000).min(random.u32(..15_000))
+                )
+            };
+            let keys: Vec<String> = (0..80).map(key).collect();
+            let passes = |key: &&str| match key.strip_prefix('-') {
+                Some(key) => {
+                    written_at.remove(key);
+                    true
+                }
+                None if written_at.get(*key).is_some_and(|&at| now < at + window) => false,
+                None => {
+                    written_at.insert((*key).to_owned(), now);
+                    true
+                }
+            };
+            let keys: Vec<&str> = keys.iter().map(String::as_str).collect();
+            let expected: Vec<_> = keys.iter().copied().filter(passes).collect();
+            assert_eq!(write(&memory, &keys, now), expected, "seed {seed}");
+            memory.tidy(now);
+            memory.review_windows(now);
+        }
+        let live = written_at.values().filter(|&&at| now < at + window).count() as u64;
+        assert!(memory.status(now).windows[0].keys.abs_diff(live) <= live / 50, "seed {seed}");
+    }
+}
+
+#[test]
+fn at_its_limit_the_oldest_go_first_and_no_new_key_is_dropped() {
+    let (limit, batch, batches) = (8 << 20, 1_000, 900);
+    let (memory, report) = memory(limit, DAY);
+    let at = |round: u64| START + Duration::from_millis(10 * round);
+    for round in 0..batches {
+        assert_eq!(write_numbers(&memory, round * batch..(round + 1) * batch, at(round)), batch as usize);
+    }
+    let status = memory.status(at(batches));
+    let (keys, total) = (status.windows[0].keys, batch * batches);
+    assert!(status.memory_bytes <= limit as u64);
+    assert!(keys >= limit as u64 / 26, "{keys} keys");
+    assert_eq!(report.topic(TOPIC).unsure_count(Unsure::Evicted), total - keys);
+    let rounds_held = status.windows[0].held.as_millis() as u64 / 10;
+    assert!(rounds_held.abs_diff(keys / batch) <= 4);
+    let oldest_held = (batches - rounds_held) * batch;
+    assert_eq!(write_numbers(&memory, (oldest_held..total).step_by(7), at(batches)), 0);
+    assert_eq!(write_numbers(&memory, oldest_held - batch..oldest_held, at(batches)), batch as usize);
+}
+
+#[test]
+fn memory_is_taken_as_it_fills_and_given_back_as_it_expires() {
+    let (memory, _) = memory(1 << 30, Duration::from_secs(60));
+    write_numbers(&memory, 0..100_000, START);
+    assert!((1_600_000..6_000_000).contains(&memory.status(START).memory_bytes));
+    let later = START + Duration::from_secs(120);
+    (0..256).for_each(|_| memory.tidy(later));
+    assert!(memory.status(later).memory_bytes < 200_000);
+}
+
+#[test]
+fn dates_do_not_wrap_in_a_process_that_runs_for_years() {
+    let (memory, _) = memory(1 << 20, 365 * DAY);
+    assert_eq!(write(&memory, &["a", "b"], START), ["a", "b"]);
+    assert_eq!(write(&memory, &["a"], START + 364 * DAY), [""; 0]);
+    // Dates are kept modulo 2^32 hundredths of a second.
+    assert_eq!(write(&memory, &["a", "b"], START + Duration::from_millis(10 << 32)), ["a", "b"]);
+}
