@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -52,7 +52,10 @@ pub struct Warmer {
     said_no_access: AtomicBool,
     meters: Mutex<BTreeMap<Arc<str>, Arc<Meter>>>,
     filling: Mutex<HashSet<WindowId>>,
-    turns: Semaphore,
+    /// Makes `fill_gaps` look again at once.
+    wake: Notify,
+    window_turns: Semaphore,
+    partition_turns: Semaphore,
 }
 
 impl Warmer {
@@ -68,7 +71,9 @@ impl Warmer {
             said_no_access: false.into(),
             meters: Mutex::default(),
             filling: Mutex::default(),
-            turns: Semaphore::new(PARTITIONS_AT_ONCE),
+            wake: Notify::new(),
+            window_turns: Semaphore::new(WINDOWS_AT_ONCE),
+            partition_turns: Semaphore::new(PARTITIONS_AT_ONCE),
         })
     }
 
@@ -178,8 +183,8 @@ impl Warmer {
                 }
                 self.locked_out.store(locked_out, Relaxed);
                 *self.listed.lock() = Some(era);
+                self.wake.notify_one();
                 listing_due = Instant::now() + LISTING_EVERY;
-                positions_due = positions_due.min(Instant::now());
             }
             if Instant::now() >= positions_due {
                 for (window, topic) in &topics {
@@ -235,30 +240,31 @@ impl Warmer {
         let Some(lookback) = self.lookback else { return };
         let mut tasks = JoinSet::new();
         loop {
-            let listed = self.listed.lock().is_some();
-            if !self.store.is_restoring()
-                && let Ok(mut windows) = self.store.windows().await
+            let mut pause = GAPS_EVERY;
+            if self.listed.lock().is_some()
+                && !self.store.is_restoring()
+                && let Ok(windows) = self.store.windows().await
             {
-                self.meters.lock().retain(|topic, _| windows.iter().any(|window| window.topic == *topic));
-                windows.retain(|window| window.gap.is_some());
-                if listed && windows.is_empty() {
-                    self.warm.store(true, Relaxed);
-                }
-                let mut filling = self.filling.lock();
-                for window in windows {
-                    if listed && filling.len() < WINDOWS_AT_ONCE && filling.insert(window.id) {
+                let topics: HashSet<_> = windows.iter().map(|window| &window.topic).collect();
+                self.meters.lock().retain(|topic, _| topics.contains(topic));
+                // Listing the windows takes longer the more there are.
+                pause += Duration::from_millis(windows.len() as u64);
+                self.warm.fetch_or(windows.iter().all(|window| window.gap.is_none()), Relaxed);
+                for window in windows.iter().filter(|window| window.gap.is_some()) {
+                    if self.filling.lock().insert(window.id) {
                         tasks.spawn(self.clone().fill_gap(window.id, lookback));
                     }
                 }
             }
-            tokio::select! {
-                Some(ended) = tasks.join_next() => super::joined(std::future::ready(ended)).await,
-                () = sleep(GAPS_EVERY) => {}
+            timeout(pause, self.wake.notified()).await.ok();
+            while let Some(ended) = tasks.try_join_next() {
+                super::joined(std::future::ready(ended)).await;
             }
         }
     }
 
     async fn fill_gap(self: Arc<Self>, id: WindowId, lookback: Duration) {
+        let turn = self.window_turns.acquire().await;
         let mut filled = None;
         // Looked up afresh: another task may have closed the gap since it was listed.
         if let Some(window) = self.window(id).await.filter(|window| window.gap.is_some()) {
@@ -275,9 +281,13 @@ impl Warmer {
             }
             meter.0.lock().active = false;
         }
+        drop(turn);
         self.filling.lock().remove(&id);
+        if self.filling.lock().is_empty() {
+            self.wake.notify_one();
+        }
         if let Some(fill) = filled
-            && let Err(error) = fill.follow_transactions(&self.log, &self.turns).await
+            && let Err(error) = fill.follow_transactions(&self.log, &self.partition_turns).await
         {
             self.note(&error);
         }
@@ -313,7 +323,7 @@ impl Warmer {
             info!(?topic, offsets, "warming the window from the log");
         }
         {
-            let mut reading = std::pin::pin!(fill.read(&self.turns, meter));
+            let mut reading = std::pin::pin!(fill.read(&self.partition_turns, meter));
             loop {
                 match timeout(PROGRESS_EVERY, &mut reading).await {
                     Ok(read) => break read?,

@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::{json_lines, rule, status, write};
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Message, Options};
-use crate::support::proxy::Proxy;
 use crate::support::process;
+use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Record, now_ms};
 use crate::support::relay::Fault;
 use crate::support::{unique, wait_until};
@@ -26,7 +26,8 @@ fn counters_audit_lines_and_the_log_agree_after_a_mixed_run_with_retries() {
     let cluster = Cluster::shared();
     let actions = [("drop", "dropped"), ("tag", "tagged"), ("observe", "observed")];
     let topics = actions.map(|(action, _)| cluster.topic(action, 3));
-    let rules = topics.iter().zip(actions).map(|(topic, (action, _))| rule(topic, &format!("action = '{action}'")));
+    let rules =
+        topics.iter().zip(actions).map(|(topic, (action, _))| rule(topic, &format!("action = '{action}'")));
     let toml = rules.collect::<String>() + "[audit]\nfile = 'audit.jsonl'\nrecord = true";
     let mut proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).config(&toml).behind_relay().started();
     let named = |name: &str| Options { client_id: Some(name.into()), ..Options::idempotent() };
@@ -57,19 +58,31 @@ fn counters_audit_lines_and_the_log_agree_after_a_mixed_run_with_retries() {
     }
 
     let keyless = sent.iter().filter(|message| message.key.is_none()).count();
-    let distinct = sent.iter().filter_map(|message| message.key.as_ref()).collect::<std::collections::HashSet<_>>().len();
+    let distinct = sent
+        .iter()
+        .filter_map(|message| message.key.as_ref())
+        .collect::<std::collections::HashSet<_>>()
+        .len();
     let duplicates = sent.len() - keyless - distinct;
     let (metrics, status) = (proxy.metrics(), status(&proxy));
     assert!(proxy.terminate().success());
     let audit = json_lines(&std::fs::read_to_string(proxy.dir.join("audit.jsonl")).unwrap());
 
     for (topic, (action, outcome)) in topics.iter().zip(actions) {
-        let sum = |name, labels: &[_]| metrics.sum(name, &[labels, &[("topic", topic.name.as_str())]].concat()) as usize;
+        let sum = |name, labels: &[_]| {
+            metrics.sum(name, &[labels, &[("topic", topic.name.as_str())]].concat()) as usize
+        };
         let counted = |outcome| sum("kdedup_records_total", &[("outcome", outcome)]);
-        assert_eq!((sum("kdedup_records_total", &[]), counted("no_identity")), (sent.len(), keyless), "{action}");
+        assert_eq!(
+            (sum("kdedup_records_total", &[]), counted("no_identity")),
+            (sent.len(), keyless),
+            "{action}"
+        );
         assert_eq!(sum("kdedup_duplicate_age_seconds_count", &[]), counted(outcome));
-        let entry = status["topics"].as_array().unwrap().iter().find(|entry| entry["topic"] == topic.name).unwrap();
-        let by_client = entry["clients"].as_array().unwrap().iter().map(|client| client["duplicates"].as_u64().unwrap());
+        let entry =
+            status["topics"].as_array().unwrap().iter().find(|entry| entry["topic"] == topic.name).unwrap();
+        let by_client =
+            entry["clients"].as_array().unwrap().iter().map(|client| client["duplicates"].as_u64().unwrap());
         assert_eq!(by_client.sum::<u64>(), counted(outcome) as u64);
 
         let lines: Vec<&Value> = audit.iter().filter(|line| line["topic"] == topic.name).collect();
@@ -79,20 +92,34 @@ fn counters_audit_lines_and_the_log_agree_after_a_mixed_run_with_retries() {
         let all = sorted(sent.iter().map(|message| message.value.as_deref().unwrap()));
         if action == "observe" {
             // It never waits for a twin that is in flight, so it may miss a duplicate, and says so.
-            assert!(counted(outcome) <= duplicates && counted(outcome) + sum("kdedup_unsure_total", &[]) >= duplicates);
+            assert!(
+                counted(outcome) <= duplicates
+                    && counted(outcome) + sum("kdedup_unsure_total", &[]) >= duplicates
+            );
             assert_eq!((logged, audited), (all, vec![]));
             continue;
         }
-        assert_eq!((counted("forwarded"), counted(outcome), lines.len()), (distinct, duplicates, duplicates), "{action}");
+        assert_eq!(
+            (counted("forwarded"), counted(outcome), lines.len()),
+            (distinct, duplicates, duplicates),
+            "{action}"
+        );
         if action == "drop" {
             assert_eq!(sorted([logged, audited].concat()), all);
         } else {
-            let tagged = sorted(log.iter().filter(|record| !record.headers.is_empty()).map(|record| record.value()));
+            let tagged =
+                sorted(log.iter().filter(|record| !record.headers.is_empty()).map(|record| record.value()));
             assert_eq!((logged, tagged), (all, audited));
         }
         for line in lines {
-            let index = sent.iter().position(|message| line["record"]["value"] == *message.value.as_ref().unwrap()).unwrap();
-            assert_eq!((&line["action"], &line["partition"]), (&action.into(), &sent[index].partition.into()));
+            let index = sent
+                .iter()
+                .position(|message| line["record"]["value"] == *message.value.as_ref().unwrap())
+                .unwrap();
+            assert_eq!(
+                (&line["action"], &line["partition"]),
+                (&action.into(), &sent[index].partition.into())
+            );
             assert_eq!(line["client_id"], ["java", "librdkafka"][index / RECORDS_A_ROUND % 2]);
             assert_eq!(line["record"]["timestamp"], sent[index].timestamp);
         }
@@ -104,10 +131,13 @@ fn counters_audit_lines_and_the_log_agree_after_a_mixed_run_with_retries() {
 fn a_full_audit_disk_stops_no_producer_and_its_lost_lines_are_counted() {
     let cluster = Cluster::shared();
     let topic = cluster.topic("full-disk", 1);
-    let proxy = Proxy::to(&cluster.bootstrap()).args(&["--topic", &topic.name, "--audit", "/dev/full"]).started();
+    let proxy =
+        Proxy::to(&cluster.bootstrap()).args(&["--topic", &topic.name, "--audit", "/dev/full"]).started();
     write(&mut proxy.connect(&topic, 0), &topic, &Batch::keys(["a", "a", "a", "b"]));
     assert_eq!(cluster.keys(&topic), ["a", "b"]);
-    wait_until("the lines to be lost", || proxy.metrics().sum("kdedup_audit_lines_total", &[("result", "lost")]) == 2.0);
+    wait_until("the lines to be lost", || {
+        proxy.metrics().sum("kdedup_audit_lines_total", &[("result", "lost")]) == 2.0
+    });
     proxy.wait_for_log("cannot write the audit file");
 }
 
@@ -118,13 +148,18 @@ fn a_wrong_rule_can_be_undone_from_the_audit_trail() {
     let toml = rule(&topic, "") + "[audit]\nfile = 'audit.jsonl'\nrecord = true";
     let mut proxy = Proxy::to(&cluster.bootstrap()).config(&toml).started();
     let second_order = Record::new(b"\xffcustomer", b"\x00\xfe\n").header("h", "é").header("h", b"\x80");
-    let batch = Batch { timestamp: now_ms() - 5000, ..Batch::of([Record::new(b"\xffcustomer", "first"), second_order]) };
+    let batch = Batch {
+        timestamp: now_ms() - 5000,
+        ..Batch::of([Record::new(b"\xffcustomer", "first"), second_order])
+    };
     write(&mut proxy.connect(&topic, 0), &topic, &batch);
     assert!(proxy.terminate().success());
     assert_eq!(cluster.log(&topic).len(), 1);
 
     let mut restore = process::command(process::tool("python").join("bin/python"));
-    restore.arg(process::checkout("packaging/restore.py")).arg(format!("bootstrap.servers={}", cluster.bootstrap()));
+    restore
+        .arg(process::checkout("packaging/restore.py"))
+        .arg(format!("bootstrap.servers={}", cluster.bootstrap()));
     let said = process::run(restore.stdin(std::fs::File::open(proxy.dir.join("audit.jsonl")).unwrap()));
     assert_eq!(said, "1 records restored, 0 failed\n");
     let restored = cluster.log(&topic).remove(1);

@@ -16,7 +16,8 @@ use crate::support::wait_until;
 fn status_names_who_sends_duplicates_and_who_cannot_bypass_the_proxy() {
     let cluster = Cluster::shared();
     let topic = cluster.topic("status", 1);
-    let proxy = Proxy::to(&cluster.bootstrap()).args(&["--topic", &topic.name, "--log-format", "json"]).started();
+    let proxy =
+        Proxy::to(&cluster.bootstrap()).args(&["--topic", &topic.name, "--log-format", "json"]).started();
     let mut producer_ids = Vec::new();
     for (client_id, keys) in [("careful", ["a", "b", "c", "d"]), ("loud\u{1b}[2J", ["a", "b", "e", "f"])] {
         let mut connection = proxy.connect(&topic, 0);
@@ -29,23 +30,31 @@ fn status_names_who_sends_duplicates_and_who_cannot_bypass_the_proxy() {
     wait_until("a rate", || status(&proxy)["topics"][0]["duplicates_per_second"].as_f64() > Some(0.0));
     let status = status(&proxy);
     let (entry, shifted) = (&status["topics"][0], &status["shifted_producers"]);
-    let figures = ["duplicates", "duplicate_share", "window_keys", "window_held_seconds"].map(|name| entry[name].as_f64());
+    let figures = ["duplicates", "duplicate_share", "window_keys", "window_held_seconds"]
+        .map(|name| entry[name].as_f64());
     assert_eq!(figures, [2.0, 0.25, 6.0, 600.0].map(Some));
     assert_eq!(entry["clients"], json!([{"client_id": "loud\u{1b}[2J", "duplicates": 2}]));
-    assert_eq!((&shifted[0]["producer_id"], &shifted[0]["topics"]), (&json!(producer_ids[1]), &json!([topic.name])));
+    assert_eq!(
+        (&shifted[0]["producer_id"], &shifted[0]["topics"]),
+        (&json!(producer_ids[1]), &json!([topic.name]))
+    );
     assert_eq!(shifted.as_array().unwrap().len(), 1);
 
     let text = command(&proxy, &["status"]);
     assert!(text.contains("25.0%") && text.contains("10m of 10m"), "{text}");
     assert_eq!((text.matches(r"loud\u{1b}[2J").count(), text.contains('\u{1b}')), (2, false), "{text}");
-    assert!(json_lines(&proxy.log()).iter().any(|line| line["level"] == "INFO" && line["message"].is_string()));
+    assert!(
+        json_lines(&proxy.log()).iter().any(|line| line["level"] == "INFO" && line["message"].is_string())
+    );
 }
 
 #[test]
 fn forget_empties_one_window_for_good() {
     let cluster = Cluster::shared();
     let topics = [cluster.topic("forgotten", 1), cluster.topic("remembered", 1)];
-    let mut proxy = Proxy::to(&cluster.bootstrap()).args(&["--topic", &topics[0].name, "--topic", &topics[1].name]).started();
+    let mut proxy = Proxy::to(&cluster.bootstrap())
+        .args(&["--topic", &topics[0].name, "--topic", &topics[1].name])
+        .started();
     let send = |proxy: &Proxy, keys: &[&str]| {
         topics.iter().for_each(|topic| write(&mut proxy.connect(topic, 0), topic, &Batch::keys(keys)));
     };
@@ -65,7 +74,8 @@ fn forget_empties_one_window_for_good() {
 /// The status code of the answer to a request that is sent exactly as given.
 fn answer(proxy: &Proxy, request: &str, headers: &str, body: &str) -> u16 {
     let mut stream = TcpStream::connect(proxy.admin()).unwrap();
-    let rest = format!("Connection: close\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
+    let rest =
+        format!("Connection: close\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
     stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n{rest}\r\n\r\n{body}").as_bytes()).unwrap();
     let mut start = [0; 12];
     stream.read_exact(&mut start).unwrap();
@@ -127,19 +137,30 @@ fn metrics_pass_promtool_and_are_those_that_the_manual_and_the_alerts_name() {
     let scrape = proxy.dir.join("metrics.txt");
     std::fs::write(&scrape, &text).unwrap();
     process::tool("packages");
-    process::run(process::command("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(scrape).unwrap()));
-    process::run(process::command("promtool").args(["test", "rules"]).arg(checkout("packaging/alerts.test.yml")));
+    process::run(
+        process::command("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(scrape).unwrap()),
+    );
+    process::run(
+        process::command("promtool").args(["test", "rules"]).arg(checkout("packaging/alerts.test.yml")),
+    );
 
     let read = |path| std::fs::read_to_string(checkout(path)).unwrap();
-    let served: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
+    let served: Vec<_> =
+        text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let (manual, alerts) = (read("docs/metrics.md"), read("packaging/alerts.yml"));
     let metrics = proxy.metrics();
-    let labels = metrics.0.iter().flat_map(|sample| ["outcome", "reason", "limit"].map(|name| sample.labels.get(name)));
+    let labels = metrics
+        .0
+        .iter()
+        .flat_map(|sample| ["outcome", "reason", "limit"].map(|name| sample.labels.get(name)));
     for name in served.iter().copied().chain(labels.flatten().map(String::as_str)) {
         assert!(manual.contains(&format!("`{name}`")), "docs/metrics.md lacks {name}");
     }
     for word in alerts.split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':') {
-        assert!(!word.starts_with("kdedup_") || served.contains(&word), "an alert uses {word}, which is not served");
+        assert!(
+            !word.starts_with("kdedup_") || served.contains(&word),
+            "an alert uses {word}, which is not served"
+        );
     }
     assert!(metrics.sum("kdedup_connections_open", &[]) >= 1.0);
     assert_eq!(metrics.sum("kdedup_added_latency_seconds_count", &[]), 1.0);

@@ -24,17 +24,26 @@ impl Browser {
         let mut command = process::command("sh");
         // Chromium wants its pipe on descriptors 3 and 4.
         command.args(["-c", r#"exec chromium "$@" 3<&0 4>&1 </dev/null >&2"#, "sh"]);
-        command.args(["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--remote-debugging-pipe"]);
+        command.args([
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-dev-shm-usage",
+            "--remote-debugging-pipe",
+        ]);
         command.args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
         command.args(["--disable-background-networking", &format!("--user-data-dir={}", dir.display())]);
         let mut process = Process::spawn_piped(command, &dir.join("chromium.log"));
         let frames = BufReader::new(process.child.stdout.take().unwrap()).split(0).map_while(Result::ok);
         let (sender, messages) = mpsc::channel();
-        std::thread::spawn(move || frames.map(|frame| serde_json::from_slice(&frame).unwrap()).try_for_each(|each| sender.send(each)));
+        std::thread::spawn(move || {
+            frames.map(|frame| serde_json::from_slice(&frame).unwrap()).try_for_each(|each| sender.send(each))
+        });
 
         let mut browser = Self { events: Vec::new(), process, messages, session: None, last_id: 0 };
         let target = browser.call("Target.createTarget", json!({"url": "about:blank"}))["targetId"].take();
-        let mut attached = browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}));
+        let mut attached =
+            browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}));
         browser.session = Some(attached["sessionId"].take());
         for domain in ["Runtime", "Network", "Log"] {
             browser.call(&format!("{domain}.enable"), json!({}));
@@ -69,7 +78,8 @@ impl Browser {
     /// Waits until the elements that the selector finds have these texts.
     #[track_caller]
     pub fn expect(&mut self, selector: &str, texts: &[&str]) {
-        let expression = format!("[...document.querySelectorAll({selector:?})].map((found) => found.textContent)");
+        let expression =
+            format!("[...document.querySelectorAll({selector:?})].map((found) => found.textContent)");
         retry(&format!("{selector} to be {texts:?}"), || match self.evaluate(&expression) {
             found if found == json!(texts) => Ok(()),
             found => Err(found),

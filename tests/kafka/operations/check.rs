@@ -26,7 +26,8 @@ fn check_shows_ports_and_rules_and_warns_of_what_would_surprise() {
     ] {
         cluster.create_topic(&format!("{prefix}.{suffix}"), 1, configs);
     }
-    let rules = ["endless", "*", "absent", "b*"].map(|suffix| format!("[[rule]]\ntopics = ['{prefix}.{suffix}']\n"));
+    let rules =
+        ["endless", "*", "absent", "b*"].map(|suffix| format!("[[rule]]\ntopics = ['{prefix}.{suffix}']\n"));
     let (status, findings) = check(&cluster.bootstrap(), &rules.concat());
     assert_eq!((status, &findings["errors"]), (0, &json!([])));
 
@@ -34,10 +35,18 @@ fn check_shows_ports_and_rules_and_warns_of_what_would_surprise() {
     assert_eq!(brokers.len(), cluster.bootstrap().split(',').count());
     for broker in brokers {
         let port = 19093 + broker["id"].as_i64().unwrap();
-        assert_eq!((&broker["reachable"], &broker["advertised"]), (&json!(true), &json!(format!("127.0.0.1:{port}"))));
+        assert_eq!(
+            (&broker["reachable"], &broker["advertised"]),
+            (&json!(true), &json!(format!("127.0.0.1:{port}")))
+        );
     }
     let own = |topic: &&Value| topic["topic"].as_str().unwrap().starts_with(&format!("{prefix}."));
-    let numbers = findings["topics"].as_array().unwrap().iter().filter(own).map(|topic| topic["rule"]["number"].as_u64());
+    let numbers = findings["topics"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(own)
+        .map(|topic| topic["rule"]["number"].as_u64());
     assert_eq!(numbers.collect::<Vec<_>>(), [Some(2), Some(2), Some(1), None]);
 
     let warnings = findings["warnings"].as_array().unwrap();
@@ -49,7 +58,10 @@ fn check_shows_ports_and_rules_and_warns_of_what_would_surprise() {
         ".compacted is compacted",
     ];
     for part in expected {
-        assert!(warnings.iter().any(|warning| warning.as_str().unwrap().contains(part)), "{part}: {warnings:#?}");
+        assert!(
+            warnings.iter().any(|warning| warning.as_str().unwrap().contains(part)),
+            "{part}: {warnings:#?}"
+        );
     }
     assert_eq!(warnings.len(), expected.len(), "{warnings:#?}");
 }
@@ -57,7 +69,8 @@ fn check_shows_ports_and_rules_and_warns_of_what_would_surprise() {
 #[test]
 fn check_fails_for_a_broker_with_no_port_and_for_tls_to_a_plain_port() {
     let bootstrap = Cluster::shared().bootstrap();
-    for (toml, cause) in [("[listen]\nnodes = ['50-52']", "broker 1 fits no port"), ("[upstream.tls]", "TLS")] {
+    for (toml, cause) in [("[listen]\nnodes = ['50-52']", "broker 1 fits no port"), ("[upstream.tls]", "TLS")]
+    {
         let (status, findings) = check(&bootstrap, toml);
         assert_eq!((status, &findings["ok"]), (1, &json!(false)));
         assert!(findings["errors"][0].as_str().unwrap().contains(cause), "{findings}");

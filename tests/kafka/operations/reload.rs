@@ -82,7 +82,9 @@ fn fifty_reloads_under_load_cause_no_error_and_no_loss() {
     std::thread::scope(|scope| {
         let _stop = SetOnDrop(&is_done);
         let (bootstrap, changing, is_done) = (&bootstrap, &changing, &is_done);
-        let start = |(partition, load): (i32, _)| scope.spawn(move || Load::run(load, bootstrap, changing, partition, is_done));
+        let start = |(partition, load): (i32, _)| {
+            scope.spawn(move || Load::run(load, bootstrap, changing, partition, is_done))
+        };
         let running: Vec<_> = (0..).zip(&loads).map(start).collect();
         for version in versions.iter().cycle().take(50) {
             let before = loads.each_ref().map(|load| load.rounds.load(Relaxed));
@@ -90,7 +92,10 @@ fn fifty_reloads_under_load_cause_no_error_and_no_loss() {
                 assert!(!running.iter().any(|thread| thread.is_finished()), "a producer has failed");
                 loads.iter().zip(before).all(|(load, before)| load.rounds.load(Relaxed) > before)
             });
-            reload(&proxy, &(version.map(|settings| rule(changing, settings)).unwrap_or_default() + &rule(&steady, "")));
+            reload(
+                &proxy,
+                &(version.map(|settings| rule(changing, settings)).unwrap_or_default() + &rule(&steady, "")),
+            );
             write(&mut bystander, &steady, &Batch::keys(["once"]));
         }
     });
@@ -99,7 +104,8 @@ fn fifty_reloads_under_load_cause_no_error_and_no_loss() {
     assert_eq!(cluster.keys(&steady), ["once"]);
     let mut seen = HashSet::new();
     let firsts: Vec<_> = cluster.keys(&changing).into_iter().filter(|key| seen.insert(key.clone())).collect();
-    let sent = loads.iter().flat_map(|load| (0..load.rounds.load(Relaxed) * NEW_KEYS_A_ROUND).map(|n| load.key(n)));
+    let sent =
+        loads.iter().flat_map(|load| (0..load.rounds.load(Relaxed) * NEW_KEYS_A_ROUND).map(|n| load.key(n)));
     assert!(firsts == sent.collect::<Vec<_>>(), "a key is lost or out of order");
     for outcome in ["dropped", "tagged", "observed"] {
         assert!(proxy.records(&changing, outcome) > 0, "nothing was {outcome}");

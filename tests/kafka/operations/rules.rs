@@ -111,9 +111,14 @@ fn each_identity_and_scope(client: Client, options: &Options) {
             producer.deliver();
         }
         let kept = messages.iter().filter(|(_, is_kept)| *is_kept).map(|(message, _)| message);
-        let expected: Vec<_> = kept.map(|kept| (kept.key.as_deref().unwrap(), kept.value.as_deref().unwrap_or(""))).collect();
+        let expected: Vec<_> =
+            kept.map(|kept| (kept.key.as_deref().unwrap(), kept.value.as_deref().unwrap_or(""))).collect();
         let log = cluster.log(topic);
-        assert_eq!(Vec::from_iter(log.iter().map(|record| (record.key(), record.value()))), expected, "{settings}");
+        assert_eq!(
+            Vec::from_iter(log.iter().map(|record| (record.key(), record.value()))),
+            expected,
+            "{settings}"
+        );
     }
 }
 
@@ -133,17 +138,27 @@ fn tag_marks_each_duplicate_and_observe_changes_nothing_so_both_can_be_bypassed(
     let (tagged, observed) = (cluster.topic("tag", 1), cluster.topic("observe", 1));
     let rules = rule(&tagged, "action = 'tag'") + &rule(&observed, "action = 'observe'");
     let proxy = Proxy::to(&cluster.bootstrap()).config(&rules).started();
-    for (topic, outcome, mark) in [(&tagged, "tagged", "own=1 kdedup-duplicate=true"), (&observed, "observed", "own=1")] {
-        let batch = |keys: &[&str]| Batch::of(keys.iter().map(|key| Record::new(key, "v").header("own", "1")));
+    for (topic, outcome, mark) in
+        [(&tagged, "tagged", "own=1 kdedup-duplicate=true"), (&observed, "observed", "own=1")]
+    {
+        let batch =
+            |keys: &[&str]| Batch::of(keys.iter().map(|key| Record::new(key, "v").header("own", "1")));
         let mut connection = proxy.connect(topic, 0);
         let producer = connection.init_producer();
         write(&mut connection, topic, &batch(&["a", "b", "a"]).numbered(producer, 0));
         let reply = connection.produce(topic, 0, &batch(&["b", "c"]).numbered(producer, 3));
         assert_eq!((reply.error_code, reply.base_offset), (0, 3));
-        write(&mut cluster.connect(cluster.leader(topic, 0)).unwrap(), topic, &batch(&["d"]).numbered(producer, 5));
+        write(
+            &mut cluster.connect(cluster.leader(topic, 0)).unwrap(),
+            topic,
+            &batch(&["d"]).numbered(producer, 5),
+        );
 
         let headers = cluster.log(topic).into_iter().map(|record| {
-            let shown = record.headers.into_iter().map(|(name, value)| format!("{name}={}", value.unwrap().escape_ascii()));
+            let shown = record
+                .headers
+                .into_iter()
+                .map(|(name, value)| format!("{name}={}", value.unwrap().escape_ascii()));
             shown.collect::<Vec<_>>().join(" ")
         });
         assert_eq!(headers.collect::<Vec<_>>(), ["own=1", "own=1", mark, mark, "own=1", "own=1"]);
@@ -162,7 +177,8 @@ fn each_duplicate_extends_a_window_from_seen_but_not_one_from_written() {
     let rules = rule(&written, "window = '3s'") + &rule(&seen, "window = '3s'\nwindow_from = 'seen'");
     let proxy = Proxy::to(&cluster.bootstrap()).config(&rules).started();
     let mut connections = [&written, &seen].map(|topic| (topic, proxy.connect(topic, 0)));
-    let mut send = |key: &str| connections.iter_mut().for_each(|(topic, to)| write(to, topic, &Batch::keys([key])));
+    let mut send =
+        |key: &str| connections.iter_mut().for_each(|(topic, to)| write(to, topic, &Batch::keys([key])));
     let copies = |topic, key: &str| cluster.keys(topic).iter().filter(|found| *found == key).count();
 
     let key = retry("a run of duplicates with no long pause in it", || {
