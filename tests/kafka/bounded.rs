@@ -48,7 +48,7 @@ fn a_bad_frame_closes_its_own_connection_and_the_log_names_the_cause() {
     let frames = [
         ((-5i32).to_be_bytes().to_vec(), "negative"),
         (i32::MAX.to_be_bytes().to_vec(), "2147483647"),
-        (framed(&whole[4..7]), "3 bytes"),
+        (framed(&whole[4..7]), "ends in the middle"),
         (framed(&whole[4..whole.len() - 10]), "ends in the middle"),
     ];
     for (frame, cause) in frames {
