@@ -118,7 +118,8 @@ pub fn encode(
         put_varint(body, field.map_or(-1, |field| field.len() as i32));
         body.extend_from_slice(field.unwrap_or_default());
     }
-    let mut body = vec![0, 0];
+    let mut body = Vec::with_capacity(64 + value.map_or(0, <[u8]>::len));
+    body.extend_from_slice(&[0, 0]);
     put_varint(&mut body, offset_delta);
     put_field(&mut body, key);
     put_field(&mut body, value);

@@ -26,6 +26,15 @@ pub fn ready<T>(future: impl Future<Output = T>) -> T {
 }
 
 /// Each key is its own value, but one that starts with `-` stands for the tombstone of the rest.
+pub fn batch(keys: &[impl AsRef<[u8]>], numbering: Numbering, transactional: bool) -> Vec<u8> {
+    let mut plain = Vec::new();
+    for (index, key) in (0..).zip(keys.iter().map(AsRef::as_ref)) {
+        let buried = key.strip_prefix(b"-");
+        record::encode(index, buried.or(Some(key)), buried.is_none().then_some(key), &[], &mut plain);
+    }
+    batch::encode(&plain, keys.len() as i32, Codec::None, numbering, transactional, 0).unwrap()
+}
+
 pub fn offer(
     store: &impl Store,
     keys: &[&str],
@@ -33,13 +42,11 @@ pub fn offer(
     transactional: Option<u64>,
     now: Time,
 ) -> Step {
-    let mut plain = Vec::new();
-    for (index, key) in (0..).zip(keys) {
-        let value = (!key.starts_with('-')).then_some(key.as_bytes());
-        record::encode(index, Some(key.trim_start_matches('-').as_bytes()), value, &[], &mut plain);
-    }
-    let bytes =
-        batch::encode(&plain, keys.len() as i32, Codec::None, numbering, transactional.is_some(), 0).unwrap();
+    offer_batch(store, &batch(keys, numbering, transactional.is_some()), transactional, now)
+}
+
+pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>, now: Time) -> Step {
+    let batch = Batch::parse(batch).unwrap();
     let history = store.history();
     let rule = history.rules().find(TOPIC).map(Arc::as_ref);
     let offer = Offer {
@@ -48,10 +55,10 @@ pub fn offer(
         rule,
         standing: history.standing(TOPIC),
         client_id: "test",
-        numbering,
+        numbering: batch.header.numbering,
         transactional,
         joins_by_writing: true,
-        contents: &Contents::read(&Batch::parse(&bytes).unwrap(), &plain, rule, 0, store.seed()).unwrap(),
+        contents: &Contents::read(&batch, batch.payload(), rule, 0, store.seed()).unwrap(),
         gave_up_earlier: false,
         must_go: false,
         fresh_id: None,

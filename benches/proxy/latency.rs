@@ -1,0 +1,54 @@
+//! What each proxy adds to a one-record request. The three ways take turns at a fixed rate.
+
+use std::time::{Duration, Instant};
+
+use crate::figures::{Rounds, Table};
+use crate::load::{Producer, Shape, Source};
+use crate::rig::Rig;
+
+const REQUESTS: u32 = 3_000;
+/// For each of the three ways.
+const INTERVAL: Duration = Duration::from_millis(2);
+
+pub fn measure(rig: &Rig, table: &mut Table) {
+    let kdedup = rig.kdedup(&[]);
+    // A dropped record would be answered without the broker, and flatter the proxy.
+    let shape = Shape { batch_bytes: 0, duplicate_percent: 0, ..Shape::of(100) };
+    let mut lanes = [rig.direct(), rig.through_haproxy(), kdedup.bootstrap()].map(|bootstrap| {
+        let (topic, mut source) = (rig.topic("dedup"), Source::new(shape));
+        let mut producer = Producer::new(&bootstrap, &topic);
+        producer.produce(&mut source, 10_000);
+        (producer, source, topic)
+    });
+    let (mut all, mut medians) = <([Rounds; 3], [Rounds; 3])>::default();
+    for _ in 0..rig.rounds {
+        let (started, mut round) = (Instant::now(), <[Rounds; 3]>::default());
+        for turn in 0..3 * REQUESTS {
+            let (producer, source, _) = &mut lanes[turn as usize % 3];
+            let request = producer.request(source);
+            std::thread::sleep((INTERVAL * turn / 3).saturating_sub(started.elapsed()));
+            let sent = Instant::now();
+            producer.send([request]);
+            round[turn as usize % 3].0.push(sent.elapsed().as_secs_f64() * 1e6);
+        }
+        for (way, times) in round.into_iter().enumerate() {
+            medians[way].0.push(times.median());
+            all[way].0.extend(times.0);
+        }
+    }
+    lanes.iter().for_each(|(_, source, topic)| source.check(&rig.cluster, topic, true));
+    let [haproxy, ours] =
+        [1, 2].map(|way| medians[way].with(&medians[0], |through, direct| through - direct));
+    let ratio = ours.over(&haproxy);
+    let tail = |share| all.each_ref().map(|times| format!("{:.0}", times.quantile(share))).join(" / ");
+    let figures = format!(
+        "{ratio} times what HAProxy adds; {:.0} against {:.0} µs. Direct / HAProxy / kdedup at 500 a second each: \
+         p50 {}, p99 {}, p99.9 {} µs",
+        ours.median(),
+        haproxy.median(),
+        tail(0.5),
+        tail(0.99),
+        tail(0.999)
+    );
+    table.row("Latency added to a one-record request", "1.6 times", ratio.median() <= 1.6, &figures);
+}

@@ -1,0 +1,51 @@
+//! kdedup against HAProxy and a Kafka Streams job, in turns, on a real Kafka. `scripts/bench` runs it.
+//!
+//! The broker and the producer share the cores with the proxy, so the figure of merit is the proxy's
+//! own CPU time. Every run's log is read back, so that no figure comes from skipped work.
+
+mod cpu;
+mod figures;
+mod latency;
+mod load;
+mod memory;
+mod rig;
+mod scale;
+mod soak;
+#[path = "../../tests/kafka/support/mod.rs"]
+#[allow(unused, reason = "the tests use the rest")]
+mod support;
+mod throughput;
+
+use figures::Table;
+use rig::Rig;
+
+type Part = fn(&Rig, &mut Table);
+
+const PARTS: [(&str, Part); 8] = [
+    ("cpu", cpu::measure),
+    ("codecs", cpu::measure_codecs),
+    ("latency", latency::measure),
+    ("java", throughput::measure),
+    ("memory", memory::measure),
+    ("scale", scale::measure),
+    ("threads", scale::measure_threads),
+    ("soak", soak::measure),
+];
+
+fn main() {
+    let named: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    if let Some(unknown) = named.iter().find(|name| PARTS.iter().all(|(part, _)| part != name)) {
+        eprintln!("no part is called {unknown:?}; the parts are {:?}", PARTS.map(|(part, _)| part));
+        std::process::exit(2);
+    }
+    let (rig, mut table) = (Rig::start(), Table::default());
+    for (name, measure) in PARTS {
+        if named.iter().any(|named| named == name) || (named.is_empty() && name != "soak") {
+            measure(&rig, &mut table);
+        }
+    }
+    table.print();
+    if named.is_empty() {
+        std::fs::write(support::process::checkout("docs/performance.svg"), table.chart()).unwrap();
+    }
+}

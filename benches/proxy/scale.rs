@@ -1,0 +1,177 @@
+//! The decisions and the embedded store without Kafka: a very large window, its restart, two threads.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kdedup::dedup::producer;
+use kdedup::report::Report;
+use kdedup::store::{Clock, Store, StoreSettings};
+use kdedup::wire::batch::Numbering;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::figures::{Rounds, Table};
+use crate::load::{self, Shape, Source};
+use crate::rig::Rig;
+use crate::support::process;
+use crate::support::proxy::Proxy;
+use crate::support::wait_until;
+
+#[path = "../../tests/state/support.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod drive;
+
+const MILLION: u64 = 1_000_000;
+const BATCH: usize = 112;
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// An idempotent producer whose batches the broker acknowledges at once.
+struct Writer<'a> {
+    store: &'a Store,
+    numbering: Numbering,
+    random: fastrand::Rng,
+    distinct: u64,
+    /// The longest that one batch has kept this thread on a CPU, and the longest that it has taken.
+    worst: (Duration, Duration),
+}
+
+impl<'a> Writer<'a> {
+    fn new(store: &'a Store, producer_id: i64) -> Self {
+        let now = store.clock().now();
+        drive::ready(producer::issued(store, (producer_id, 0), None, now, now)).unwrap();
+        let numbering = Numbering { producer_id, epoch: 0, sequence: 0 };
+        Self { store, numbering, random: fastrand::Rng::with_seed(1), distinct: 0, worst: Default::default() }
+    }
+
+    /// Writes until it has `distinct` identities, and returns its CPU time for each record in ns.
+    fn fill_to(&mut self, distinct: u64) -> f64 {
+        let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+        let (mut spent, mut records, mut keys) = (Duration::ZERO, 0, [[b'k'; 36]; BATCH]);
+        while self.distinct < distinct {
+            let before = self.distinct;
+            for key in &mut keys {
+                let repeats = before > 0 && self.random.u8(..100) < 10;
+                let number = if repeats { self.random.u64(..before) } else { self.distinct };
+                self.distinct += u64::from(!repeats);
+                key[1..9].copy_from_slice(&number.to_le_bytes());
+                key[9] = self.numbering.producer_id as u8;
+            }
+            let batch = drive::batch(&keys, self.numbering, false);
+            let (cpu_before, started, now) = (cpu(), Instant::now(), self.store.clock().now());
+            let attempt = drive::attempt(drive::offer_batch(self.store, &batch, None, now));
+            drive::acknowledge(self.store, &attempt, false, now);
+            let took = cpu() - cpu_before;
+            self.worst = (self.worst.0.max(took), self.worst.1.max(started.elapsed()));
+            (spent, records) = (spent + took, records + BATCH);
+            assert!(u64::from(attempt.kept) >= self.distinct - before, "a new identity was dropped");
+            self.numbering.sequence += BATCH as i32;
+        }
+        spent.as_nanos() as f64 / records as f64
+    }
+}
+
+fn with_store<T>(dir: &Path, window: Duration, work: impl FnOnce(&Store) -> T) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let settings =
+        StoreSettings { dir: dir.to_owned(), memory: 2400 << 20, ledgers: 100, producer_idle: DAY };
+    let opening =
+        Store::open(&settings, drive::rules("key", window), Clock::start(), Arc::new(Report::new()));
+    let store = runtime.block_on(opening).unwrap();
+    runtime.block_on(store.do_without_log()).unwrap();
+    let result = work(&store);
+    runtime.block_on(store.close()).unwrap();
+    result
+}
+
+pub fn measure(rig: &Rig, table: &mut Table) {
+    let kdedup = Proxy::to(&rig.direct()).args(&[
+        "--topic",
+        drive::TOPIC,
+        "--topic",
+        "dedup*",
+        "--window",
+        "24h",
+        "--memory",
+        "2400MiB",
+    ]);
+    let (small, large, growing) = with_store(&kdedup.state_dir(), DAY, |store| {
+        let mut writer = Writer::new(store, 1);
+        // Each span is one doubling, so both include the same share of growth.
+        let [_, small, _, large] = [5, 10, 50, 100].map(|millions| writer.fill_to(millions * MILLION));
+        (small, large, writer.worst)
+    });
+    let expiring = with_store(&process::scratch("expiry"), Duration::from_secs(2), |store| {
+        let mut writer = Writer::new(store, 1);
+        writer.fill_to(40 * MILLION);
+        writer.worst
+    });
+    let growth = 100.0 * (large / small - 1.0);
+    let figures = format!("{small:.0} then {large:.0} ns a record, {growth:+.0}%");
+    table.row("From 10 to 100 million identities", "25% more CPU", growth <= 25.0, &figures);
+    let millis = |span: Duration| span.as_secs_f64() * 1e3;
+    let (cpu, wall) = (millis(growing.0.max(expiring.0)), millis(growing.1.max(expiring.1)));
+    let figures = format!("{cpu:.1} ms of CPU; {wall:.1} ms by the clock, with the disk and the scheduler");
+    table.row("The slowest batch during growth and expiry", "10 ms", cpu < 10.0, &figures);
+    restart(rig, kdedup, table);
+}
+
+fn restart(rig: &Rig, mut kdedup: Proxy, table: &mut Table) {
+    let (mut relaying, mut rates) = <(Rounds, Rounds)>::default();
+    for round in 1..=rig.rounds.min(3) {
+        let (topic, mut source) = (rig.topic("dedup"), Source::new(Shape::of(100)));
+        let started = Instant::now();
+        kdedup.spawn();
+        kdedup.wait_for_route("/livez");
+        load::Producer::new(&kdedup.bootstrap(), &topic).produce(&mut source, 1);
+        relaying.0.push(started.elapsed().as_secs_f64());
+        wait_until("the window", || kdedup.log().matches("windows restored").count() == round);
+        let took = started.elapsed().as_secs_f64();
+        let keys = kdedup.metrics().sum("kdedup_window_keys", &[("topic", drive::TOPIC)]);
+        assert!(keys >= 100e6, "{keys} identities are back");
+        rates.0.push(keys / 1e6 / took);
+        kdedup.kill();
+        source.check(&rig.cluster, &topic, true);
+    }
+    std::fs::remove_dir_all(kdedup.state_dir()).unwrap();
+    let met = relaying.median() <= 1.0 && rates.median() >= 10.0;
+    let figures =
+        format!("the first write is acknowledged after {relaying} s; {rates:.1} million identities a second");
+    table.row("Restart with 100 million identities", "1 s, 10 million a second", met, &figures);
+}
+
+pub fn measure_threads(rig: &Rig, table: &mut Table) {
+    // With a store for each thread nothing is shared, which shows what the machine itself allows.
+    let rate = |stores: i64, threads_each: i64| {
+        let started = Instant::now();
+        let fill = |store: &Store| {
+            std::thread::scope(|scope| {
+                for id in 0..threads_each {
+                    scope.spawn(move || {
+                        Writer::new(store, id).fill_to(12 * MILLION / (stores * threads_each) as u64)
+                    });
+                }
+            });
+            started.elapsed()
+        };
+        let took = std::thread::scope(|scope| {
+            let run = |_| {
+                scope.spawn(|| with_store(tempfile::tempdir_in(&rig.cluster.dir).unwrap().path(), DAY, fill))
+            };
+            (0..stores).map(run).collect::<Vec<_>>().into_iter().map(|run| run.join().unwrap()).max()
+        });
+        12.0 / took.unwrap().as_secs_f64()
+    };
+    let [mut one, mut two, mut apart] = <[Rounds; 3]>::default();
+    for _ in 0..rig.rounds {
+        one.0.push(rate(1, 1));
+        two.0.push(rate(1, 2));
+        apart.0.push(rate(2, 1));
+    }
+    let ratio = two.over(&one);
+    let figures = format!(
+        "{ratio} times one thread's {:.1} million identities a second; two that share nothing reach {:.2}",
+        one.median(),
+        apart.over(&one).median()
+    );
+    table.row("Two threads on one hot topic, without Kafka", "1.7 times", ratio.median() >= 1.7, &figures);
+}
