@@ -18,6 +18,7 @@ impl Admin {
             uptime_seconds: self.started.elapsed().as_secs(),
             ready: self.is_ready(),
             connections: self.report.connections_open(),
+            buffered_bytes: self.proxy.load().as_ref().map_or(0, |proxy| proxy.buffered_bytes() as u64),
             store: StoreSummary {
                 healthy: store.failure.is_none(),
                 memory_bytes: store.memory_bytes,
@@ -100,11 +101,10 @@ impl Admin {
     }
 
     pub(super) fn identity_warnings(&self) -> Vec<String> {
-        let (rules, history) = (self.rules.load(), self.history.lock());
+        let history = self.history.lock();
+        let rules = self.rules.load();
         let warnings = self.report.topics().into_iter().filter_map(|(topic, _)| {
-            let (recent, _) = history.last_minute(&topic);
-            let rule = (recent.no_identity > 0 && recent.no_identity == recent.total())
-                .then(|| rules.find(&topic))??;
+            let rule = history.finds_no_identity(&topic).then(|| rules.find(&topic))??;
             let identity = rule.identity.to_string();
             Some(format!(
                 "{topic}: no recent record has the identity {identity:?}, so nothing is deduplicated"

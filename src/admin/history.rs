@@ -15,6 +15,8 @@ const INTERVALS_IN_A_MINUTE: usize = 30;
 pub struct History {
     topics: BTreeMap<String, TopicHistory>,
     intervals: usize,
+    /// How many of the last minute's intervals may hold counts from before the rules changed.
+    outdated: usize,
 }
 
 #[derive(Default)]
@@ -45,6 +47,7 @@ impl History {
     /// To be called once each `INTERVAL`.
     pub fn sample(&mut self, report: &Report) {
         self.intervals = INTERVALS_KEPT.min(self.intervals + 1);
+        self.outdated = self.outdated.saturating_sub(1);
         for (name, topic) in report.topics() {
             let history = self.topics.entry(name).or_default();
             let before = std::mem::replace(&mut history.totals, Counts::of(&topic));
@@ -56,9 +59,22 @@ impl History {
     /// The topic's counts over the last minute, or since the start, and the seconds that this is.
     pub fn last_minute(&self, topic: &str) -> (Counts, f64) {
         let intervals = self.intervals.clamp(1, INTERVALS_IN_A_MINUTE);
-        let recent =
-            self.topics.get(topic).into_iter().flat_map(|topic| topic.intervals.iter().take(intervals));
-        (recent.copied().sum(), INTERVAL.as_secs_f64() * intervals as f64)
+        (self.newest(topic, intervals), INTERVAL.as_secs_f64() * intervals as f64)
+    }
+
+    pub fn note_new_rules(&mut self) {
+        // The interval now running is mixed too.
+        self.outdated = INTERVALS_IN_A_MINUTE + 1;
+    }
+
+    /// Whether the topic has had records lately, under today's rules, and none had an identity.
+    pub fn finds_no_identity(&self, topic: &str) -> bool {
+        let recent = self.newest(topic, INTERVALS_IN_A_MINUTE.saturating_sub(self.outdated));
+        recent.no_identity > 0 && recent.no_identity == recent.total()
+    }
+
+    fn newest(&self, topic: &str, intervals: usize) -> Counts {
+        self.topics.get(topic).into_iter().flat_map(|topic| &topic.intervals).take(intervals).copied().sum()
     }
 
     /// Of one topic, or of all together.
@@ -105,6 +121,20 @@ impl std::iter::Sum for Counts {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_rule_is_not_blamed_for_the_old_ones_records() {
+        let (report, mut history) = (Report::new(), History::default());
+        let after = |history: &mut History, outcome| {
+            report.topic("t").records(outcome, 1);
+            history.sample(&report);
+            history.finds_no_identity("t")
+        };
+        assert!(after(&mut history, Outcome::NoIdentity));
+        history.note_new_rules();
+        let outcomes = [Outcome::NoIdentity, Outcome::NoIdentity, Outcome::Forwarded];
+        assert_eq!(outcomes.map(|outcome| after(&mut history, outcome)), [false, true, false]);
+    }
 
     #[test]
     fn rates_cover_the_last_minute_and_charts_stay_bounded() {

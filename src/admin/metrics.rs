@@ -11,7 +11,7 @@ pub fn text(status: &Status, report: &Report) -> String {
     let mut out = Exposition::default();
     topics(&mut out, &status.topics);
     store(&mut out, status);
-    connections(&mut out, report);
+    connections(&mut out, status, report);
     process(&mut out, status, report);
     out.text()
 }
@@ -75,13 +75,18 @@ fn store(out: &mut Exposition, status: &Status) {
     );
 }
 
-fn connections(out: &mut Exposition, report: &Report) {
+fn connections(out: &mut Exposition, status: &Status, report: &Report) {
+    out.one(
+        "buffered_bytes",
+        "Requests and responses held, over all connections.",
+        Gauge(status.buffered_bytes as f64),
+    );
     out.one(
         "added_latency_seconds",
         "How long the proxy itself held each Produce request that it read.",
         Histogram(report.added_latencies()),
     );
-    out.one("connections_open", "Clients connected now.", Gauge(report.connections_open() as f64));
+    out.one("connections_open", "Clients connected now.", Gauge(status.connections as f64));
     out.one("connections", "Clients' connections accepted.", Counter(report.connections_total()));
     out.many(
         "connection_failures",

@@ -1,5 +1,6 @@
 //! The HTTP routes and the status page.
 
+mod accept;
 mod exposition;
 mod gather;
 mod guard;

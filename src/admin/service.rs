@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use axum::http::StatusCode;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
@@ -14,9 +13,10 @@ use tracing::{info, warn};
 
 use super::history::{self, History};
 use super::status::{Forgotten, Reloads};
-use super::{Token, routes};
+use super::{Token, accept, routes};
 use crate::cluster::Address;
 use crate::cluster::log::Warmer;
+use crate::proxy::Proxy;
 use crate::report::Report;
 use crate::rules::Rules;
 use crate::store::Store;
@@ -37,7 +37,8 @@ pub struct Admin {
     pub(super) history: Mutex<History>,
     pub(super) reloads: Mutex<Reloads>,
     pub(super) started: Instant,
-    is_listening: AtomicBool,
+    /// Set while it takes new clients.
+    pub(super) proxy: ArcSwapOption<Proxy>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,22 +71,24 @@ impl Admin {
             history: Mutex::default(),
             reloads: Mutex::default(),
             started: Instant::now(),
-            is_listening: AtomicBool::new(false),
+            proxy: ArcSwapOption::empty(),
         });
-        tokio::spawn(axum::serve(listener, routes::router(admin.clone())).into_future());
+        tokio::spawn(accept::serve(listener, routes::router(admin.clone())));
         tokio::spawn(admin.clone().keep_history());
         info!("the status page is at http://{bound}/");
         Ok(admin)
     }
 
-    /// Whether the proxy takes new clients.
-    pub fn set_listening(&self, is_listening: bool) {
-        self.is_listening.store(is_listening, Ordering::Relaxed);
+    pub fn set_listening(&self, proxy: Option<Arc<Proxy>>) {
+        self.proxy.store(proxy);
     }
 
     pub fn reconfigure(&self, settings: &AdminSettings, rules: &Rules) {
         self.settings.store(Arc::new(settings.clone()));
-        self.rules.store(Arc::new(rules.clone()));
+        let mut history = self.history.lock();
+        if *self.rules.swap(Arc::new(rules.clone())) != *rules {
+            history.note_new_rules();
+        }
     }
 
     pub fn count_reload(&self, failure: Option<String>) {
@@ -95,7 +98,7 @@ impl Admin {
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        self.is_listening.load(Ordering::Relaxed) && !self.store.is_restoring() && self.warmer.is_ready()
+        self.proxy.load().is_some() && !self.store.is_restoring() && self.warmer.is_ready()
     }
 
     pub(super) async fn forget(&self, topic: String) -> Result<Forgotten, (StatusCode, String)> {

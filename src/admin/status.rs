@@ -48,6 +48,7 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub ready: bool,
     pub connections: u64,
+    pub buffered_bytes: u64,
     pub store: StoreSummary,
     pub rules: Vec<RuleStatus>,
     pub topics: Vec<TopicStatus>,

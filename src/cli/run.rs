@@ -78,7 +78,8 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
         tokio::spawn(upkeep::run(shared.clone(), warmer));
         let proxy =
             Proxy::start(settings.listen.clone(), settings.limits.clone(), dialer.clone(), shared).await?;
-        admin.set_listening(true);
+        let proxy = Arc::new(proxy);
+        admin.set_listening(Some(proxy.clone()));
         info!(version = env!("CARGO_PKG_VERSION"), "clients can connect to {}", settings.listen.address());
         announce(&settings);
 
@@ -93,7 +94,7 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
             }
         }
         info!("stopping once the requests in flight are answered");
-        admin.set_listening(false);
+        admin.set_listening(None);
         proxy.drain().await;
         anyhow::Ok(())
     };

@@ -46,6 +46,7 @@ fn text(status: &Status) -> String {
     if status.topics.iter().any(|topic| !topic.clients.is_empty()) {
         sections.push(format!("Who sends the duplicates:\n{}", clients_table(&status.topics)));
     }
+    sections.extend(unsure_table(&status.topics));
     sections.push(shifted_table(&status.shifted_producers));
     sections.push(warning_lines(&status.warnings));
     sections.join("\n")
@@ -115,6 +116,16 @@ fn clients_table(topics: &[TopicStatus]) -> String {
         busiest.map(|client| [topic.topic.clone(), client.client_id.clone(), count(client.duplicates)])
     });
     table(["TOPIC", "CLIENT ID", ">DUPLICATES"], rows)
+}
+
+fn unsure_table(topics: &[TopicStatus]) -> Option<String> {
+    let rows = topics.iter().flat_map(|topic| {
+        let reasons = topic.unsure.iter().filter(|(_, records)| **records > 0);
+        reasons.map(|(reason, records)| [topic.topic.clone(), reason.clone(), count(*records)])
+    });
+    let rows: Vec<_> = rows.collect();
+    (!rows.is_empty())
+        .then(|| format!("Why duplicates may have passed:\n{}", table(["TOPIC", "REASON", ">RECORDS"], rows)))
 }
 
 fn shifted_table(producers: &[ShiftedProducer]) -> String {

@@ -11,7 +11,8 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{Counter, Report};
 
-const QUEUED_BYTES_MAX: usize = 8 << 20;
+/// Enough for a replay's whole records while the writer waits for a core. Only taken when behind.
+const QUEUED_BYTES_MAX: usize = 32 << 20;
 
 /// Once dropped, its thread writes what is queued and ends.
 #[derive(Debug)]
@@ -159,14 +160,14 @@ mod tests {
         let report = Report::new();
         let (mut reader, file) = io::pipe().unwrap();
         let audit = AuditFile::start(Writer { file, is_torn: false, is_failing: false }, &report).unwrap();
-        (0..30_000).for_each(|_| audit.append(&[b'x'; 1023]));
+        (0..80_000).for_each(|_| audit.append(&[b'x'; 1023]));
         assert!(!audit.flush(Duration::from_millis(1)));
         drop(audit);
         let mut read = Vec::new();
         reader.read_to_end(&mut read).unwrap();
         let (written, lost) = counts(&report);
         assert!(lost > 0);
-        assert_eq!((written, written + lost), (line_count(&read), 30_000));
+        assert_eq!((written, written + lost), (line_count(&read), 80_000));
     }
 
     #[test]

@@ -16,6 +16,7 @@ function add(parent, name, attributes, text = "") {
 function frame(svg, highest) {
   svg.replaceChildren();
   const { width, height } = svg.getBoundingClientRect();
+  svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
   const rough = Math.max(highest, 4) / 4;
   const step = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
   const top = step * Math.ceil(Math.max(highest, 4) / step);

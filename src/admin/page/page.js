@@ -85,8 +85,15 @@ function showAges(topics) {
   drawAges(byId("ages"), bounds, counts, windows.size === 1 && bounds.length > 0 ? [...windows][0] : undefined);
 }
 
-function windowHeld({ rule, warming, window_held_seconds: held }) {
+/** How many duplicates may have passed, and why, commonest reason first. */
+function unsure(topic) {
+  const reasons = Object.entries(topic.unsure).filter(([, n]) => n > 0).sort((a, b) => b[1] - a[1]);
+  return reasons.map(([reason, n]) => `${count(n)} ${reason}`).join(", ") || "0";
+}
+
+function windowHeld({ rule, warming, log_read: read, window_held_seconds: held }) {
   if (!rule) return "–";
+  if (read?.active && read.offsets > 0) return `warming, ${percent(read.offsets_read, read.offsets)}`;
   return warming ? "warming" : `${duration(held)} of ${duration(rule.window_seconds)}`;
 }
 
@@ -102,7 +109,7 @@ function showTables(status, topics) {
       count(topic.duplicates),
       percent(topic.duplicates, recordsOf(topic)),
       count(topic.records.no_identity),
-      count(sum(Object.values(topic.unsure))),
+      unsure(topic),
       count(topic.window_keys),
       windowHeld(topic),
     ]),
@@ -112,7 +119,7 @@ function showTables(status, topics) {
   clients.sort((a, b) => b.duplicates - a.duplicates);
   fillTable(
     "clients",
-    ["Client id", "Topic", ">Duplicates", ">Of the topic's"],
+    ["Client id", "Topic", ">Duplicates", ">Share"],
     clients.map(({ client_id: id, topic, duplicates }) => [id || "(none)", topic.topic, count(duplicates), percent(duplicates, topic.duplicates)]),
     "Nobody so far.",
   );
