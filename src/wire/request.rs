@@ -22,6 +22,13 @@ pub struct Api {
     pub version: i16,
 }
 
+impl Api {
+    /// Whether a SASL listener answers it only after a login.
+    pub fn needs_login(self) -> bool {
+        ![API_VERSIONS, SASL_HANDSHAKE, SASL_AUTHENTICATE].contains(&self.key)
+    }
+}
+
 /// What every request starts with.
 #[derive(Clone, Copy, Debug)]
 pub struct RequestHeader {

@@ -216,7 +216,9 @@ impl<S: Store> Exchange<S> {
     /// next reply. The caller may then stream it, and call `response_streamed`.
     pub fn streamable(&self) -> Option<Api> {
         match self.awaited.front()? {
-            Awaited::Relayed { api, note: Note::None, .. } if self.responses.is_empty() && self.logged_in => {
+            Awaited::Relayed { api, note: Note::None, .. }
+                if self.responses.is_empty() && api.needs_login() =>
+            {
                 Some(*api)
             }
             _ => None,
@@ -224,6 +226,7 @@ impl<S: Store> Exchange<S> {
     }
 
     pub fn response_streamed(&mut self) {
+        self.logged_in = true;
         self.awaited.pop_front();
         self.turns.pop_front();
     }

@@ -29,8 +29,7 @@ impl<S: Store> Exchange<S> {
             self.to_client.push_back(Reply { api: None, frame });
             return Ok(());
         };
-        let before_login = [request::API_VERSIONS, request::SASL_HANDSHAKE, request::SASL_AUTHENTICATE];
-        self.logged_in |= !matches!(awaited, Awaited::Relayed { api, .. } if before_login.contains(&api.key));
+        self.logged_in |= !matches!(awaited, Awaited::Relayed { api, .. } if !api.needs_login());
         match awaited {
             Awaited::Relayed { api, note, .. } => {
                 self.take_note(note, api, &frame, now).await?;
