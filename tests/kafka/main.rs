@@ -14,5 +14,7 @@ mod once;
 mod operations;
 mod pipelines;
 mod produce;
+mod relaying;
 mod restarts;
+mod security;
 mod transactions;

@@ -184,8 +184,14 @@ impl Driver {
 
     /// The process, with no client in it yet.
     pub fn spawn(client: Client) -> Self {
+        Self::spawn_with(client, &[])
+    }
+
+    pub fn spawn_with(client: Client, env: &[(&str, &str)]) -> Self {
+        let mut command = client.command();
+        command.envs(env.iter().copied());
         let log = process::scratch(&format!("{client:?}")).join("driver.log");
-        let mut process = Process::spawn_piped(client.command(), &log);
+        let mut process = Process::spawn_piped(command, &log);
         let lines = BufReader::new(process.child.stdout.take().unwrap()).lines();
         let (sender, replies) = mpsc::channel();
         std::thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));

@@ -3,7 +3,9 @@
 pub mod admin;
 pub mod cluster;
 pub mod driver;
+pub mod hosts;
 pub mod log;
+pub mod pki;
 pub mod ports;
 pub mod process;
 pub mod proxy;

@@ -76,6 +76,10 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+    }
+
     /// A size from `/proc/PID/status`, such as `VmRSS` or its peak, `VmHWM`.
     pub fn memory_bytes(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
@@ -127,6 +131,13 @@ pub fn tool(part: &str) -> PathBuf {
     static FOUND: LazyLock<Mutex<HashMap<String, PathBuf>>> = LazyLock::new(Mutex::default);
     let find = || run(Command::new(checkout("scripts/setup")).args(["--where", part])).trim().into();
     FOUND.lock().entry(part.to_owned()).or_insert_with(find).clone()
+}
+
+/// Raises this process's limit of open files as far as it may go.
+pub fn allow_open_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
 
 pub fn checkout(path: &str) -> PathBuf {

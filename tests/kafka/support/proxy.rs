@@ -204,6 +204,12 @@ impl Proxy {
         self.metrics().sum("kdedup_records_total", &[("topic", &topic.name), ("outcome", outcome)]) as u64
     }
 
+    /// `kdedup_limit_reached_total` for one limit.
+    #[track_caller]
+    pub fn limit_count(&self, limit: &str) -> u64 {
+        self.metrics().sum("kdedup_limit_reached_total", &[("limit", limit)]) as u64
+    }
+
     /// Runs another kdedup command in the proxy's folder.
     pub fn cli(&self, args: &[&str]) -> Output {
         kdedup().args(args).current_dir(&self.dir).output().unwrap()

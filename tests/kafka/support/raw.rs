@@ -272,6 +272,15 @@ pub fn produce_request(acks: i16, batches: &[(&Topic, i32, Vec<u8>)]) -> Produce
     ProduceRequest::default().with_acks(acks).with_timeout_ms(60_000).with_topic_data(topics.collect())
 }
 
+/// Asks for all of partition 0, in any version.
+pub fn fetch_request(topic: &Topic, max_wait_ms: i32) -> kafka_protocol::messages::FetchRequest {
+    use kafka_protocol::messages::fetch_request::{FetchPartition, FetchRequest, FetchTopic};
+    let partition = FetchPartition::default().with_partition_max_bytes(i32::MAX);
+    let topic = FetchTopic::default().with_topic(text(&topic.name)).with_topic_id(topic.id);
+    let request = FetchRequest::default().with_min_bytes(1).with_max_wait_ms(max_wait_ms);
+    request.with_topics(vec![topic.with_partitions(vec![partition])])
+}
+
 /// One frame, length included.
 pub fn read_frame(stream: &mut impl Read) -> std::io::Result<Vec<u8>> {
     let mut prefix = [0; 4];
