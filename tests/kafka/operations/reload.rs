@@ -1,14 +1,20 @@
 //! SIGHUP changes everything at once or nothing, and disturbs no client.
 
 use std::collections::HashSet;
+use std::io::Write;
+use std::net::TcpStream;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use kdedup::cluster::tls::UpstreamTls;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use super::{json_lines, reload, rule, status, write};
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
 use crate::support::driver::{Client, Driver, Message, Options};
 use crate::support::proxy::Proxy;
-use crate::support::raw::{Batch, Record};
+use crate::support::raw::{Batch, Connection, Record, read_frame};
 use crate::support::{unique, wait_until};
 
 const NEW_KEYS_A_ROUND: usize = 20;
@@ -170,4 +176,37 @@ fn the_audit_file_is_reopened_even_if_the_reload_fails() {
         let lines = json_lines(&std::fs::read_to_string(proxy.dir.join(name)).unwrap());
         assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["identity"])), [name]);
     }
+}
+
+#[test]
+fn a_new_certificate_serves_new_connections_but_only_with_the_rest_of_its_reload() {
+    let cluster = Cluster::shared();
+    let good = "[listen.tls]\ncert = 'proxy.pem'\nkey = 'proxy.pem'\n";
+    let proxy = Proxy::to(&cluster.bootstrap()).config(good);
+    let file = proxy.dir.join("proxy.pem");
+    let issue = || {
+        let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        std::fs::write(&file, issued.cert.pem() + &issued.signing_key.serialize_pem()).unwrap();
+        UpstreamTls { ca: Some(file.clone()), identity: None }.load().unwrap()
+    };
+    let trusting_old = issue();
+    let proxy = proxy.started();
+    let connect = |trust: &Arc<ClientConfig>| {
+        let session = ClientConnection::new(trust.clone(), "127.0.0.1".try_into().unwrap()).unwrap();
+        StreamOwned::new(session, Connection::open(&proxy.bootstrap()).stream)
+    };
+    let is_answered = |stream: &mut StreamOwned<ClientConnection, TcpStream>| {
+        const API_VERSIONS: &[u8] = b"\0\0\0\x0a\0\x12\0\0\0\0\0\x01\xff\xff";
+        stream.write_all(API_VERSIONS).and_then(|()| read_frame(stream)).is_ok()
+    };
+    let mut established = connect(&trusting_old);
+    assert!(is_answered(&mut established));
+
+    let trusting_new = issue();
+    let accepted = || [&trusting_old, &trusting_new].map(|trust| is_answered(&mut connect(trust)));
+    reload(&proxy, &format!("{good}[audit]\nfile = 'no/such/folder'"));
+    assert_eq!(accepted(), [true, false]);
+    reload(&proxy, good);
+    assert_eq!(accepted(), [false, true]);
+    assert!(is_answered(&mut established));
 }
