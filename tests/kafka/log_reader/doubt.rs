@@ -1,5 +1,7 @@
 //! A write whose outcome the proxy never heard is looked up in the log before its twin is decided.
 
+use std::sync::Arc;
+
 use kafka_protocol::messages::ApiKey;
 
 use super::{passed, write};
@@ -8,7 +10,7 @@ use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Options};
 use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Connection, Record, produce_request};
-use crate::support::relay::Fault;
+use crate::support::relay::{Fault, Trap};
 use crate::support::{unique, wait_until};
 
 struct Scene {
@@ -31,12 +33,16 @@ impl Scene {
     }
 
     /// Returns once the fault has struck, between the proxy and the broker.
-    fn write_into(&self, fault: Fault, keys: &[&str]) -> Connection {
+    fn write_into(&self, fault: Fault, keys: &[&str]) -> (Arc<Trap>, Connection) {
         let trap = self.cluster.relay.trap(ApiKey::Produce, &self.topic.name, fault);
         let mut connection = self.proxy.connect(&self.topic, 0);
         connection.send(9, &produce_request(-1, &[(&self.topic, 0, Batch::keys(keys).encode())])).unwrap();
         trap.wait();
-        connection
+        (trap, connection)
+    }
+
+    fn write_and_lose(&self, fault: Fault, keys: &[&str]) {
+        self.write_into(fault, keys).1.assert_closed();
     }
 
     fn passed(&self, keys: &[&str]) -> Vec<String> {
@@ -51,7 +57,7 @@ impl Scene {
 #[test]
 fn a_write_whose_response_was_lost_is_found() {
     let scene = Scene::new(&[]);
-    scene.write_into(Fault::LoseResponse, &["a", "b"]).assert_closed();
+    scene.write_and_lose(Fault::LoseResponse, &["a", "b"]);
     assert_eq!(scene.passed(&["a", "b", "c"]), ["c"]);
     assert_eq!(scene.unsure(), 0);
 }
@@ -59,7 +65,7 @@ fn a_write_whose_response_was_lost_is_found() {
 #[test]
 fn a_write_that_never_arrived_is_not() {
     let scene = Scene::new(&[]);
-    scene.write_into(Fault::LoseRequest, &["a", "b"]).assert_closed();
+    scene.write_and_lose(Fault::LoseRequest, &["a", "b"]);
     assert_eq!(scene.passed(&["a", "b"]), ["a", "b"]);
     assert_eq!(scene.unsure(), 2);
 }
@@ -67,8 +73,9 @@ fn a_write_that_never_arrived_is_not() {
 #[test]
 fn a_write_in_flight_at_a_crash_is_found_without_warming() {
     let mut scene = Scene::new(&["--warm", "false"]);
-    let _connection = scene.write_into(Fault::HoldResponse, &["a"]);
+    let (trap, _connection) = scene.write_into(Fault::HoldResponse, &["a"]);
     scene.proxy.restart();
+    trap.release();
     assert_eq!(scene.passed(&["a", "b"]), ["b"]);
 }
 
@@ -79,11 +86,11 @@ fn a_copy_from_before_a_tombstone_is_not_taken_for_the_write() {
         // Past the proxy, so that its position stays behind and the look-up reads this copy.
         write(&scene.cluster.bootstrap(), &scene.topic, 0, &Batch::keys(["a"]));
         write(&scene.cluster.bootstrap(), &scene.topic, 0, &Batch::of([Record::tombstone("a")]));
-        scene.write_into(fault, &["a"]).assert_closed();
+        scene.write_and_lose(fault, &["a"]);
         assert_eq!(scene.passed(&["a"]), expected);
 
         scene.write(&Batch::of([Record::tombstone("a")]));
-        scene.write_into(fault, &["a"]).assert_closed();
+        scene.write_and_lose(fault, &["a"]);
         assert_eq!(scene.passed(&["a"]), expected);
     }
 }
@@ -93,7 +100,7 @@ fn a_copy_that_is_older_than_the_window_is_not_taken_for_the_write() {
     let scene = Scene::new(&["--window", "2s"]);
     write(&scene.cluster.bootstrap(), &scene.topic, 0, &Batch::keys(["a"]));
     std::thread::sleep(std::time::Duration::from_millis(2100));
-    scene.write_into(Fault::LoseRequest, &["a"]).assert_closed();
+    scene.write_and_lose(Fault::LoseRequest, &["a"]);
     assert_eq!(scene.passed(&["a"]), ["a"]);
 }
 
@@ -128,6 +135,7 @@ fn a_commit_whose_response_was_lost_is_found() {
     // The producer dies too, so it never repeats the commit, and its successor fences it.
     drop(producer);
     scene.proxy.restart();
+    trap.release();
     Driver::producer(Client::Librdkafka, &scene.proxy.bootstrap(), &Options::transactional(&id));
     wait_until("the commit to be found", || scene.proxy.metrics().sum("kdedup_window_keys", &[]) == 2.0);
     assert_eq!(scene.passed(&["a", "b", "c"]), ["c"]);

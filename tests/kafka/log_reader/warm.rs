@@ -217,7 +217,8 @@ fn an_open_transaction_counts_only_once_it_commits() {
 
 #[test]
 fn traffic_flows_and_progress_shows_while_the_log_is_read() {
-    let cluster = Cluster::with_nodes(1).start();
+    // A Fetch names no topic, so holding one takes a cluster of its own. It may as well be an older one.
+    let cluster = Cluster::with_nodes(1).kafka_3().start();
     let topic = cluster.topic("warm", 1);
     write(&cluster.bootstrap(), &topic, 0, &Batch::keys(["early", "deleted", "logged"]));
     let held = cluster.relay.trap(ApiKey::Fetch, "kdedup", Fault::HoldResponse);
