@@ -1,6 +1,7 @@
 //! The proxy in front of a cluster with TLS, SASL and an authorizer.
 
 mod authorization;
+mod log_access;
 mod pem;
 mod sasl;
 mod tls;
