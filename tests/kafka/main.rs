@@ -1,6 +1,7 @@
 //! kdedup between real clients and real Kafka. Run with `cargo test --test kafka`.
 
 #[expect(dead_code, reason = "temporary, until every helper has its test")]
+mod state;
 mod support;
 
 mod bounded;
