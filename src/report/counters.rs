@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-use super::histogram::{Distribution, Histogram, LATENCY_BOUNDS};
+use super::histogram::{BUCKETS, Distribution, Histogram, LATENCY_BOUNDS};
 use super::{Audit, ConnectionFailure, Limit, TopicReport};
 
 /// Further topics share one report, so that a wildcard cannot make labels without end.
@@ -18,7 +18,7 @@ const OTHER_TOPICS: &str = "(other)";
 #[derive(Debug, Default)]
 pub struct Report {
     topics: RwLock<BTreeMap<String, Arc<TopicReport>>>,
-    added_latency: Histogram<{ LATENCY_BOUNDS.len() }>,
+    added_latency: Histogram<BUCKETS>,
     limits: [Counter; Limit::ALL.len()],
     failures: [Counter; ConnectionFailure::ALL.len()],
     connections_opened: Counter,

@@ -16,15 +16,17 @@ const fn micros<const N: usize>(values: [u64; N]) -> [Duration; N] {
     bounds
 }
 
+pub const BUCKETS: usize = 12;
+
 const SECOND: u64 = 1_000_000;
 const MINUTE: u64 = 60 * SECOND;
 const HOUR: u64 = 60 * MINUTE;
 
-pub const LATENCY_BOUNDS: [Duration; 12] =
+pub const LATENCY_BOUNDS: [Duration; BUCKETS] =
     micros([10, 25, 50, 100, 250, 500, 1_000, 5_000, 25_000, 100_000, SECOND, 10 * SECOND]);
 
 /// Windows that people would choose.
-pub const AGE_BOUNDS: [Duration; 12] = micros([
+pub const AGE_BOUNDS: [Duration; BUCKETS] = micros([
     SECOND / 10,
     SECOND,
     10 * SECOND,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::histogram::{AGE_BOUNDS, Distribution, Histogram};
+use super::histogram::{AGE_BOUNDS, BUCKETS, Distribution, Histogram};
 use super::{Counter, Outcome};
 use crate::dedup::{Refusal, Unsure};
 
@@ -17,7 +17,7 @@ pub struct TopicReport {
     records: [Counter; Outcome::ALL.len()],
     unsure: [Counter; Unsure::ALL.len()],
     refusals: [Counter; Refusal::ALL.len()],
-    duplicate_ages: Histogram<{ AGE_BOUNDS.len() }>,
+    duplicate_ages: Histogram<BUCKETS>,
     senders: Mutex<Vec<Sender>>,
 }
 

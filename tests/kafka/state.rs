@@ -33,7 +33,9 @@ fn a_full_disk_holds_idempotent_producers_back_and_loses_nothing() {
         }
         std::thread::scope(|scope| {
             let flushed = scope.spawn(|| java.flush());
-            wait_until("a refusal", || proxy.metrics().sum("kdedup_refusals_total", &[("reason", "store")]) > 0.0);
+            wait_until("a refusal", || {
+                proxy.metrics().sum("kdedup_refusals_total", &[("reason", "store")]) > 0.0
+            });
             assert_eq!(cluster.keys(&topic), ["a", "b", "c"]);
             if killed_meanwhile {
                 proxy.restart();
