@@ -40,12 +40,15 @@ const FETCH_WAIT_MS: i32 = 100;
 /// An offset for each partition.
 pub type Offsets = BTreeMap<i32, i64>;
 
+/// With the time of its last use.
+type IdleClient = (Client, Instant);
+
 pub struct Log {
     dialer: Arc<Dialer>,
     /// How long one request is retried.
     patience: Duration,
     /// `None` stands for any broker.
-    idle: Mutex<HashMap<Option<Address>, Vec<(Client, Instant)>>>,
+    idle: Mutex<HashMap<Option<Address>, Vec<IdleClient>>>,
     fetches: Semaphore,
     /// Once set, a broker that hangs up is restarting, and is not asking for a login.
     has_answered: AtomicBool,

@@ -1,5 +1,7 @@
 //! A window is filled from the log: with all that is committed, and with nothing else.
 
+use std::io::Write;
+
 use kafka_protocol::messages::ApiKey;
 use serde_json::Value;
 
@@ -7,7 +9,7 @@ use super::{MINUTE_MS, delete_below, passed, write, write_numbered};
 use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Options};
-use crate::support::process::Signal;
+use crate::support::process::{self, Signal};
 use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Record, now_ms};
 use crate::support::relay::Fault;
@@ -239,4 +241,35 @@ fn traffic_flows_and_progress_shows_while_the_log_is_read() {
     proxy.wait_for_route("/readyz");
     assert_eq!(gauge(&proxy, "kdedup_warming_offsets_left", &topic), 0);
     assert_eq!(passed(&cluster, &proxy, &topic, &["early", "deleted", "logged"]), ["deleted"]);
+}
+
+#[test]
+fn a_journal_that_lost_a_tombstone_is_believed_only_after_the_log_is_read() {
+    let cluster = Cluster::with_nodes(1).start();
+    let topic = cluster.topic("warm", 1);
+    let mut proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).started();
+    write(&proxy.bootstrap(), &topic, 0, &Batch::keys(["kept", "deleted", "deleted too"]));
+    assert!(proxy.terminate().success());
+    let earlier = proxy.dir.join("earlier");
+    process::run(process::command("cp").arg("-r").args([&proxy.state_dir(), &earlier]));
+    proxy.start();
+    let tombstones = Batch::of(["deleted", "deleted too"].map(Record::tombstone));
+    write(&proxy.bootstrap(), &topic, 0, &aged(90, tombstones));
+    proxy.kill();
+
+    // As after a power cut: the journal's end is gone, and what is left of it is torn.
+    std::fs::remove_dir_all(proxy.state_dir()).unwrap();
+    std::fs::rename(earlier, proxy.state_dir()).unwrap();
+    let files = std::fs::read_dir(proxy.state_dir()).unwrap().map(|entry| entry.unwrap().path());
+    let journal = files.filter(|path| path.to_string_lossy().contains("journal-")).max().unwrap();
+    std::fs::File::options().append(true).open(journal).unwrap().write_all(&[0xa5; 64]).unwrap();
+
+    let held = cluster.relay.trap(ApiKey::Fetch, "kdedup", Fault::HoldResponse);
+    proxy.spawn();
+    held.wait();
+    proxy.wait_for_log("damaged");
+    assert_eq!(passed(&cluster, &proxy, &topic, &["deleted"]), ["deleted"]);
+    held.release();
+    wait_until_warm(&proxy, &topic);
+    assert_eq!(passed(&cluster, &proxy, &topic, &["kept", "deleted too", "deleted"]), ["deleted too"]);
 }
