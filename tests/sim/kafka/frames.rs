@@ -1,0 +1,115 @@
+//! The bytes that model clients and brokers exchange. Messages go through kafka-protocol, not
+//! through the proxy's own readers and writers.
+
+use bytes::Bytes;
+use kafka_protocol::messages::{RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use kdedup::wire::batch::{self, Batch, Header, Numbering};
+use kdedup::wire::codec::Codec;
+use kdedup::wire::record::Records;
+use kdedup::wire::write::put_varint;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Record {
+    /// Names one call of a producer's `send`. It travels as the timestamp, which the proxy keeps
+    /// and does not compare, so two sends can be the same to it and still be told apart.
+    pub send: usize,
+    pub key: Option<u8>,
+    pub value: Option<u16>,
+    pub tagged: bool,
+}
+
+impl std::fmt::Debug for Record {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "#{}", self.send)?;
+        self.key.map_or(Ok(()), |key| write!(f, ":k{key}"))?;
+        f.write_str(if self.value.is_none() { ":tombstone" } else { "" })?;
+        f.write_str(if self.tagged { ":tagged" } else { "" })
+    }
+}
+
+pub fn encode_batch(
+    records: &[Record],
+    codec: Codec,
+    numbering: Numbering,
+    transactional: bool,
+    timestamp: i64,
+) -> Bytes {
+    let (mut plain, mut body) = (Vec::with_capacity(64), Vec::with_capacity(16));
+    for (index, record) in (0..).zip(records) {
+        body.push(0);
+        put_varint(&mut body, record.send as i32);
+        put_varint(&mut body, index);
+        let (key, value) = (record.key.map(|key| [key]), record.value.map(u16::to_be_bytes));
+        for field in [key.as_ref().map(|key| &key[..]), value.as_ref().map(|value| &value[..])] {
+            put_varint(&mut body, field.map_or(-1, |field| field.len() as i32));
+            body.extend_from_slice(field.unwrap_or_default());
+        }
+        body.push(0);
+        put_varint(&mut plain, body.len() as i32);
+        plain.append(&mut body);
+    }
+    batch::encode(&plain, records.len() as i32, codec, numbering, transactional, timestamp).unwrap().into()
+}
+
+/// Panics unless the batch is well formed: every model client's is.
+pub fn decode_batch(bytes: &[u8]) -> (Header, Vec<Record>) {
+    let batch = Batch::parse(bytes).unwrap();
+    assert!(batch.crc_matches(), "a batch has a wrong checksum");
+    let plain = batch.plain(1 << 20).unwrap();
+    let records = (0..).zip(Records::new(&plain)).map(|(index, record)| {
+        let record = record.unwrap();
+        assert_eq!(record.offset_delta, index, "a batch's offsets have a gap");
+        Record {
+            send: record.timestamp_delta as usize,
+            key: record.key.map(|key| key[0]),
+            value: record.value.map(|value| u16::from_be_bytes([value[0], value[1]])),
+            tagged: record.headers().next().is_some(),
+        }
+    });
+    let records: Vec<_> = records.collect();
+    assert_eq!(batch.header.count as usize, records.len());
+    (batch.header, records)
+}
+
+pub fn encode_request<R: Request>(version: i16, correlation_id: i32, request: &R) -> Bytes {
+    let header = RequestHeader::default()
+        .with_request_api_key(R::KEY)
+        .with_request_api_version(version)
+        .with_correlation_id(correlation_id)
+        .with_client_id(Some(text("model")));
+    frame((&header, R::header_version(version)), (request, version))
+}
+
+/// Decodes a request, and encodes what `answer` makes of it and its version.
+pub fn serve<R: Request>(request: &Bytes, answer: impl FnOnce(R, i16) -> R::Response) -> Bytes {
+    let (version, mut body) = (i16::from_be_bytes([request[6], request[7]]), request.slice(4..));
+    let header = RequestHeader::decode(&mut body, R::header_version(version)).unwrap();
+    let response = answer(R::decode(&mut body, version).unwrap(), version);
+    assert!(body.is_empty(), "bytes follow a request");
+    let header = ResponseHeader::default().with_correlation_id(header.correlation_id);
+    frame((&header, R::Response::header_version(version)), (&response, version))
+}
+
+pub fn decode_response<R: Decodable + HeaderVersion>(frame: &Bytes, version: i16) -> R {
+    let mut body = frame.slice(4..);
+    ResponseHeader::decode(&mut body, R::header_version(version)).unwrap();
+    let response = R::decode(&mut body, version).unwrap();
+    assert!(body.is_empty(), "bytes follow a response");
+    response
+}
+
+fn frame(header: (&impl Encodable, i16), body: (&impl Encodable, i16)) -> Bytes {
+    let mut frame = Vec::with_capacity(256);
+    frame.extend([0; 4]);
+    header.0.encode(&mut frame, header.1).unwrap();
+    body.0.encode(&mut frame, body.1).unwrap();
+    let len = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&len.to_be_bytes());
+    frame.into()
+}
+
+/// Any of kafka-protocol's string types.
+pub fn text<T: From<StrBytes>>(text: &'static str) -> T {
+    StrBytes::from_static_str(text).into()
+}

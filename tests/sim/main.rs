@@ -1,0 +1,79 @@
+//! The seeded simulation: see docs/simulation.md.
+//!
+//! `KDEDUP_SIM_SEED=7` tells the story of that run. `KDEDUP_SIM_RUNS` and `KDEDUP_SIM_FIRST` choose
+//! other seeds than the usual ones.
+
+#[macro_use]
+mod trace;
+mod kafka;
+mod world;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use kdedup::dedup::Safeguard;
+use world::host::{Embedded, Host};
+use world::{Broken, Chance, Promise, Summary};
+
+const RUNS: u64 = 3000;
+const FAILURES_SHOWN: usize = 40;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+}
+
+fn run<H: Host>(seed: u64) -> Result<Summary, Broken> {
+    let panicked = |_| Err(Broken { promise: Promise::Bounded, how: "the run panics".into() });
+    catch_unwind(|| world::run::<H>(Chance::new(seed, &[]))).unwrap_or_else(panicked)
+}
+
+fn seeds() -> Range<u64> {
+    if let Some(seed) = setting("KDEDUP_SIM_SEED") {
+        trace::TELLING.set(Some(0));
+        return seed..seed + 1;
+    }
+    let first = setting("KDEDUP_SIM_FIRST").unwrap_or(0);
+    first..first + setting("KDEDUP_SIM_RUNS").unwrap_or(RUNS)
+}
+
+fn keeps_every_promise<H: Host>() {
+    let (seeds, mut total, mut failures) = (seeds(), Summary::default(), 0);
+    for seed in seeds.clone() {
+        match run::<H>(seed) {
+            Ok(summary) => total += summary,
+            Err(Broken { promise, how }) => {
+                println!("KDEDUP_SIM_SEED={seed} breaks {promise:?}: {how}");
+                failures += 1;
+                assert!(failures < FAILURES_SHOWN, "{failures} runs have broken a promise so far");
+            }
+        }
+    }
+    println!("seeds {seeds:?}: {total:?}");
+    assert_eq!(failures, 0, "runs have broken a promise");
+}
+
+#[test]
+fn one_proxy_keeps_every_promise() {
+    keeps_every_promise::<Embedded>();
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..50 {
+        assert_eq!(run::<Embedded>(seed), run::<Embedded>(seed), "seed {seed}");
+    }
+}
+
+#[test]
+fn every_safeguard_is_missed_when_it_is_switched_off() {
+    use Safeguard::*;
+    for safeguard in [CommittedTwin, AcknowledgeInOrder, SaveFirst, NeverGuess, FirstBatchAlone, Seal] {
+        Safeguard::switch_off(Some(safeguard));
+        let loses = |seed| run::<Embedded>(seed).is_err_and(|broken| broken.promise == Promise::NoLoss);
+        let seed = (0..20_000).find(|&seed| loses(seed));
+        let seed = seed.unwrap_or_else(|| panic!("no record is lost without {safeguard:?}"));
+        Safeguard::switch_off(None);
+        assert!(run::<Embedded>(seed).is_ok(), "seed {seed} fails with {safeguard:?} too");
+        println!("without {safeguard:?}, seed {seed} loses a record");
+    }
+}

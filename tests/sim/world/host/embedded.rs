@@ -1,0 +1,357 @@
+//! One process on the real `Memory`, which is called in the order in which src/store/embedded
+//! calls it. A rewrite of the journal is spread over several steps, so that traffic and crashes
+//! fall inside it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kdedup::dedup::{Forgotten, RuleHistory, Settlement, Store, Time, Unsure};
+use kdedup::proxy::exchange::Shared;
+use kdedup::report::Report;
+use kdedup::rules::Action;
+use kdedup::store::memory::archive::{Fact, Segment};
+use kdedup::store::memory::replay::{Replayed, Verdict};
+use kdedup::store::memory::{Memory, MemoryLimits, frames};
+use parking_lot::Mutex;
+
+use super::disk::{Disk, JournalFile};
+use super::interleaved::Interleaved;
+use super::{Host, at_once, limits};
+use crate::world::client::Scene;
+
+pub struct Embedded {
+    report: Arc<Report>,
+    limits: MemoryLimits,
+    yields: bool,
+    disk: Arc<Mutex<Disk>>,
+    catalog: Catalog,
+    process: Option<Process>,
+    restart_at: Time,
+}
+
+#[derive(Default)]
+struct Catalog {
+    seed: u64,
+    history: RuleHistory,
+    forgotten: BTreeMap<String, Forgotten>,
+}
+
+struct Process {
+    shared: Arc<Shared<Interleaved<Memory>>>,
+    disk: Arc<Mutex<Disk>>,
+    segments: Vec<Segment>,
+    unrestored: Vec<Segment>,
+    rewrite: Option<Rewrite>,
+}
+
+/// What a rewrite of the journal does next.
+#[derive(Clone, Copy, Debug)]
+enum Rewrite {
+    Switch,
+    Snapshot,
+    Complete,
+    Tidy,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Trouble {
+    Kill,
+    KillInMidSnapshot,
+    /// The machine stops, and the journal loses its end.
+    PowerCut,
+    LoseState,
+    ToggleFullDisk,
+    Rewrite,
+    EvictProducer,
+}
+
+const TROUBLES: [Trouble; 8] = [
+    Trouble::Kill,
+    Trouble::Kill,
+    Trouble::KillInMidSnapshot,
+    Trouble::PowerCut,
+    Trouble::LoseState,
+    Trouble::ToggleFullDisk,
+    Trouble::Rewrite,
+    Trouble::EvictProducer,
+];
+
+impl Host for Embedded {
+    type Store = Interleaved<Memory>;
+    const REPLICAS: usize = 1;
+
+    fn start(report: Arc<Report>, scene: &mut Scene) -> Self {
+        // The smallest sizes leave each of the table's 256 shards a few slots.
+        let slots = if scene.chance.one_in(8) { 1 + scene.chance.below(3) } else { 64 };
+        let producer_idle = Duration::from_secs(if scene.plan.long_silences {
+            scene.chance.pick(&[100, 9999])
+        } else {
+            9999
+        });
+        let mut host = Self {
+            report,
+            limits: MemoryLimits { window_bytes: slots * 256 * 16, ledgers: 1000, producer_idle },
+            yields: scene.chance.one_in(4),
+            disk: Arc::default(),
+            catalog: Catalog { seed: scene.chance.bits(), ..Catalog::default() },
+            process: None,
+            restart_at: scene.now,
+        };
+        note!("{:?}, yields: {}", host.limits, host.yields);
+        host.boot(scene);
+        host
+    }
+
+    fn replica(&self, _: usize) -> Option<Arc<Shared<Self::Store>>> {
+        self.process.as_ref().map(|process| process.shared.clone())
+    }
+
+    fn upkeep(&mut self, scene: &mut Scene) {
+        match &mut self.process {
+            Some(process) => process.upkeep(&self.report, scene.now),
+            None if scene.now >= self.restart_at && !self.disk.lock().read_only => self.boot(scene),
+            None => {}
+        }
+    }
+
+    fn reload(&mut self, scene: &mut Scene) {
+        let Some(process) = &mut self.process else { return };
+        if self.catalog.history.advance(scene.plan.rules()) {
+            process.memory().review_windows(scene.now);
+            let written = process.write_segments();
+            process.check(written);
+            process.memory().set_history(self.catalog.history.clone(), scene.now);
+            process.memory().journal.flush().ok();
+        }
+    }
+
+    fn forget(&mut self, topic: &str, now: Time) -> bool {
+        let Some(process) = &self.process else { return false };
+        let previous =
+            self.catalog.forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
+        let record = Forgotten { at: now.max(previous.unwrap_or_default()), floors: None };
+        self.catalog.forgotten.insert(topic.to_owned(), record.clone());
+        process.memory().review_windows(now);
+        process.memory().forget(topic, record);
+        process.memory().journal.flush().ok();
+        true
+    }
+
+    fn inject(&mut self, kind: usize, scene: &mut Scene) -> Option<usize> {
+        let (process, chance) = (self.process.as_mut()?, &mut scene.chance);
+        note!("{:?}", TROUBLES[kind]);
+        match TROUBLES[kind] {
+            Trouble::ToggleFullDisk => {
+                let mut disk = self.disk.lock();
+                disk.full ^= true;
+                disk.read_only = disk.full && chance.one_in(4);
+                scene.judge.ledgers_lost = true;
+                return None;
+            }
+            Trouble::Rewrite => {
+                process.rewrite.get_or_insert(Rewrite::Switch);
+                process.go_on_rewriting(scene.now);
+                return None;
+            }
+            Trouble::EvictProducer => {
+                process.memory().evict_producer(1 + chance.below(4) as i64, scene.now);
+                scene.judge.ledgers_lost = true;
+                return None;
+            }
+            Trouble::Kill => {}
+            Trouble::KillInMidSnapshot if process.rewrite.is_some() || self.disk.lock().full => {}
+            Trouble::KillInMidSnapshot => {
+                process.rewrite = Some(Rewrite::Switch);
+                process.go_on_rewriting(scene.now);
+                self.disk.lock().writes_left = Some(chance.below(4));
+                process.go_on_rewriting(scene.now);
+            }
+            Trouble::PowerCut => {
+                let mut disk = self.disk.lock();
+                disk.whole = false;
+                if let Some(file) = disk.journals.values_mut().next_back() {
+                    file.truncate(file.len() - chance.below(file.len().min(600) + 1));
+                }
+            }
+            Trouble::LoseState => {
+                *self.disk.lock() = Disk::default();
+                // With its catalog the proxy would forget that a topic without a dropping rule once
+                // had one, and nothing could tell it that producers there are shifted.
+                let drops = |rule: &(_, Option<Action>, _)| rule.1 == Some(Action::Drop);
+                let mut topics = scene.judge.topics.iter();
+                if topics.all(|topic| topic.rules.len() == 1 || topic.rules.iter().all(drops)) {
+                    self.catalog = Catalog { seed: chance.bits(), ..Catalog::default() };
+                }
+            }
+        }
+        // Counters are taken to have been scraped.
+        process.memory().review_windows(scene.now);
+        self.process = None;
+        self.restart_at = scene.now + chance.millis(500);
+        Some(0)
+    }
+
+    fn calm_down(&mut self) {
+        let mut disk = self.disk.lock();
+        (disk.full, disk.read_only) = (false, false);
+    }
+
+    fn settle_down(&mut self, scene: &mut Scene) {
+        if self.process.is_none() {
+            self.boot(scene);
+        }
+    }
+
+    fn claims(&self, now: Time) -> u64 {
+        self.process.as_ref().unwrap().memory().status(now).claims
+    }
+}
+
+impl Embedded {
+    fn boot(&mut self, scene: &mut Scene) {
+        let (catalog, now) = (&mut self.catalog, scene.now);
+        let seeds = (catalog.seed, scene.chance.bits());
+        let memory = Memory::new(self.limits, seeds, catalog.forgotten.clone(), self.report.clone());
+        let mut replayed = Replayed::default();
+        let mut disk = self.disk.lock();
+        disk.writes_left = None;
+        let intact = disk
+            .journals
+            .values()
+            .all(|file| memory.replay(file, &mut replayed).is_ok() && replayed.complete > 0);
+        let whole = intact && disk.whole;
+        note!("the proxy starts; its journal is whole: {whole}");
+        if !intact {
+            disk.journals.clear();
+        }
+        drop(disk);
+        if !whole && scene.judge.disturbed {
+            scene.judge.ledgers_lost = true;
+            scene
+                .judge
+                .topics
+                .iter_mut()
+                .for_each(|topic| topic.lapses.push(self.restart_at - Duration::from_secs(1)..now));
+        }
+        memory.recover(Verdict { whole, dates_hold: true }, false, now);
+        catalog.history.advance(scene.plan.rules());
+        memory.set_history(catalog.history.clone(), now);
+        memory.journal.flush().unwrap();
+        memory.journal.switch_to(Box::new(JournalFile { disk: self.disk.clone(), number: None })).ok();
+        memory.set_restoring(!replayed.segments.is_empty());
+        let store = Interleaved { inner: memory, yields: self.yields };
+        let process = self.process.insert(Process {
+            shared: Arc::new(Shared::new(store, self.report.clone(), limits(scene))),
+            disk: self.disk.clone(),
+            unrestored: replayed.segments.clone(),
+            segments: replayed.segments,
+            rewrite: Some(Rewrite::Switch),
+        });
+        while process.rewrite.is_some() {
+            process.go_on_rewriting(now);
+        }
+        process.memory().do_without_log();
+        if !scene.chance.one_in(4) {
+            process.restore(usize::MAX, now);
+        }
+    }
+}
+
+impl Process {
+    fn memory(&self) -> &Memory {
+        &self.shared.store.inner
+    }
+
+    fn upkeep(&mut self, report: &Report, now: Time) {
+        self.restore(2, now);
+        let memory = self.memory();
+        for expired in memory.take_expired(now) {
+            note!("a claim on {} identities expires", expired.identities.len());
+            report.topic(&expired.topic).unsure(Unsure::InDoubt, expired.identities.len() as u64);
+            at_once(memory.settle(expired.claim.id, Settlement::Release, now)).unwrap();
+        }
+        memory.expire_producers(now);
+        if memory.horizon() > Time(0) {
+            memory.review_windows(now);
+        }
+        if self.rewrite.is_none() && !self.memory().journal.is_saving() && !self.disk.lock().read_only {
+            self.disk.lock().journals.clear();
+            self.rewrite = Some(Rewrite::Switch);
+        }
+        self.go_on_rewriting(now);
+        self.memory().journal.flush().ok();
+    }
+
+    fn restore(&mut self, segments: usize, now: Time) {
+        for segment in self.unrestored.split_off(self.unrestored.len().saturating_sub(segments)).iter().rev()
+        {
+            let disk = self.disk.lock();
+            let facts: Vec<(Fact, _)> =
+                frames::read(&disk.segments[segment.number as usize]).map(Result::unwrap).collect();
+            facts.iter().rev().for_each(|(fact, keys)| self.memory().restore(fact, keys, now));
+        }
+        self.memory().set_restoring(!self.unrestored.is_empty());
+    }
+
+    fn go_on_rewriting(&mut self, now: Time) {
+        let Some(stage) = self.rewrite.take() else { return };
+        note!("journal rewrite: {stage:?}");
+        let done = self.rewrite_stage(stage, now);
+        self.check(done);
+    }
+
+    fn rewrite_stage(&mut self, stage: Rewrite, now: Time) -> io::Result<()> {
+        self.disk.lock().writable()?;
+        self.rewrite = match stage {
+            Rewrite::Switch => {
+                let number = Some(self.disk.lock().create_journal());
+                let file = JournalFile { disk: self.disk.clone(), number };
+                self.memory().journal.switch_to(Box::new(file)).map_err(io::Error::other)?;
+                Some(Rewrite::Snapshot)
+            }
+            Rewrite::Snapshot => {
+                self.memory().snapshot(now);
+                Some(Rewrite::Complete)
+            }
+            Rewrite::Complete => {
+                self.write_segments()?;
+                let memory = self.memory();
+                memory.note_archive(&self.segments, false);
+                memory.note_complete();
+                memory.journal.flush().map_err(io::Error::other)?;
+                memory.journal.failure().map_or(Ok(()), |failure| Err(io::Error::other(failure)))?;
+                Some(Rewrite::Tidy)
+            }
+            Rewrite::Tidy => {
+                while self.disk.lock().journals.len() > 1 {
+                    self.disk.lock().journals.pop_first();
+                }
+                self.memory().journal.resume(|| {
+                    self.disk.lock().whole = true;
+                    Ok(())
+                })?;
+                None
+            }
+        };
+        Ok(())
+    }
+
+    fn write_segments(&mut self) -> io::Result<()> {
+        let mut disk = self.disk.lock();
+        disk.writable()?;
+        for (span, (entries, newest)) in self.shared.store.inner.archive.take().by_span {
+            let (number, file) = (disk.segments.len() as u64, [frames::header(), entries].concat());
+            self.segments.push(Segment { number, span, bytes: file.len() as u64, newest });
+            disk.segments.push(file);
+        }
+        Ok(())
+    }
+
+    fn check(&self, written: io::Result<()>) {
+        if let Err(error) = written {
+            self.memory().journal.fail(&error).ok();
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! One run: model clients, the real exchanges and store, and a model cluster, on one thread and one
+//! imaginary clock. A step is whatever is due first.
+
+mod chance;
+mod client;
+mod connection;
+mod faults;
+pub mod host;
+mod judge;
+mod plan;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kdedup::dedup::Time;
+use kdedup::proxy::exchange::{Exchange, Reply};
+use kdedup::report::Report;
+
+pub use self::chance::Chance;
+use self::client::{Client, Scene};
+use self::connection::Connection;
+use self::host::Host;
+use self::judge::Judge;
+pub use self::judge::{Broken, Promise};
+use self::plan::Plan;
+use crate::kafka::{BROKER_HOST, Cluster, Mishap, NODES, Response};
+use crate::trace::TELLING;
+
+const START: Time = Time(1_800_000_000_000);
+/// Once faults have stopped, every client must finish within so many steps.
+const CALM_STEPS_MAX: usize = 20_000;
+const UPKEEP_EVERY: Duration = Duration::from_millis(100);
+/// Longer than any claim lasts.
+const AFTERMATH: Duration = Duration::from_secs(20 * 60);
+
+/// What a run that kept every promise went through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub steps: u64,
+    pub faults: u64,
+    pub written: u64,
+    /// Acknowledged for a twin's sake.
+    pub dropped: u64,
+    /// Each covered by a counter.
+    pub duplicates: u64,
+}
+
+impl std::ops::AddAssign for Summary {
+    fn add_assign(&mut self, other: Self) {
+        self.steps += other.steps;
+        self.faults += other.faults;
+        self.written += other.written;
+        self.dropped += other.dropped;
+        self.duplicates += other.duplicates;
+    }
+}
+
+struct World<H: Host> {
+    scene: Scene,
+    host: H,
+    report: Arc<Report>,
+    clients: Vec<Client>,
+    connections: Vec<Connection<H::Store>>,
+    upkeep_at: Time,
+    summary: Summary,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Client(usize),
+    /// These three name a connection.
+    Proxy(usize),
+    Broker(usize),
+    Reply(usize),
+}
+
+pub fn run<H: Host>(mut chance: Chance) -> Result<Summary, Broken> {
+    let plan = Plan::choose(&mut chance);
+    note!("{plan:?}");
+    let mut cluster = Cluster::new(START);
+    if plan.long_silences {
+        cluster.producer_expiry = Duration::from_secs(120);
+    }
+    for topic in &mut cluster.topics {
+        topic.compacted = chance.one_in(3);
+        topic.partitions.iter_mut().for_each(|partition| partition.leader = chance.below(NODES));
+    }
+    let mut scene = Scene { now: START, judge: Judge::new(&plan), plan, chance, cluster, stormy: true };
+    let report = Arc::new(Report::new());
+    let world = World {
+        host: H::start(report.clone(), &mut scene),
+        clients: (0..scene.plan.clients).map(|id| Client::new(id, &mut scene)).collect(),
+        scene,
+        report,
+        connections: Vec::new(),
+        upkeep_at: START,
+        summary: Summary::default(),
+    };
+    world.run()
+}
+
+impl<H: Host> World<H> {
+    fn run(mut self) -> Result<Summary, Broken> {
+        let stormy_steps = self.scene.plan.stormy_steps;
+        for count in 0..stormy_steps + CALM_STEPS_MAX {
+            let Some((at, step)) = self.next_step() else { break };
+            if count == stormy_steps {
+                self.calm_down();
+            }
+            self.pass_time(at);
+            self.take(step);
+            self.summary.steps += 1;
+            let Scene { plan, chance, stormy, .. } = &mut self.scene;
+            if *stormy && !plan.faults.is_empty() && chance.one_in(plan.fault_odds) {
+                let fault = chance.pick(&plan.faults);
+                self.inject(fault);
+                self.summary.faults += 1;
+            }
+            self.scene.judge.verdict.take().map_or(Ok(()), Err)?;
+        }
+        self.conclude()
+    }
+
+    fn conclude(mut self) -> Result<Summary, Broken> {
+        let stuck = self.clients.iter().position(|client| !client.is_done());
+        if stuck.is_some() || !self.connections.iter().all(Connection::holds_nothing) {
+            let how = format!("the run does not come to rest; unfinished client: {stuck:?}");
+            return Err(Broken { promise: Promise::Bounded, how });
+        }
+        self.calm_down();
+        self.pass_time(self.scene.now + UPKEEP_EVERY);
+        self.host.settle_down(&mut self.scene);
+        self.pass_time(self.scene.now + AFTERMATH);
+        let Scene { judge, cluster, now, .. } = &mut self.scene;
+        if self.host.claims(*now) > 0 {
+            judge.broken(Promise::Bounded, "claims are never let go".into());
+        }
+        let duplicates = judge.conclude(cluster, &self.report);
+        let (written, dropped) = (cluster.entries.len() as u64, judge.dropped);
+        judge.verdict.take().map_or(Ok(Summary { written, dropped, duplicates, ..self.summary }), Err)
+    }
+
+    fn next_step(&mut self) -> Option<(Time, Step)> {
+        self.connections.retain(|connection| !connection.is_over());
+        let mut next: Option<(Time, Step)> = None;
+        let mut offer = |at: Option<Time>, step| {
+            if let Some(at) = at.filter(|&at| next.is_none_or(|(earliest, _)| at < earliest)) {
+                next = Some((at, step));
+            }
+        };
+        for (at, connection) in self.connections.iter().enumerate() {
+            let awake_at = self.host.awake_at(connection.replica);
+            offer(connection.proxy_due_at().map(|due| due.max(awake_at)), Step::Proxy(at));
+            offer(connection.to_broker.due_at(), Step::Broker(at));
+            offer(connection.to_client.due_at(), Step::Reply(at));
+        }
+        self.clients.iter().for_each(|client| offer(client.wake_at, Step::Client(client.id)));
+        next
+    }
+
+    fn pass_time(&mut self, until: Time) {
+        let now = self.scene.now.max(until);
+        self.scene.now = now;
+        TELLING.set(TELLING.get().map(|_| now.0 - START.0));
+        if now >= self.upkeep_at {
+            self.upkeep_at = now + UPKEEP_EVERY;
+            self.host.upkeep(&mut self.scene);
+        }
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Client(client) => self.run_client(client),
+            Step::Proxy(at) => self.connections[at].run_proxy(&mut self.scene),
+            Step::Broker(at) => self.run_broker(at),
+            Step::Reply(at) => {
+                let Connection { client, node, to_client, to_proxy, .. } = &mut self.connections[at];
+                let (client, node) = (*client, *node);
+                match to_client.receive(self.scene.now).flatten() {
+                    Some(reply) => {
+                        let reply = rewrite_addresses(reply, &mut self.scene.judge);
+                        self.clients[client].receive(node, &reply, &mut self.scene);
+                    }
+                    None => {
+                        note!("client {client} loses node {node}");
+                        to_proxy.send(None, &mut self.scene);
+                        self.clients[client].disconnected(node, &mut self.scene);
+                    }
+                }
+                self.run_client(client);
+            }
+        }
+    }
+
+    fn run_client(&mut self, client: usize) {
+        let scene = &mut self.scene;
+        self.clients[client].act(scene);
+        for (node, frame) in self.clients[client].outbox.drain(..) {
+            let open = self.connections.iter().position(|connection| {
+                (connection.client, connection.node) == (client, node)
+                    && connection.to_client.is_listened_to()
+            });
+            if open.is_none() && frame.is_some() {
+                let replica = scene.chance.below(H::REPLICAS);
+                let exchange = self.host.replica(replica).map(Exchange::new);
+                self.connections.push(Connection::new(client, node, replica, exchange, scene));
+            }
+            let Some(at) = open.or(frame.as_ref().map(|_| self.connections.len() - 1)) else { continue };
+            if frame.is_none() {
+                self.connections[at].to_client.discard();
+            }
+            self.connections[at].to_proxy.send(frame, scene);
+        }
+    }
+
+    fn run_broker(&mut self, at: usize) {
+        let (connection, scene) = (&mut self.connections[at], &mut self.scene);
+        let Some(frame) = connection.to_broker.receive(scene.now).flatten() else {
+            return connection.from_broker.send(None, scene);
+        };
+        let Scene { cluster, chance, plan, stormy, judge, now } = scene;
+        let mishap = || {
+            plan.mishap_odds.filter(|&odds| *stormy && chance.one_in(odds))?;
+            self.summary.faults += 1;
+            judge.disturbed = true;
+            Some(chance.pick(&[Mishap::Before, Mishap::After])(chance.below(66)))
+        };
+        match cluster.handle((connection.client, connection.node), &frame, *now, mishap) {
+            Response::Frame(frame) => connection.from_broker.send(Some(frame), scene),
+            Response::Nothing => {}
+            Response::Close => {
+                connection.to_broker.discard();
+                connection.from_broker.send(None, scene);
+            }
+        }
+    }
+}
+
+/// What the connection task does to every reply, by the API that the exchange names.
+fn rewrite_addresses(reply: Reply, judge: &mut Judge) -> Reply {
+    if reply.api.is_none()
+        && reply.frame.windows(BROKER_HOST.len()).any(|bytes| bytes == BROKER_HOST.as_bytes())
+    {
+        judge.broken(Promise::NoWayRound, "a broker's address reaches a client".into());
+    }
+    reply
+}
