@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::dedup::{Era, RuleHistory, Standing, Time, TopicId};
 use crate::report::{Report, TopicReport};
-use crate::rules::Rule;
+use crate::rules::{Action, Rule};
 use crate::wire::error_code::{
     INVALID_TOPIC, LEADER_NOT_AVAILABLE, NONE, TOPIC_AUTHORIZATION_FAILED, UNKNOWN_TOPIC_ID,
     UNKNOWN_TOPIC_OR_PARTITION,
@@ -45,6 +45,7 @@ struct Answered {
 }
 
 /// A topic that has a rule, or has had one that shifted sequences.
+#[derive(Clone)]
 pub struct Topic {
     pub name: Arc<str>,
     pub rule: Option<Arc<Rule>>,
@@ -176,6 +177,12 @@ impl Admission {
             }
             known.answer = Some(Answered { access, asked_at, after_request });
         }
+    }
+}
+
+impl Topic {
+    pub fn is_only_observed(&self) -> bool {
+        !self.standing.ever_dropped && self.rule.as_ref().is_some_and(|rule| rule.action == Action::Observe)
     }
 }
 

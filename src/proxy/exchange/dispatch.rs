@@ -4,11 +4,12 @@
 //! So nothing ever waits while holding a claim that it has not sent, and one key in two
 //! partitions of a request simply waits for itself.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
 
-use super::admission::Access;
+use super::admission::{Access, Topic};
 use super::inspect::{RECORDS_A_REQUEST_MAX, renumber};
 use super::requests::Awaited;
 use super::setbacks::Failure;
@@ -141,10 +142,10 @@ impl<S: Store> Exchange<S> {
             return false;
         };
         let Some(topic) = part.topic.as_ref().filter(|_| !matches!(access, Access::Denied(_))) else {
-            // Were the broker to accept it after all, an untranslated sequence could be swallowed.
-            if part.numbering().producer_id < 0
-                || part.topic.as_ref().is_some_and(|topic| !topic.standing.ever_dropped)
-            {
+            // Were the broker to accept it after all, an untranslated sequence could be swallowed,
+            // and a tombstone whose answer is lost would be missed.
+            let unresolved = access == Access::Unknown && part.numbering().producer_id < 0;
+            if unresolved || part.topic.as_ref().is_some_and(|topic| topic.is_only_observed()) {
                 send(part, SentKind::Unadmitted);
             } else {
                 let error = if let Access::Denied(error) = access { error } else { NOT_ENOUGH_REPLICAS };
@@ -363,7 +364,10 @@ impl<S: Store> Exchange<S> {
 
     /// Accounts for a batch that the broker has written although it was not admitted.
     pub(super) async fn written_unadmitted(&mut self, part: &mut Part, partition: i32, now: Time) {
-        let Some(topic) = part.topic.clone().filter(|topic| topic.rule.is_some()) else { return };
+        let Some(topic) = part.topic.as_deref().filter(|topic| topic.rule.is_some()) else { return };
+        // The write has confirmed the topic's name.
+        let topic = Arc::new(Topic { report: self.shared.report.topic(&topic.name), ..topic.clone() });
+        part.topic = Some(topic.clone());
         let Some((_, bytes)) = &part.batch else { return topic.report.unsure(Unsure::Unreadable, 1) };
         part.inspected =
             self.inspect(bytes, topic.rule.clone(), partition, &mut { RECORDS_A_REQUEST_MAX }).await;

@@ -28,8 +28,8 @@ struct Setback {
     sequence: i32,
     /// The proxy itself turned one away, so no ledger has seen that.
     refused: bool,
-    /// The first batch that was refused for the sake of an earlier one.
-    held_back: Option<i32>,
+    /// The first and the last batch that were refused for the sake of an earlier one.
+    held_back: Option<(i32, i32)>,
 }
 
 /// What lies before a batch.
@@ -63,8 +63,9 @@ impl Setbacks {
             return false;
         }
         let Some(setback) = self.by_producer.get_mut(&(key, batch.producer_id)) else { return false };
-        let given_up = setback.epoch == batch.epoch && setback.held_back == Some(batch.sequence);
-        setback.held_back = setback.held_back.filter(|&held_back| precedes(held_back, batch.sequence));
+        setback.held_back = setback.held_back.filter(|&(first, _)| !precedes(batch.sequence, first));
+        let given_up = setback.epoch == batch.epoch
+            && setback.held_back.is_some_and(|(_, last)| !precedes(last, batch.sequence));
         if given_up || setback.epoch != batch.epoch || !precedes(setback.sequence, batch.sequence) {
             self.by_producer.remove(&(key, batch.producer_id));
         }
@@ -100,7 +101,7 @@ impl Setbacks {
         }
         setback.refused |= failure != Failure::Broker;
         if failure == Failure::HeldBack {
-            setback.held_back.get_or_insert(batch.sequence);
+            setback.held_back.get_or_insert((batch.sequence, batch.sequence)).1 = batch.sequence;
         }
     }
 
