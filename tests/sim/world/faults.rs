@@ -175,7 +175,7 @@ impl<H: Host> World<H> {
         let quiet =
             self.clients[client].awaits_nothing() && connections.all(|connection| connection.holds_nothing());
         let (scene, Some(shared)) = (&mut self.scene, self.host.replica(0).filter(|_| quiet)) else { return };
-        let Some((id, place, count)) = self.clients[client].skip_sequences(&mut scene.chance) else { return };
+        let Some((id, place, count)) = self.clients[client].skip_sequences(scene) else { return };
         note!("client {client} skips {count} sequences");
         let partition =
             TopicPartition { topic: TOPICS[place.topic].into(), partition: place.partition as i32 };

@@ -15,6 +15,7 @@ use std::time::Duration;
 use kdedup::dedup::Time;
 use kdedup::proxy::exchange::{Exchange, Reply};
 use kdedup::report::Report;
+use kdedup::wire::addresses::Addressed;
 
 pub use self::chance::Chance;
 use self::client::{Client, Scene};
@@ -86,6 +87,7 @@ pub fn run<H: Host>(mut chance: Chance) -> Result<Summary, Broken> {
         topic.partitions.iter_mut().for_each(|partition| partition.leader = chance.below(NODES));
     }
     let mut scene = Scene { now: START, judge: Judge::new(&plan), plan, chance, cluster, stormy: true };
+    scene.judge.disturbed = scene.plan.keyless && scene.cluster.topics.iter().any(|topic| topic.compacted);
     let report = Arc::new(Report::new());
     let world = World {
         host: H::start(report.clone(), &mut scene),
@@ -159,6 +161,10 @@ impl<H: Host> World<H> {
     }
 
     fn pass_time(&mut self, until: Time) {
+        if until > self.upkeep_at + UPKEEP_EVERY {
+            // Of the rounds in a quiet spell, only the first and the last can find anything new.
+            self.pass_time(self.upkeep_at);
+        }
         let now = self.scene.now.max(until);
         self.scene.now = now;
         TELLING.set(TELLING.get().map(|_| now.0 - START.0));
@@ -237,10 +243,12 @@ impl<H: Host> World<H> {
 }
 
 /// What the connection task does to every reply, by the API that the exchange names.
-fn rewrite_addresses(reply: Reply, judge: &mut Judge) -> Reply {
-    if reply.api.is_none()
-        && reply.frame.windows(BROKER_HOST.len()).any(|bytes| bytes == BROKER_HOST.as_bytes())
-    {
+fn rewrite_addresses(mut reply: Reply, judge: &mut Judge) -> Reply {
+    let addressed = reply.api.and_then(|api| Addressed::find(api, &reply.frame).unwrap());
+    if let Some(frame) = addressed.map(|addressed| addressed.rewrite(|_| Some(("proxy", 19092)))) {
+        reply.frame = frame;
+    }
+    if reply.frame.windows(BROKER_HOST.len()).any(|bytes| bytes == BROKER_HOST.as_bytes()) {
         judge.broken(Promise::NoWayRound, "a broker's address reaches a client".into());
     }
     reply

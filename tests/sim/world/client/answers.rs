@@ -148,8 +148,15 @@ impl Client {
     fn delivered(&mut self, lane: usize, at: usize, base_offset: i64, scene: &mut Scene) {
         let infers = self.habits.library == Library::Librdkafka && self.delivery.is_numbered();
         let first = if infers { 0 } else { at };
+        self.run.lanes[lane].established = true;
+        self.run.lanes[lane].scattered |= first > 0;
+        let in_order =
+            !self.run.lanes[lane].scattered || !scene.judge.may_start_over(self.run.lanes[lane].place);
         for (position, batch) in (first..).zip(self.run.lanes[lane].batches.drain(first..=at)) {
             let known = position == at && (base_offset != -1 || self.habits.library != Library::Java);
+            if !in_order {
+                scene.judge.unordered(&batch.records);
+            }
             scene.judge.acknowledged(&batch.records, known.then_some(base_offset), &scene.cluster, scene.now);
         }
         self.succeeded = self.delivery != Delivery::Transactional;
@@ -187,7 +194,8 @@ impl Client {
             | INVALID_PRODUCER_EPOCH
             | INVALID_PRODUCER_ID_MAPPING
             | INVALID_TXN_STATE => {
-                if !lane.broken && !lane.reckless && !self.run.stray_ending {
+                let lost_its_place = lane.scattered && scene.judge.may_start_over(lane.place);
+                if !lane.broken && !lane.reckless && !self.run.stray_ending && !lost_its_place {
                     scene.judge.producer_failed(error, batch.numbering.unwrap(), lane.place, &scene.cluster);
                 }
                 let takes_new_epoch = match self.delivery {

@@ -83,6 +83,10 @@ struct Lane {
     epoch: i16,
     next_sequence: i32,
     enlisted: bool,
+    /// Whether a batch of this epoch has been acknowledged.
+    established: bool,
+    /// Batches went to two leaders at once, or one was acknowledged ahead of an earlier one.
+    scattered: bool,
     /// A batch was given up in this epoch, so a broker may find the next out of order.
     broken: bool,
     /// Sequences are used again that may have been written: Kafka itself can lose records then.
@@ -167,8 +171,8 @@ impl Client {
 
     /// Jumps to just before the last sequence on a partition where nothing is under way. Returns
     /// the producer id, the partition and how many records the client is taken to have sent.
-    pub fn skip_sequences(&mut self, chance: &mut Chance) -> Option<(i64, Place, usize)> {
-        let at = chance.below(self.run.lanes.len());
+    pub fn skip_sequences(&mut self, scene: &mut Scene) -> Option<(i64, Place, usize)> {
+        let at = scene.chance.below(self.run.lanes.len());
         let lane = &mut self.run.lanes[at];
         let (producer_id, epoch) = self.run.producer?;
         if !lane.batches.is_empty()
@@ -178,7 +182,12 @@ impl Client {
         {
             return None;
         }
-        let count = (i32::MAX - lane.next_sequence) as usize - chance.below(4);
+        // Only a broker that has a batch of this epoch can be moved on with the client.
+        let mut stored =
+            scene.cluster.partition(lane.place).batches.iter().filter(|stored| !stored.entries.is_empty());
+        stored
+            .find(|stored| (stored.numbering.producer_id, stored.numbering.epoch) == (producer_id, epoch))?;
+        let count = (i32::MAX - lane.next_sequence) as usize - scene.chance.below(4);
         lane.next_sequence = sequence_after(lane.next_sequence, count);
         Some((producer_id, lane.place, count))
     }
@@ -192,9 +201,10 @@ impl Client {
     }
 
     fn back_off(&mut self, scene: &mut Scene) {
+        let java = self.habits.library == habits::Library::Java;
         self.backoff_until = scene.now + self.backoff;
         self.backoff = (self.backoff * 2).min(BACKOFF_MAX);
-        self.run.lanes.iter_mut().for_each(|lane| lane.refresh(&mut scene.cluster));
+        self.run.lanes.iter_mut().for_each(|lane| lane.refresh(&mut scene.cluster, java));
     }
 
     fn send<R: Request>(&mut self, node: usize, version: i16, request: &R, lane: usize, scene: &Scene) {
@@ -224,10 +234,12 @@ impl Run {
                 epoch: 0,
                 next_sequence: 0,
                 enlisted: false,
+                established: false,
+                scattered: false,
                 broken: false,
                 reckless: false,
             };
-            lane.refresh(&mut scene.cluster);
+            lane.refresh(&mut scene.cluster, false);
             lane
         });
         Self {
@@ -243,12 +255,15 @@ impl Run {
 }
 
 impl Lane {
-    fn refresh(&mut self, cluster: &mut Cluster) {
-        // A response names its topic as the request did.
+    /// Only Java turns to a new leader while the old one has yet to answer. Doing so with a first
+    /// batch would reorder records with no proxy too.
+    fn refresh(&mut self, cluster: &mut Cluster, java: bool) {
+        let leader = cluster.partition(self.place).leader;
         if self.in_flight() == 0 {
-            self.topic_id = cluster.topic_id(self.place.topic);
+            (self.topic_id, self.leader) = (cluster.topic_id(self.place.topic), leader);
+        } else if java && self.established && self.leader != leader {
+            (self.leader, self.scattered) = (leader, true);
         }
-        self.leader = cluster.partition(self.place).leader;
     }
 
     fn in_flight(&self) -> usize {

@@ -157,7 +157,8 @@ impl Lane {
                 scene.judge.renumbered(&batch.records);
             }
         }
-        (self.epoch, self.next_sequence, self.broken, self.reckless) = (epoch, 0, false, false);
+        (self.epoch, self.next_sequence) = (epoch, 0);
+        (self.established, self.scattered, self.broken, self.reckless) = Default::default();
     }
 
     fn next_to_send(&self, habits: Habits, numbered: bool, epoch: i16) -> Option<usize> {

@@ -29,6 +29,7 @@ pub struct Embedded {
     catalog: Catalog,
     process: Option<Process>,
     restart_at: Time,
+    booted: bool,
 }
 
 #[derive(Default)]
@@ -98,6 +99,7 @@ impl Host for Embedded {
             catalog: Catalog { seed: scene.chance.bits(), ..Catalog::default() },
             process: None,
             restart_at: scene.now,
+            booted: false,
         };
         note!("{:?}, yields: {}", host.limits, host.yields);
         host.boot(scene);
@@ -227,7 +229,7 @@ impl Embedded {
             disk.journals.clear();
         }
         drop(disk);
-        if !whole && scene.judge.disturbed {
+        if !whole && self.booted {
             scene.judge.ledgers_lost = true;
             scene
                 .judge
@@ -235,6 +237,7 @@ impl Embedded {
                 .iter_mut()
                 .for_each(|topic| topic.lapses.push(self.restart_at - Duration::from_secs(1)..now));
         }
+        self.booted = true;
         memory.recover(Verdict { whole, dates_hold: true }, false, now);
         catalog.history.advance(scene.plan.rules());
         memory.set_history(catalog.history.clone(), now);

@@ -7,7 +7,7 @@ use kdedup::report::Report;
 use kdedup::rules::Action;
 
 use super::{Judge, Promise};
-use crate::kafka::{Cluster, Entry, Fate, TOPICS};
+use crate::kafka::{Cluster, Entry, Fate, Place, TOPICS};
 
 /// The window's dates are rounded down to this.
 const TICK: Duration = Duration::from_millis(10);
@@ -66,7 +66,7 @@ impl Judge {
             );
         }
         let history = &self.topics[topic];
-        let excused = self.ledgers_lost || history.rules.len() > 1 || !history.deleted.is_empty();
+        let excused = self.may_start_over(Place { topic, partition: 0 });
         let counted = history.rules.iter().any(|rule| rule.1.is_none())
             || retries.len() as u64 <= counts.unsure_count(Unsure::UnknownProducer);
         if !retries.is_empty() && !(excused && counted) {

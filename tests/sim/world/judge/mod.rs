@@ -158,6 +158,17 @@ impl Judge {
         }
     }
 
+    /// Whether the proxy may have had to begin a ledger in the middle of a producer's sequences.
+    /// It is then as blind as a broker with no state, and takes the first batch that it sees.
+    pub fn may_start_over(&self, place: Place) -> bool {
+        let topic = &self.topics[place.topic];
+        self.ledgers_lost || topic.rules.len() > 1 || !topic.deleted.is_empty()
+    }
+
+    pub fn unordered(&mut self, records: &[Record]) {
+        records.iter().for_each(|record| self.sends[record.send].reckless = true);
+    }
+
     pub fn renumbered(&mut self, records: &[Record]) {
         records.iter().for_each(|record| self.sends[record.send].renumbered = true);
     }
@@ -280,7 +291,11 @@ impl Judge {
                 && (other.run, other.place) == (ours.run, ours.place)
                 && entry.incarnation == cluster.entries[first].incarnation
         };
+        // Decided a second time, a record may pass that was dropped the first time, in its turn.
+        let had_twin = |entry: &Entry| self.are_twins(&self.sends[entry.record.send], ours);
+        let decided_again = ours.renumbered || (ours.attempts > 1 && self.may_start_over(ours.place));
         if ours.delivery.is_numbered()
+            && !(decided_again && cluster.entries[..first].iter().any(had_twin))
             && !ours.reckless
             && !self.broker_lost_track(ours.place, cluster)
             && let Some(later) = cluster.entries[..first].iter().filter(kept).find(overtakes)
