@@ -216,6 +216,18 @@ impl Proxy {
     }
 }
 
+impl Drop for Proxy {
+    /// These counters usually explain why a test found a duplicate.
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.is_running() {
+            self.signal(Signal::CONT);
+            let metrics = self.get("/metrics").unwrap_or_default();
+            let telling = |line: &&str| ["kdedup_unsure", "kdedup_refus"].iter().any(|name| line.starts_with(name));
+            metrics.lines().filter(telling).filter(|line| !line.ends_with(" 0")).for_each(|line| eprintln!("{line}"));
+        }
+    }
+}
+
 /// The binary under test. `KDEDUP_TEST_BINARY` names another, such as a release build.
 pub fn kdedup() -> Command {
     let binary = std::env::var_os("KDEDUP_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_kdedup").into());
