@@ -101,6 +101,27 @@ fn a_client_that_hangs_up_and_retries_adds_nothing() {
     assert_eq!(cluster.keys(&topic), ["a", "b"]);
 }
 
+/// A broker that is overloaded, or throttles the client, takes longer to answer than its answers are kept.
+#[test]
+fn a_slow_broker_lets_no_duplicate_pass() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("slow", 1);
+    let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).started();
+    let mut broker = proxy.connect(&topic, 0);
+    broker.client_id = unique("slow-client");
+    for _ in 0..10 {
+        cluster.relay.trap(
+            ApiKey::Metadata,
+            &broker.client_id,
+            Fault::DelayResponse(Duration::from_millis(1_200)),
+        );
+    }
+    for keys in [["a", "b"], ["b", "c"]] {
+        assert_eq!(broker.produce(&topic, 0, &Batch::keys(keys)).error_code, 0);
+    }
+    assert_eq!(cluster.keys(&topic), ["a", "b", "c"]);
+}
+
 #[test]
 fn a_key_passes_again_after_its_window() {
     let cluster = Cluster::shared();

@@ -41,6 +41,7 @@ struct Known {
 struct Answered {
     access: Access,
     asked_at: Time,
+    arrived_at: Time,
     after_request: u64,
 }
 
@@ -108,7 +109,9 @@ impl Admission {
         let current = known.answer.filter(|answer| match answer.access {
             // The topic may have been created, or the right granted, just before the request.
             Access::Denied(_) => answer.after_request >= request,
-            Access::Writable(_) | Access::Unknown => now < answer.asked_at + PROOF_LASTS,
+            // A slow broker's answer is old on arrival, but still newer than the request that prompted it.
+            _ if answer.after_request >= request => now < answer.arrived_at + PROOF_LASTS,
+            _ => now < answer.asked_at + PROOF_LASTS,
         });
         let renew = current.is_none_or(|answer| now >= answer.asked_at + RENEW_AFTER);
         Admitted {
@@ -157,7 +160,13 @@ impl Admission {
     }
 
     /// Takes in the broker's answer about `asked`.
-    pub fn learn(&mut self, asked: &[TopicRef], facts: Vec<TopicFacts>, asked_at: Time, after_request: u64) {
+    pub fn learn(
+        &mut self,
+        asked: &[TopicRef],
+        facts: Vec<TopicFacts>,
+        (asked_at, after_request): (Time, u64),
+        now: Time,
+    ) {
         let by_name = facts.iter().filter_map(|facts| Some((facts.name.as_ref()?.as_bytes(), facts)));
         let by_id = facts.iter().map(|facts| (facts.id.as_slice(), facts));
         let answers: [HashMap<_, _>; 2] = [by_name.collect(), by_id.collect()];
@@ -175,7 +184,7 @@ impl Admission {
             if known.answer.is_none_or(|answer| answer.access != access) {
                 known.topic = None;
             }
-            known.answer = Some(Answered { access, asked_at, after_request });
+            known.answer = Some(Answered { access, asked_at, arrived_at: now, after_request });
         }
     }
 }

@@ -44,7 +44,7 @@ impl<S: Store> Exchange<S> {
                     // A store that is away fails the decisions that follow too.
                     self.shared.store.bind_cluster(&cluster_id).await.ok();
                 }
-                self.admission.learn(&topics, facts, asked_at, after_request);
+                self.admission.learn(&topics, facts, (asked_at, after_request), now);
             }
             Awaited::FreshId => {
                 let answer = InitProducerId::parse_response(&frame, INIT_PRODUCER_ID_VERSION);

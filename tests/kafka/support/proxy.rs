@@ -222,8 +222,13 @@ impl Drop for Proxy {
         if std::thread::panicking() && self.is_running() {
             self.signal(Signal::CONT);
             let metrics = self.get("/metrics").unwrap_or_default();
-            let telling = |line: &&str| ["kdedup_unsure", "kdedup_refus"].iter().any(|name| line.starts_with(name));
-            metrics.lines().filter(telling).filter(|line| !line.ends_with(" 0")).for_each(|line| eprintln!("{line}"));
+            let telling =
+                |line: &&str| ["kdedup_unsure", "kdedup_refus"].iter().any(|name| line.starts_with(name));
+            metrics
+                .lines()
+                .filter(telling)
+                .filter(|line| !line.ends_with(" 0"))
+                .for_each(|line| eprintln!("{line}"));
         }
     }
 }

@@ -6,6 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use kafka_protocol::messages::ApiKey;
 use parking_lot::Mutex;
@@ -23,6 +24,8 @@ pub enum Fault {
     HoldRequest,
     /// Keeps the response, and all behind it, until the trap is released.
     HoldResponse,
+    /// Keeps the response, and all behind it, for this long.
+    DelayResponse(Duration),
 }
 
 #[derive(Default)]
@@ -123,12 +126,15 @@ impl Trap {
     }
 
     fn spring(&self, link: &Link) {
-        if matches!(self.fault, Fault::LoseRequest | Fault::LoseResponse) {
-            link.cut();
-            self.release();
+        match self.fault {
+            Fault::LoseRequest | Fault::LoseResponse => link.cut(),
+            Fault::DelayResponse(delay) => thread::sleep(delay),
+            Fault::HoldRequest | Fault::HoldResponse => {
+                self.sprung.store(true, SeqCst);
+                wait_until("the trap to be released", || self.released.load(SeqCst));
+            }
         }
         self.sprung.store(true, SeqCst);
-        wait_until("the trap to be released", || self.released.load(SeqCst));
     }
 }
 
