@@ -11,4 +11,4 @@ mod service;
 pub mod status;
 
 pub use guard::Token;
-pub use service::{Admin, AdminSettings, BindError};
+pub use service::{Admin, AdminSettings};

@@ -8,7 +8,7 @@ mod labels;
 mod topic;
 
 pub use audit::{Audit, AuditEntry, AuditSettings};
-pub use counters::{Counter, OpenConnection, Report};
+pub use counters::{Counter, Report};
 pub use histogram::Distribution;
 pub use labels::{ConnectionFailure, Limit, Outcome};
 pub use topic::TopicReport;

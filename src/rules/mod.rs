@@ -13,5 +13,5 @@ mod tests;
 pub use fingerprint::Fingerprint;
 pub use identifier::{Identified, Identifier};
 pub use identity::{Identity, IdentityError};
-pub use pattern::{Pattern, PatternError};
+pub use pattern::Pattern;
 pub use rule::{Action, Rule, Rules, Scope, WindowFrom};
