@@ -1,13 +1,17 @@
 //! Each identity, action, scope and window mode.
 
+use std::io::Write;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use kafka_protocol::messages::ApiKey;
+
 use super::{rule, status, write};
-use crate::support::cluster::Cluster;
+use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Message, Options};
 use crate::support::proxy::Proxy;
-use crate::support::raw::{Batch, Record};
+use crate::support::raw::{Batch, Codec, Record, produce_request, read_frame};
+use crate::support::relay::Fault;
 use crate::support::{retry, unique};
 
 const KEPT: bool = true;
@@ -210,4 +214,26 @@ fn a_rule_that_finds_no_identity_is_warned_of() {
     proxy.wait_for_log(&warning);
     assert!(status(&proxy)["warnings"][0].as_str().unwrap().starts_with(&warning));
     assert_eq!((proxy.records(&topic, "no_identity"), cluster.keys(&topic).len()), (2, 2));
+}
+
+#[test]
+fn observe_forwards_a_request_byte_for_byte_with_its_own_acks() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("untouched", 1);
+    let proxy =
+        Proxy::to(&cluster.bootstrap_of(RELAYED)).config(&rule(&topic, "action = 'observe'")).started();
+    let mut connection = proxy.connect(&topic, 0);
+    for (acks, codec) in [(1, Codec::Gzip), (0, Codec::None), (-1, Codec::Lz4)] {
+        let batch = Batch { codec, ..Batch::keys(["a", "a", "b"]) };
+        let frame = connection.frame(9, &produce_request(acks, &[(&topic, 0, batch.encode())]));
+        let same_bytes = cluster.relay.trap(ApiKey::Produce, &frame, Fault::HoldRequest);
+        connection.stream.write_all(&frame).unwrap();
+        same_bytes.wait();
+        same_bytes.release();
+        if acks != 0 {
+            read_frame(&mut connection.stream).unwrap();
+        }
+    }
+    assert_eq!(cluster.keys(&topic).len(), 9);
+    assert_eq!(proxy.records(&topic, "observed"), 7);
 }

@@ -72,10 +72,10 @@ impl Relay {
 
     /// Applies `fault` once, to the next request of this API that contains `marker`. On the shared
     /// cluster the marker, such as a client id, keeps the fault away from other tests.
-    pub fn trap(&self, api: ApiKey, marker: &str, fault: Fault) -> Arc<Trap> {
+    pub fn trap(&self, api: ApiKey, marker: &(impl AsRef<[u8]> + ?Sized), fault: Fault) -> Arc<Trap> {
         let trap = Arc::new(Trap {
             api,
-            marker: marker.into(),
+            marker: marker.as_ref().into(),
             fault,
             sprung: false.into(),
             released: false.into(),
