@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Admin;
 use super::history::Counts;
-use super::status::{ClientStatus, RuleStatus, ShiftedProducer, Status, StoreSummary, TopicStatus};
+use super::status::{
+    ClientStatus, ReplicaStatus, RuleStatus, ShiftedProducer, Status, StoreSummary, TopicStatus,
+};
 use crate::dedup::{Refusal, Unsure};
 use crate::report::{Outcome, TopicReport};
 use crate::rules::Pattern;
@@ -27,6 +29,7 @@ impl Admin {
                 claims: store.claims,
                 evicted: store.evicted,
             },
+            replicas: store.replicas.into_iter().map(|(name, live)| ReplicaStatus { name, live }).collect(),
             rules: RuleStatus::all(&self.rules.load()),
             topics: self.topics(&store.windows),
             shifted_producers: store.shifted.into_iter().map(shifted_producer).collect(),
@@ -34,6 +37,7 @@ impl Admin {
             warnings: Vec::new(),
         };
         status.warnings = self.warnings(&status, store.failure);
+        status.warnings.extend(store.disagreement);
         status
     }
 

@@ -50,12 +50,22 @@ pub struct Status {
     pub connections: u64,
     pub buffered_bytes: u64,
     pub store: StoreSummary,
+    /// Those that share the store, this one included.
+    #[serde(default)]
+    pub replicas: Vec<ReplicaStatus>,
     pub rules: Vec<RuleStatus>,
     pub topics: Vec<TopicStatus>,
     /// These must be restarted if they are to bypass the proxy.
     pub shifted_producers: Vec<ShiftedProducer>,
     pub reloads: Reloads,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ReplicaStatus {
+    pub name: String,
+    /// Whether the store has heard from it within the last seconds.
+    pub live: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ mod reload;
 mod run;
 mod scan;
 pub mod settings;
+mod shared_store;
 mod status;
 
 use std::io::{self, Write};

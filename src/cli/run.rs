@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use super::logging;
 use super::reload::{Reloader, announce, open_audit};
 use super::settings::{Flags, Settings};
+use super::{logging, shared_store};
 use crate::admin::Admin;
 use crate::cluster::Dialer;
 use crate::cluster::log::Warmer;
@@ -91,6 +91,7 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
                 _ = hangup.recv() => reloader.reload().await,
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
+                cause = store.failed() => bail!(cause),
             }
         }
         info!("stopping once the requests in flight are answered");
@@ -108,7 +109,9 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
 }
 
 async fn open_store(settings: &Settings, clock: Clock, report: Arc<Report>) -> anyhow::Result<Store> {
-    ensure!(settings.state.valkey.is_none(), "this version has only the embedded store; remove --valkey");
+    if let Some(valkey) = &settings.state.valkey {
+        return shared_store::open(settings, valkey, clock, report).await;
+    }
     let store = StoreSettings {
         dir: settings.state.dir.clone(),
         memory: settings.state.memory_bytes,

@@ -39,6 +39,13 @@ fn text(status: &Status) -> String {
         seconds(status.uptime_seconds as f64),
         count(status.connections),
     )];
+    if !status.replicas.is_empty() {
+        let rows = status
+            .replicas
+            .iter()
+            .map(|replica| [replica.name.clone(), if replica.live { "live" } else { "silent" }.to_owned()]);
+        sections.push(table(["REPLICA", "STATE"], rows));
+    }
     if !status.rules.is_empty() {
         sections.push(rules_table(&status.rules));
     }

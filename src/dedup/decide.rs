@@ -358,8 +358,11 @@ impl<'a, S: Store> Decider<'a, S> {
         if may_be_shifted || (self.store.refuses_when_away() && !offer.must_go && !only_observed) {
             return Step::Refuse(Refusal::Store);
         }
-        // A store that is away makes up for missed tombstones when it returns.
-        bury_unclaimed(self.store, &offer.partition.topic, offer.contents, self.now).await.ok();
+        // A replica that can reach the store would drop the next record of a key that is not buried.
+        let buried = bury_unclaimed(self.store, &offer.partition.topic, offer.contents, self.now).await;
+        if buried.is_err() && !offer.must_go && offer.standing.dropping_since.is_some() {
+            return Step::Refuse(Refusal::Store);
+        }
         self.doubts.add(Unsure::StoreAway, offer.contents.identities.len() as u32);
         Step::Go(self.attempt(Arc::default(), offer.numbering))
     }

@@ -18,6 +18,8 @@ pub struct RuleHistory {
     earlier: Vec<Rules>,
     /// The dropping rules of eras before those.
     retired: Vec<Rule>,
+    #[serde(skip)]
+    doubted: bool,
 }
 
 /// What the history says about one topic.
@@ -40,7 +42,17 @@ impl RuleHistory {
 
     /// Whether there has never been a rule, so that no Produce request needs a second look.
     pub fn is_blank(&self) -> bool {
-        self.era == 0
+        self.era == 0 && !self.doubted
+    }
+
+    /// For a replica that may have missed a change of rules. Another may be shifting sequences on
+    /// any topic.
+    pub fn doubted(&self) -> Self {
+        Self { doubted: true, ..self.clone() }
+    }
+
+    pub fn is_doubted(&self) -> bool {
+        self.doubted
     }
 
     /// Returns whether the rules differ from those in force.
@@ -65,7 +77,8 @@ impl RuleHistory {
         let unbroken = self.newest_first().take_while(|rules| drops(rules)).count() as u64;
         Standing {
             dropping_since: (unbroken > 0).then(|| self.era + 1 - unbroken),
-            ever_dropped: self.newest_first().any(drops)
+            ever_dropped: self.doubted
+                || self.newest_first().any(drops)
                 || self.retired.iter().any(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic))),
         }
     }

@@ -64,6 +64,7 @@ pub trait Store: Send + Sync + 'static {
 
     /// Makes every window of the topic forget these keys, and voids all claims on them. `claim`
     /// then holds them, so that a twin waits for the tombstone, but will not remember them.
+    /// A shared store that is away for every replica may put this off until its return.
     async fn bury(
         &self,
         topic: &str,

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+
 use super::embedded::Embedded;
+use super::valkey::{Applicant, Valkey, ValkeySettings};
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
 use crate::dedup::{
     self, Claim, ClaimId, ClaimState, Expired, Findings, Floors, Position, Probe, ProducerState, RuleHistory,
@@ -28,6 +31,7 @@ pub struct Store {
 #[derive(Clone)]
 enum Backend {
     Embedded(Arc<Embedded>),
+    Valkey(Arc<Valkey>),
 }
 
 /// Runs what touches files on a thread that may block.
@@ -67,12 +71,31 @@ impl Store {
         Ok(Self { backend: Backend::Embedded(store), clock })
     }
 
+    pub async fn join(
+        settings: &ValkeySettings,
+        applicant: Applicant,
+        clock: Clock,
+        report: Arc<Report>,
+    ) -> Result<Self, StoreError> {
+        let store = Valkey::open(settings, applicant, clock.clone(), report).await?;
+        Ok(Self { backend: Backend::Valkey(store), clock })
+    }
+
+    /// Resolves, with the reason, if the process must be restarted.
+    pub async fn failed(&self) -> String {
+        match &self.backend {
+            Backend::Embedded(_) => std::future::pending().await,
+            Backend::Valkey(store) => store.failed().await,
+        }
+    }
+
     pub fn clock(&self) -> &Clock {
         &self.clock
     }
 
     pub async fn set_rules(&self, rules: Rules) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => store.set_rules(rules).await?,
             Backend::Embedded(store) => on_files(store, |store| store.set_rules(rules)).await,
         }
         Ok(())
@@ -82,6 +105,7 @@ impl Store {
     pub async fn forget(&self, topic: &str, floors: Option<Floors>) -> Result<(), StoreError> {
         let topic = topic.to_owned();
         match &self.backend {
+            Backend::Valkey(store) => Ok(store.forget(&topic, floors).await?),
             Backend::Embedded(store) => on_files(store, move |store| store.forget(&topic, floors)).await,
         }
     }
@@ -89,6 +113,7 @@ impl Store {
     pub async fn status(&self) -> StoreStatus {
         let now = self.clock.now();
         match &self.backend {
+            Backend::Valkey(store) => store.status().await,
             Backend::Embedded(store) => {
                 on_files(store, move |store| StoreStatus {
                     disk_bytes: store.disk_bytes(),
@@ -101,12 +126,17 @@ impl Store {
 
     pub async fn close(&self) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => {
+                store.close().await;
+                Ok(())
+            }
             Backend::Embedded(store) => on_files(store, Embedded::close).await,
         }
     }
 
     pub fn brokers(&self) -> Vec<Broker> {
         match &self.backend {
+            Backend::Valkey(store) => store.brokers(),
             Backend::Embedded(store) => store.brokers(),
         }
     }
@@ -114,6 +144,7 @@ impl Store {
     /// Replaces the list.
     pub async fn save_brokers(&self, brokers: Vec<Broker>) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => Ok(boxed(store.save_brokers(brokers)).await?),
             Backend::Embedded(store) if store.brokers() == brokers => Ok(()),
             Backend::Embedded(store) => on_files(store, |store| store.save_brokers(brokers)).await,
         }
@@ -122,12 +153,14 @@ impl Store {
     /// Whether saved windows are still being read back. The log is read only after that.
     pub fn is_restoring(&self) -> bool {
         match &self.backend {
+            Backend::Valkey(_) => false,
             Backend::Embedded(store) => store.memory.is_restoring(),
         }
     }
 
     pub async fn windows(&self) -> Result<Vec<WindowInfo>, StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => Ok(store.windows().await?),
             Backend::Embedded(store) => Ok(store.memory.windows()),
         }
     }
@@ -137,6 +170,7 @@ impl Store {
     /// window has been closed.
     pub async fn learn(&self, window: WindowId, records: &[(Identified, Time)]) -> Result<bool, StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => Ok(store.learn(window, records).await?),
             Backend::Embedded(store) => {
                 // In pieces, so that no tombstone or other task waits long.
                 for records in records.chunks(4096) {
@@ -153,6 +187,14 @@ impl Store {
         }
     }
 
+    /// Whether this process is the one to fill the window's gap. It comes before the gap is looked at.
+    pub async fn take_turn(&self, window: WindowId) -> Result<bool, StoreError> {
+        match &self.backend {
+            Backend::Embedded(_) => Ok(true),
+            Backend::Valkey(store) => Ok(store.take_turn(window).await?),
+        }
+    }
+
     /// The window now holds the log up to `positions`.
     pub async fn close_gap(
         &self,
@@ -160,6 +202,7 @@ impl Store {
         positions: BTreeMap<i32, Position>,
     ) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => Ok(store.close_gap(window, positions).await?),
             Backend::Embedded(store) => {
                 // If this fails the journal is marked as behind, and the next start reads the log again.
                 on_files(store, Embedded::save_learnt).await.ok();
@@ -176,6 +219,7 @@ impl Store {
         positions: BTreeMap<i32, Position>,
     ) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => store.advance(window, positions).await?,
             Backend::Embedded(store) => store.memory.advance(window, &positions, false),
         }
         Ok(())
@@ -184,6 +228,7 @@ impl Store {
     /// This window's log cannot be read. What might have missed a tombstone is void.
     pub async fn leave_gap(&self, window: WindowId) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => store.leave_gap(window).await?,
             Backend::Embedded(store) => store.memory.leave_gap(window),
         }
         Ok(())
@@ -192,6 +237,7 @@ impl Store {
     /// No log will be read by this process, so every gap is left, now and later.
     pub async fn do_without_log(&self) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => store.do_without_log().await?,
             Backend::Embedded(store) => store.memory.do_without_log(),
         }
         Ok(())
@@ -200,16 +246,29 @@ impl Store {
     /// Hands each expired claim over once. The caller settles it with `Release`.
     pub async fn take_expired(&self) -> Result<Vec<Expired>, StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => Ok(store.take_expired().await?),
             Backend::Embedded(store) => Ok(store.memory.take_expired(self.clock.now())),
         }
     }
 }
 
+/// Keeps the shared store's large futures out of every connection's task.
+fn boxed<'a, T>(call: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {
+    Box::pin(call)
+}
+
 /// Calls the same method of whichever backend is in use.
 macro_rules! delegate {
-    ($this:ident.$method:ident($($argument:expr),*) $($awaited:tt)*) => {
+    ($this:ident.$method:ident($($argument:expr),*)) => {
         match &$this.backend {
-            Backend::Embedded(store) => store.memory.$method($($argument),*) $($awaited)*,
+            Backend::Embedded(store) => store.memory.$method($($argument),*),
+            Backend::Valkey(store) => store.$method($($argument),*),
+        }
+    };
+    ($this:ident.$method:ident($($argument:expr),*).await) => {
+        match &$this.backend {
+            Backend::Embedded(store) => store.memory.$method($($argument),*).await,
+            Backend::Valkey(store) => boxed(store.$method($($argument),*)).await,
         }
     };
 }
@@ -233,6 +292,7 @@ impl dedup::Store for Store {
 
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {
         match &self.backend {
+            Backend::Valkey(store) => boxed(store.bind_cluster(cluster_id)).await?,
             Backend::Embedded(store) if store.is_bound_to(cluster_id) => {}
             Backend::Embedded(store) => {
                 let cluster_id = cluster_id.to_owned();

@@ -5,6 +5,7 @@ mod embedded;
 mod handle;
 pub mod memory;
 mod status;
+pub mod valkey;
 
 use std::path::PathBuf;
 use std::time::Duration;

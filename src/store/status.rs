@@ -18,6 +18,10 @@ pub struct StoreStatus {
     pub evicted: u64,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+    /// Those that share the store, each with whether it has been heard from lately.
+    pub replicas: Vec<(String, bool)>,
+    /// What keeps a change of rules from coming into force.
+    pub disagreement: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -59,6 +59,16 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     if !arguments.offline {
         check_paths(&settings, &mut findings);
         super::block_on(cluster::check(&settings, &mut findings))?;
+        if let Some(valkey) = &settings.state.valkey {
+            match super::block_on(super::shared_store::check(
+                &settings,
+                valkey,
+                findings.cluster_id.as_deref(),
+            ))? {
+                Ok(warning) => findings.warnings.extend(warning),
+                Err(error) => findings.errors.push(format!("{error:#}")),
+            }
+        }
     }
     findings.ok = findings.errors.is_empty();
     if arguments.json {

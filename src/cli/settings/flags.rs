@@ -57,6 +57,9 @@ pub struct Flags {
     /// While the shared store is away: forward or refuse [default: forward]
     #[arg(long, env = "KDEDUP_ON_OUTAGE", value_name = "POLICY", help_heading = "State")]
     on_outage: Option<String>,
+    /// Start although the running replicas have other rules, to change them by a rolling restart
+    #[arg(long, env = "KDEDUP_CHANGE_RULES", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = "State")]
+    change_rules: Option<String>,
     /// Whether to fill the window from the log at start-up [default: true]
     #[arg(long, env = "KDEDUP_WARM", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = "State")]
     warm: Option<String>,
@@ -128,6 +131,7 @@ impl Flags {
             ("memory", "state.memory", &self.memory),
             ("valkey", "state.valkey", &self.valkey),
             ("on-outage", "state.on_outage", &self.on_outage),
+            ("change-rules", "state.change_rules", &self.change_rules),
             ("warm", "warm.enabled", &self.warm),
             ("warm-lookback", "warm.lookback", &self.warm_lookback),
             ("audit", "audit.file", &self.audit),

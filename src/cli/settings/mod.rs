@@ -16,10 +16,10 @@ use tracing::Level;
 use super::logging::{LogFormat, LogSettings};
 use crate::admin::AdminSettings;
 use crate::cluster::Upstream;
-use crate::dedup::labels;
 use crate::proxy::{Limits, Listen};
 use crate::report::AuditSettings;
 use crate::rules::Rules;
+use crate::store::valkey::{OnOutage, Url, ValkeySettings};
 use values::{boolean, choice};
 
 const THREADS_MAX: usize = 1024;
@@ -46,22 +46,6 @@ pub struct StateSettings {
     pub dir: PathBuf,
     pub memory_bytes: usize,
     pub valkey: Option<ValkeySettings>,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct ValkeySettings {
-    pub url: String,
-    pub password: Option<String>,
-    pub ca: Option<PathBuf>,
-    pub on_outage: OnOutage,
-}
-
-labels! {
-    /// What happens to records while the shared store cannot be reached.
-    OnOutage {
-        Forward = "forward",
-        Refuse = "refuse",
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,9 +87,14 @@ impl Settings {
 }
 
 fn state(sources: &mut Sources) -> StateSettings {
-    let url = sources.parsed("state.valkey");
+    let url: Option<Url> = sources.parsed("state.valkey");
     let password = sources.secret("state.valkey_password_file");
     let ca = sources.path("state.valkey_ca");
+    if ca.is_some() && url.as_ref().is_some_and(|url| !url.is_tls()) {
+        sources.reject("state.valkey_ca", "the URL asks for no TLS; start it with rediss://");
+    }
+    let namespace = sources.parsed("state.valkey_namespace");
+    let changes_rules = sources.get("state.change_rules", boolean) == Some(true);
     let on_outage = sources.get("state.on_outage", choice(OnOutage::ALL, OnOutage::label));
     StateSettings {
         dir: sources.path("state.dir").unwrap_or("kdedup-state".into()),
@@ -114,6 +103,8 @@ fn state(sources: &mut Sources) -> StateSettings {
             url,
             password,
             ca,
+            namespace,
+            changes_rules,
             on_outage: on_outage.unwrap_or(OnOutage::Forward),
         }),
     }
@@ -144,12 +135,5 @@ fn log(sources: &mut Sources) -> LogSettings {
             .get("log.format", choice(LogFormat::ALL, LogFormat::label))
             .unwrap_or(LogFormat::Text),
         level: sources.get("log.level", level).unwrap_or(Level::INFO),
-    }
-}
-
-/// The URL may hold a password.
-impl std::fmt::Debug for ValkeySettings {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ValkeySettings").field("on_outage", &self.on_outage).finish_non_exhaustive()
     }
 }

@@ -267,7 +267,9 @@ impl Warmer {
         let turn = self.window_turns.acquire().await;
         let mut filled = None;
         // Looked up afresh: another task may have closed the gap since it was listed.
-        if let Some(window) = self.window(id).await.filter(|window| window.gap.is_some()) {
+        if !self.store.take_turn(id).await.unwrap_or(false) {
+            sleep(GAPS_EVERY).await;
+        } else if let Some(window) = self.window(id).await.filter(|window| window.gap.is_some()) {
             let topic = window.topic.clone();
             let meter = self.meters.lock().entry(topic.clone()).or_default().clone();
             let earlier =

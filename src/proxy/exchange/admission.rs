@@ -30,10 +30,13 @@ pub struct Admission {
     requests: u64,
 }
 
+/// A history's era, and whether it is doubted.
+type Edition = (Era, bool);
+
 struct Known {
     reference: TopicRef,
     name: Option<Arc<str>>,
-    topic: Option<(Era, Option<Arc<Topic>>)>,
+    topic: Option<(Edition, Option<Arc<Topic>>)>,
     answer: Option<Answered>,
 }
 
@@ -142,9 +145,9 @@ impl Admission {
             };
             known.insert(topic.into(), Known { reference, name, topic: None, answer: None });
         }
-        let known = known.get_mut(topic)?;
+        let (known, edition) = (known.get_mut(topic)?, (history.era(), history.is_doubted()));
         if let Some(name) =
-            known.name.as_ref().filter(|_| known.topic.as_ref().is_none_or(|(era, _)| *era != history.era()))
+            known.name.as_ref().filter(|_| known.topic.as_ref().is_none_or(|(then, _)| *then != edition))
         {
             let (rule, standing) = (history.rules().find(name).cloned(), history.standing(name));
             let topic = (rule.is_some() || standing.ever_dropped).then(|| {
@@ -154,7 +157,7 @@ impl Admission {
                 let report = if confirmed { report.topic(name) } else { Arc::default() };
                 Arc::new(Topic { name: name.clone(), rule, standing, report })
             });
-            known.topic = Some((history.era(), topic));
+            known.topic = Some((edition, topic));
         }
         Some(known)
     }

@@ -131,7 +131,7 @@ impl Memory {
             claims: self.claims.len() as u64,
             evicted: self.evicted.load(Relaxed),
             memory_bytes: self.table.bytes() as u64,
-            disk_bytes: 0,
+            ..StoreStatus::default()
         }
     }
 }

@@ -1,0 +1,209 @@
+//! The heartbeat: renews the replica's lease, and mends the store after it has lost writes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use tracing::{error, info, warn};
+
+use super::catalog::{Catalog, Generation, Replica, digest};
+use super::keys::{HOME, Lane};
+use super::link::{Fault, FaultKind};
+use super::roster::{self, Beats};
+use super::scripts::{BEAT, PROBE};
+use super::session::{RACES_MAX, View};
+use super::topology::{Lanes, check_server, primaries};
+use super::{ABSENCE_MAX, LEASE, QUARANTINE, Valkey, random};
+use crate::dedup::Time;
+
+pub const BEAT_EVERY: Duration = Duration::from_millis(200);
+const AT_A_BARRIER_EVERY: Duration = Duration::from_millis(20);
+/// How long a server that was seen down is taken to stay so. What is put off meanwhile must be
+/// made up for within the quarantine that follows its return.
+const DOWN_LASTS: Duration = Duration::from_secs(1);
+const CLOCK_SLACK: Duration = Duration::from_millis(5);
+
+impl Valkey {
+    /// Ends only if the replica cannot go on.
+    pub(super) async fn keep_beating(self: Arc<Self>) {
+        let mut complaint = None;
+        loop {
+            let view = self.view.load_full();
+            let at_barrier = view.fault.is_none() && view.passed != view.catalog.head.barrier;
+            tokio::time::sleep(if at_barrier { AT_A_BARRIER_EVERY } else { BEAT_EVERY }).await;
+            let fault = self.beat().await.err();
+            match (view.fault.is_some(), &fault) {
+                (false, Some(fault)) => warn!("the shared store is away: {}", fault.text),
+                (true, None) => info!("the shared store is back"),
+                _ => {}
+            }
+            if let Some(cause) = self.fatal.borrow().as_ref() {
+                return error!("{cause}");
+            }
+            let catalog = self.view.load().catalog.clone();
+            if catalog.head.history.era() != view.catalog.head.history.era() {
+                info!("the new rules are in force on all replicas");
+            }
+            let disagreement = roster::disagreement(&catalog);
+            if let Some(text) = disagreement.as_ref().filter(|_| disagreement != complaint) {
+                warn!("{text}");
+            }
+            complaint = disagreement;
+        }
+    }
+
+    pub(super) async fn beat(&self) -> Result<(), Fault> {
+        let began = Instant::now();
+        let beating = async {
+            for _ in 0..RACES_MAX {
+                if self.try_beat().await? {
+                    return Ok(());
+                }
+            }
+            Err(Fault::other("the catalog is being changed by many replicas at once"))
+        };
+        let Err(fault) = beating.await else { return Ok(()) };
+        self.update_view(|view| {
+            view.fault = Some(fault.clone());
+            let so_far = view.down_for_all.take().filter(|so_far| began < so_far.end);
+            if fault.kind == FaultKind::Down {
+                // A Cluster's other primaries serve the replicas whose leases have not yet run out.
+                let from = Instant::now() + if view.lanes.len() > 1 { QUARANTINE } else { Duration::ZERO };
+                view.down_for_all = Some(so_far.map_or(from, |so_far| so_far.start)..began + DOWN_LASTS);
+                if view.rules_until > view.lease_until.max(began) {
+                    view.rules_until = began + ABSENCE_MAX;
+                }
+            }
+        });
+        Err(fault)
+    }
+
+    /// Returns false if another replica changed the catalog first.
+    async fn try_beat(&self) -> Result<bool, Fault> {
+        let began = Instant::now();
+        let lanes = self.topology.confirm().await?;
+        let _in_order = self.amending.lock().await;
+        let before = self.view.load_full();
+        let moved = before.fault.is_some() || lanes.iter().zip(&*before.lanes).any(|(new, old)| !new.is(old));
+        if moved || before.catalog.version.is_empty() {
+            try_join_all(primaries(&lanes).into_iter().map(|lane| check_server(&lanes[lane]))).await?;
+        }
+        let (now, version, beats) = self.announce(&lanes, before.catalog.head.barrier).await?;
+        let stored = match version == before.catalog.version {
+            true => Catalog::clone(&before.catalog),
+            false => {
+                let fields = lanes[HOME].query(redis::cmd("HGETALL").arg(self.keys.catalog())).await?;
+                Catalog::read(fields)?.unwrap_or_default()
+            }
+        };
+        let tokens = self.tokens(&lanes, &stored, moved).await?;
+        let mut view = View { lanes, lease_until: began + LEASE, ..View::clone(&before) };
+        let mut catalog = self.mended(&stored, &mut view, &tokens).await?;
+
+        let rules = self.rules.load_full();
+        if !self.joined.load(Relaxed) && now >= catalog.head.ready_at && !self.changes_rules {
+            let newcomer = Replica { name: self.name.clone(), wants: digest(&rules) };
+            roster::admit(&catalog, &newcomer, &beats, now)?;
+        }
+        let attends = self.joined.load(Relaxed) || now >= catalog.head.ready_at;
+        if attends {
+            roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, now);
+        }
+        if *rules != *before.catalog.head.history.rules() {
+            // From the next write on, others may put these rules in force.
+            self.update_view(|view| view.rules_until = view.rules_until.min(view.lease_until));
+        }
+        let missed = self.open_missed_gaps(&before, &mut catalog);
+        if !self.write_catalog(&view, &stored, &mut catalog).await? {
+            return Ok(false);
+        }
+        self.joined.fetch_or(attends, Relaxed);
+        view.set_catalog(&catalog);
+        self.make_up_for(&view, missed).await?;
+
+        // Only beats that were read after the barrier was set can show who has passed it.
+        if before.catalog.head.barrier == catalog.head.barrier && beats.have_passed(&catalog, now) {
+            view.passed = catalog.head.barrier;
+        }
+        view.rules_until = began + if *rules == *catalog.head.history.rules() { ABSENCE_MAX } else { LEASE };
+        (view.beats, view.fault, view.down_for_all) = (Arc::new(beats), None, None);
+        self.update_view(|old| *old = view.clone());
+        Ok(true)
+    }
+
+    /// Returns the store's time, the catalog's version and all replicas' beats.
+    async fn announce(&self, lanes: &Lanes, barrier: u64) -> Result<(Time, Vec<u8>, Beats), Fault> {
+        let (keys, kept) =
+            ([self.keys.catalog(), self.keys.beats()], (2 * ABSENCE_MAX).as_millis().to_string());
+        let asked_at = self.clock.now();
+        let arguments = [&self.id.to_be_bytes()[..], &barrier.to_be_bytes(), kept.as_bytes()];
+        let (now, version, beats): (u64, Vec<u8>, Vec<u8>) =
+            lanes[HOME].run(&BEAT, &keys, &arguments).await?;
+        // A slow answer must not move a clock that is right.
+        if !(asked_at - CLOCK_SLACK..=self.clock.now() + CLOCK_SLACK).contains(&Time(now)) {
+            self.clock.set(Time(now));
+        }
+        Ok((Time(now), version, Beats::read(&beats)))
+    }
+
+    /// Each lane's token. As a rule one lane of each primary speaks for the others.
+    async fn tokens(&self, lanes: &Lanes, stored: &Catalog, moved: bool) -> Result<Vec<[u8; 8]>, Fault> {
+        let probe = async |lane: Lane| {
+            let keys = [&[self.keys.fence(lane)][..], &self.keys.ledger_indexes(lane)].concat();
+            let token: Vec<u8> = lanes[lane].run(&PROBE, &keys, &[&random().to_be_bytes()]).await?;
+            Ok::<_, Fault>((lane, token.try_into().map_err(|_| super::catalog::damaged())?))
+        };
+        let known: Vec<_> = stored.head.generations.iter().map(|generation| generation.token).collect();
+        if !self.probe_all.swap(false, Relaxed) && !moved && known.len() == lanes.len() {
+            let sample = try_join_all(primaries(lanes).into_iter().map(probe)).await?;
+            if sample.iter().all(|&(lane, token)| known[lane] == token) {
+                return Ok(known);
+            }
+        }
+        Ok(try_join_all((0..lanes.len()).map(probe)).await?.into_iter().map(|(_, token)| token).collect())
+    }
+
+    /// The stored catalog, with what the store has lost put back and a gap wherever it may have lost
+    /// more. Leaves `view` fit for calls behind the fences.
+    async fn mended(&self, stored: &Catalog, view: &mut View, tokens: &[[u8; 8]]) -> Result<Catalog, Fault> {
+        let (mut catalog, copy, now) = (stored.clone(), view.catalog.clone(), self.clock.now());
+        if self.joined.load(Relaxed) {
+            if copy.head.generations[HOME].token != tokens[HOME] || copy.head.seed != stored.head.seed {
+                catalog.restore(&copy, now).inspect_err(|fault| self.give_up(&fault.text))?;
+            }
+        } else if stored.version.is_empty() {
+            catalog.head_mut().seed = random();
+            catalog.put_in_force((**self.rules.load()).clone(), now);
+        }
+        if catalog.head.ready_at > now + 2 * QUARANTINE {
+            // The store's clock has been set back.
+            catalog.head_mut().ready_at = now + QUARANTINE;
+        }
+        let old = catalog.head.generations.clone();
+        let kept = |lane: Lane| old.get(lane).filter(|old| old.token == tokens[lane]);
+        if (0..tokens.len()).all(|lane| kept(lane).is_some()) {
+            if catalog.head.generations != copy.head.generations {
+                view.set_catalog(&catalog);
+            }
+            return Ok(catalog);
+        }
+        if self.joined.load(Relaxed) {
+            warn!("the shared store has restarted, failed over or been flushed, and may have lost writes");
+        }
+        let head = catalog.head_mut();
+        let generation = |lane| *kept(lane).unwrap_or(&Generation { token: tokens[lane], since: now });
+        (head.generations, head.ready_at) = ((0..tokens.len()).map(generation).collect(), now + QUARANTINE);
+        // It has no version yet, so the one that is written replaces it in the view.
+        view.catalog =
+            Arc::new(Catalog { version: Vec::new(), head: catalog.head.clone(), ..Catalog::default() });
+        view.doubted_history = Arc::default();
+        let hurt = |window: &&Arc<_>| self.lanes_of(window).any(|lane| kept(lane).is_none());
+        let windows: Vec<_> = catalog.windows.values().filter(hurt).cloned().collect();
+        let covered = try_join_all(windows.iter().map(|window| self.covered(view, window))).await?;
+        for (window, positions) in windows.iter().zip(covered) {
+            catalog.open_gap(window.info.id, positions, Some(now + QUARANTINE));
+        }
+        Ok(catalog)
+    }
+}

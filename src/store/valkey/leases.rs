@@ -1,0 +1,236 @@
+//! The end of a claim: its settlement, its transaction's, or its lease running out.
+
+use std::time::Duration;
+
+use futures_util::future::{join, try_join_all};
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::Valkey;
+use super::catalog::{damaged, decode, encode};
+use super::link::Fault;
+use super::scripts::{LEASE, SETTLE};
+use super::session::View;
+use super::shards::{date_bytes, date_from, listed};
+use crate::dedup::{Claim, ClaimId, ClaimState, Expired, Position, Serial, Settlement, Time};
+
+/// Longer than a look-up in the log takes.
+const HANDED_OVER_FOR: Duration = Duration::from_secs(30);
+const HANDED_OVER_MAX: &[u8] = b"256";
+/// A claim that is still open this long after its lease may have lost that lease in a failover.
+const OVERDUE_AFTER: Duration = Duration::from_secs(1);
+const SETTLED_AT_ONCE: usize = 32;
+const STATES: [ClaimState; 3] = [ClaimState::InFlight, ClaimState::InDoubt, ClaimState::Joined];
+
+/// A claim as it is stored, after seven bytes of state and expiry that scripts replace.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Described {
+    pub claim: Claim,
+    pub look_from: Option<Position>,
+}
+
+/// A claim, and a bit for each shard in which it may have a part.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Place {
+    pub claim: Claim,
+    pub shards: u64,
+}
+
+fn state_bytes(state: ClaimState, expires_at: Time) -> Vec<u8> {
+    let number = STATES.iter().take_while(|&&other| other != state).count() as u8;
+    [&[number][..], &date_bytes(expires_at)].concat()
+}
+
+impl Described {
+    fn bytes(&self) -> Vec<u8> {
+        [state_bytes(self.claim.state, self.claim.expires_at), encode(self)].concat()
+    }
+
+    pub fn read(bytes: &[u8]) -> Result<Self, Fault> {
+        let (&[state, expires_at @ ..], rest) = bytes.split_first_chunk::<7>().ok_or_else(damaged)?;
+        let mut described: Self = decode(rest)?;
+        described.claim.state = *STATES.get(usize::from(state)).ok_or_else(damaged)?;
+        described.claim.expires_at = date_from(expires_at);
+        Ok(described)
+    }
+
+    /// What a script needs to open the claim in a shard.
+    pub fn arguments(&self) -> [Vec<u8>; 3] {
+        [self.claim.id.to_be_bytes().into(), self.claim.made_at.0.to_string().into(), self.bytes()]
+    }
+}
+
+impl Valkey {
+    async fn on_lease(
+        &self,
+        view: &View,
+        action: &[u8],
+        claim: ClaimId,
+        rest: &[&[u8]],
+    ) -> Result<(), Fault> {
+        let lane = self.keys.lease_lane(claim);
+        view.lanes[lane]
+            .run(&LEASE, &self.keys.leases(lane), &[&[action, &claim.to_be_bytes()], rest].concat())
+            .await
+    }
+
+    pub(super) async fn open_lease(&self, view: &View, described: &Described) -> Result<(), Fault> {
+        let Claim { id, expires_at, .. } = described.claim;
+        self.on_lease(view, b"open", id, &[&described.bytes(), expires_at.0.to_string().as_bytes()]).await
+    }
+
+    pub(super) async fn lease_if_overdue(
+        &self,
+        view: &View,
+        described: &Described,
+        now: Time,
+    ) -> Result<(), Fault> {
+        match now > described.claim.expires_at + OVERDUE_AFTER {
+            true => self.open_lease(view, described).await,
+            false => Ok(()),
+        }
+    }
+
+    pub(super) async fn leased(&self, view: &View, claim: ClaimId) -> Result<Option<Claim>, Fault> {
+        let lane = self.keys.lease_lane(claim);
+        let [claims, _] = self.keys.leases(lane);
+        let found: Option<Vec<u8>> =
+            view.lanes[lane].query(redis::cmd("HGET").arg(claims).arg(&claim.to_be_bytes()[..])).await?;
+        found.map(|bytes| Ok(Described::read(&bytes)?.claim)).transpose()
+    }
+
+    /// What fails is tried again when the store is back, so that twins need not wait for the lease.
+    pub(super) async fn settle_claim(
+        &self,
+        id: ClaimId,
+        settlement: Settlement,
+        now: Time,
+    ) -> Result<(), Fault> {
+        let own = self.own_claims.remove(&id).map(|(_, place)| place);
+        let settling = async {
+            let view = self.session().await?;
+            let place = match own {
+                Some(place) => Some(place),
+                None => self.leased(&view, id).await?.map(|claim| Place { claim, shards: u64::MAX }),
+            };
+            let Some(place) = place else { return Ok(()) };
+            if let (Settlement::Join { expires_at }, Some(serial)) = (settlement, place.claim.transaction) {
+                let (lane, key) = self.keys.transaction(serial);
+                let lifetime = (expires_at.since(now) + HANDED_OVER_FOR).as_millis() as i64;
+                let mut joining = redis::pipe();
+                view.lanes[lane]
+                    .pipeline::<()>(joining.atomic().sadd(&key, encode(&place)).pexpire(&key, lifetime))
+                    .await?;
+            }
+            self.settle_place(&view, &place, settlement, None, now).await
+        };
+        settling.await.inspect_err(|_| self.miss_settlement(id, settlement))
+    }
+
+    async fn settle_place(
+        &self,
+        view: &View,
+        place: &Place,
+        settlement: Settlement,
+        only_in: Option<ClaimState>,
+        now: Time,
+    ) -> Result<(), Fault> {
+        let (claim, window) = (&place.claim, view.catalog.windows.get(&place.claim.window));
+        // A transaction's records appear when it commits. But a new date would vouch for an unsound claim.
+        let dated_anew =
+            claim.transaction.is_some() && window.is_some_and(|window| claim.made_at >= window.sound_from());
+        let (action, next) = match settlement {
+            Settlement::Remember { replicated: false, .. } => ("unreplicated", None),
+            Settlement::Remember { .. } => (if dated_anew { "commit" } else { "remember" }, None),
+            Settlement::Release => ("release", None),
+            Settlement::Join { expires_at } => ("join", Some((ClaimState::Joined, expires_at))),
+            Settlement::Doubt { expires_at } => ("doubt", Some((ClaimState::InDoubt, expires_at))),
+        };
+        let state = next.map(|(state, expires_at)| state_bytes(state, expires_at)).unwrap_or_default();
+        let only_in = only_in.map(|state| state_bytes(state, now)[..1].to_vec()).unwrap_or_default();
+        let lease = async {
+            match next {
+                Some((_, at)) => {
+                    self.on_lease(view, b"change", claim.id, &[&state, at.0.to_string().as_bytes()]).await
+                }
+                None => self.on_lease(view, b"close", claim.id, &[]).await,
+            }
+        };
+        let arguments = [action.as_bytes(), &state, &only_in];
+        // A lease that ends goes last, so that a failure leaves it to find the parts by.
+        if next.is_some() {
+            let (parts, lease) = join(self.on_parts(view, place, arguments, now), lease).await;
+            return parts.and(lease);
+        }
+        self.on_parts(view, place, arguments, now).await?;
+        if let (Settlement::Remember { end_offset: Some(offset), .. }, Some(window)) = (settlement, window) {
+            self.note_position(window, claim.partition, Position { offset, at: claim.made_at });
+        }
+        lease.await
+    }
+
+    /// Returns the lists that the shards answer with.
+    async fn on_parts(
+        &self,
+        view: &View,
+        place: &Place,
+        arguments: [&[u8]; 3],
+        now: Time,
+    ) -> Result<Vec<Vec<u8>>, Fault> {
+        let Some(window) = view.catalog.windows.get(&place.claim.window) else { return Ok(Vec::new()) };
+        let id = place.claim.id.to_be_bytes();
+        let arguments = [&id[..], arguments[0], arguments[1], arguments[2]];
+        let mut calls = Vec::new();
+        for shard in (0..window.shards.into()).filter(|shard| place.shards >> shard & 1 == 1) {
+            calls.push(self.on_shard::<Vec<Vec<u8>>>(view, &SETTLE, (window, shard), &arguments, now));
+        }
+        Ok(try_join_all(calls).await?.concat())
+    }
+
+    pub(super) async fn finish_transaction(
+        &self,
+        serial: Serial,
+        settlement: Settlement,
+        now: Time,
+    ) -> Result<(), Fault> {
+        let view = &*self.session().await?;
+        let (lane, key) = self.keys.transaction(serial);
+        let (members,): (Vec<Vec<u8>>,) =
+            view.lanes[lane].pipeline(redis::pipe().atomic().smembers(&key).del(&key).ignore()).await?;
+        let settle = async |member: Vec<u8>| {
+            self.settle_place(view, &decode(&member)?, settlement, Some(ClaimState::Joined), now).await
+        };
+        let mut settled = stream::iter(members).map(settle).buffer_unordered(SETTLED_AT_ONCE);
+        while let Some(outcome) = settled.next().await {
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// Hands each expired claim to one replica, and to another if it is not settled in time.
+    pub async fn take_expired(&self) -> Result<Vec<Expired>, Fault> {
+        let (view, now) = (&*self.session().await?, self.clock.now());
+        let times = &[now, now + HANDED_OVER_FOR].map(|time| time.0.to_string());
+        let take = async |lane: usize| {
+            let arguments = [b"take", times[0].as_bytes(), times[1].as_bytes(), HANDED_OVER_MAX];
+            view.lanes[lane].run::<Vec<Vec<u8>>>(&LEASE, &self.keys.leases(lane), &arguments).await
+        };
+        let mut expired = Vec::new();
+        for description in try_join_all(self.keys.lease_lanes().map(take)).await?.concat() {
+            let Described { claim, look_from } = Described::read(&description)?;
+            let Some(window) = view.catalog.windows.get(&claim.window) else {
+                self.on_lease(view, b"close", claim.id, &[]).await?;
+                continue;
+            };
+            let (state, again_at) = (state_bytes(ClaimState::InDoubt, claim.expires_at), times[1].as_bytes());
+            let lists = self
+                .on_parts(view, &Place { claim, shards: u64::MAX }, [b"expire", &state, b""], now)
+                .await?;
+            self.on_lease(view, b"change", claim.id, &[&state, again_at]).await?;
+            let (topic, topic_id) = (window.info.topic.clone(), window.info.topic_id);
+            let identities = lists.iter().flat_map(|list| listed(list)).collect();
+            expired.push(Expired { claim, topic, topic_id, look_from, identities });
+        }
+        Ok(expired)
+    }
+}

@@ -1,0 +1,92 @@
+-- Looks each identity of a list up, and holds it unless a twin is written.
+-- Returns the twins, each as a position, a kind and a date or claim, and then those claims.
+local id, made_at, description, probe, list = unpack(ARGV, 3)
+local WRITTEN, SAME_BATCH, CLAIMED = 0, 1, 2
+local lenient, extend = find(probe, 'l'), find(probe, 'e')
+local forced, repeated = find(probe, 'f'), find(probe, 'r')
+
+local stamp, lists, grave_lists = open_claim(id, made_at, description)
+local keys, fields, buckets = fetch(list)
+local expired_before = cutoff()
+local twins, reply, numbers, passed_over = {}, { '' }, {}, nil
+
+-- Reports the key's twins. Returns whether to hold it.
+local function weigh(index, bucket, key, at)
+  local newest, replicated, buried, claims = nil, false, false, nil
+  local overwritten = false
+  while at do
+    local date, kind, claim = examine(bucket, at)
+    if claim then
+      claims = claims or {}
+      claims[#claims + 1] = claim
+    elseif kind == BURIED then
+      buried = true
+    else
+      -- A tombstone removes all that came before it, so this came after any mark.
+      overwritten = true
+      if date >= believed_from and date <= believed_until and (kind == REPLICATED or lenient) then
+        newest, replicated = math.max(newest or 0, date), replicated or kind == REPLICATED
+      end
+    end
+    at = seek(bucket, key, at + ENTRY)
+  end
+  if repeated and buried and not overwritten then
+    return false
+  end
+  if newest then
+    twins[#twins + 1] = pack('>I2BI6', index - 1, WRITTEN, newest)
+    if extend and replicated and newest < now then
+      put_bucket(fields[index], bucket, without(bucket, key, is_written) .. key .. pack('>I6I2', now, REPLICATED))
+    end
+    if not forced then
+      return false
+    end
+  end
+  local own = false
+  for _, claim in ipairs(claims or {}) do
+    own = own or claim == stamp
+    if claim ~= stamp and not numbers[claim] then
+      reply[#reply + 1] = descriptions[claim]
+      numbers[claim] = #reply - 2
+    end
+    twins[#twins + 1] = pack('>I2BI6', index - 1, claim == stamp and SAME_BATCH or CLAIMED, numbers[claim] or 0)
+  end
+  return not own
+end
+
+for index = 1, #keys do
+  local key, field = keys[index], fields[index]
+  local bucket = changed[field] or buckets[index] or ''
+  local at = find(bucket, key, 1, true)
+  if at and not weigh(index, bucket, key, seek(bucket, key, at)) then
+    passed_over = passed_over or {}
+    passed_over[index] = true
+  else
+    local from, size = 1, #bucket
+    while from < size and read('>I6', bucket, from + 12) < expired_before do
+      from = from + ENTRY
+    end
+    -- This is `put_bucket`, without the cost of two calls for each identity.
+    bucket = (from > 1 and sub(bucket, from) or bucket) .. key .. stamp
+    count, changed[field] = count + 1 - (from - 1) / ENTRY, bucket
+    writes[written + 1], writes[written + 2], written = field, bucket, written + 2
+  end
+end
+
+if passed_over then
+  local held = {}
+  for index = 1, #keys do
+    if not passed_over[index] then
+      held[#held + 1] = sub(list, index * 16 - 15, index * 16)
+    end
+  end
+  list = table.concat(held)
+end
+if list ~= '' then
+  lists = lists + 1
+  put(list_field('i', stamp, lists), list)
+end
+put('c' .. id, pack('>c8I2I2', stamp, lists, grave_lists))
+close()
+reply[1] = table.concat(twins)
+return reply

@@ -1,0 +1,370 @@
+//! The store that replicas share, on Valkey or Redis. docs/scaling.md gives the protocol.
+
+mod beat;
+mod catalog;
+mod claims;
+mod keys;
+mod leases;
+mod link;
+mod missed;
+mod producers;
+mod roster;
+mod scripts;
+mod session;
+mod shards;
+mod topology;
+mod upkeep;
+mod url;
+mod windows;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+
+use self::catalog::{Catalog, Replica, ReplicaId, digest};
+use self::keys::{HOME, Keys};
+use self::link::{Fault, FaultKind};
+use self::session::View;
+use self::topology::Topology;
+pub use self::url::Url;
+use super::{Broker, Clock};
+use crate::dedup::{
+    self, Claim, ClaimId, ClaimState, Findings, Probe, ProducerState, RuleHistory, Serial, Settlement,
+    StoreError, Time, TopicId, TopicPartition, WindowId, labels,
+};
+use crate::report::Report;
+use crate::rules::{Fingerprint, Rule, Rules};
+
+/// How long a call may go unanswered.
+const CALL_MAX: Duration = Duration::from_secs(2);
+/// How long a replica may use the store after it last confirmed the primaries and the catalog.
+const LEASE: Duration = Duration::from_secs(3);
+/// Outlasts every lease. A lane that may have lost writes is not used for this long.
+const QUARANTINE: Duration = Duration::from_millis(3200);
+/// How long a replica that is cut off relies on the rules staying as they were.
+const ABSENCE_MAX: Duration = Duration::from_secs(300);
+/// How long a replica that starts waits for the store.
+const AWAITED_FOR: Duration = Duration::from_secs(15);
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct ValkeySettings {
+    pub url: Url,
+    pub password: Option<String>,
+    pub ca: Option<PathBuf>,
+    /// Keeps one Kafka cluster's keys apart from another's. The cluster's id if absent.
+    pub namespace: Option<String>,
+    pub on_outage: OnOutage,
+    /// Start although the running replicas have other rules.
+    pub changes_rules: bool,
+}
+
+labels! {
+    /// What happens to records while the shared store cannot be reached.
+    OnOutage {
+        Forward = "forward",
+        Refuse = "refuse",
+    }
+}
+
+impl std::fmt::Debug for ValkeySettings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ValkeySettings").field("url", &self.url).finish_non_exhaustive()
+    }
+}
+
+/// Who joins the store.
+pub struct Applicant {
+    pub namespace: String,
+    /// No other running replica has it. A restarted one takes its predecessor's place by it.
+    pub name: String,
+    pub rules: Rules,
+    pub producer_idle: Duration,
+}
+
+pub struct Valkey {
+    id: ReplicaId,
+    name: String,
+    on_outage: OnOutage,
+    changes_rules: bool,
+    producer_idle: Duration,
+    clock: Clock,
+    report: Arc<Report>,
+    topology: Topology,
+    keys: Keys,
+    /// Those in the settings, which may not be in force yet.
+    rules: ArcSwap<Rules>,
+    view: ArcSwap<View>,
+    view_changed: Notify,
+    /// Held while the catalog is read or written, so that the view only moves forward.
+    amending: tokio::sync::Mutex<()>,
+    joined: AtomicBool,
+    probe_all: AtomicBool,
+    reads_log: AtomicBool,
+    unique: AtomicU64,
+    own_claims: DashMap<ClaimId, leases::Place>,
+    local: DashMap<WindowId, windows::Local>,
+    missed: Mutex<missed::Missed>,
+    fatal: watch::Sender<Option<String>>,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+fn random() -> u64 {
+    getrandom::u64().expect("the system gives random numbers")
+}
+
+/// Tries until it works, proves unfit, or has had its time.
+async fn persist<T, F: Future<Output = Result<T, Fault>>>(attempt: impl Fn() -> F) -> Result<T, Fault> {
+    let deadline = Instant::now() + AWAITED_FOR;
+    loop {
+        match attempt().await {
+            Err(fault) if fault.kind != FaultKind::Unfit && Instant::now() < deadline => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(beat::BEAT_EVERY).await;
+    }
+}
+
+impl Valkey {
+    /// Returns once the replica may decide. It works until `close`.
+    pub async fn open(
+        settings: &ValkeySettings,
+        applicant: Applicant,
+        clock: Clock,
+        report: Arc<Report>,
+    ) -> Result<Arc<Self>, StoreError> {
+        let topology = persist(|| Topology::new(settings)).await?;
+        let lanes = persist(|| topology.confirm()).await?;
+        let this = Arc::new(Self {
+            id: random(),
+            name: applicant.name,
+            on_outage: settings.on_outage,
+            changes_rules: settings.changes_rules,
+            producer_idle: applicant.producer_idle,
+            clock,
+            report,
+            keys: Keys::new(&applicant.namespace, topology.lane_count()),
+            topology,
+            rules: ArcSwap::from_pointee(applicant.rules),
+            view: ArcSwap::from_pointee(View::new(lanes)),
+            view_changed: Notify::new(),
+            amending: tokio::sync::Mutex::default(),
+            joined: false.into(),
+            probe_all: true.into(),
+            reads_log: true.into(),
+            // Replicas count up from random places among 2^61, clear of zero and of every complement.
+            unique: (random() >> 3 | 1 << 61).into(),
+            own_claims: DashMap::new(),
+            local: DashMap::new(),
+            missed: Mutex::default(),
+            fatal: watch::Sender::new(None),
+            tasks: Mutex::default(),
+        });
+        persist(|| this.try_to_join()).await?;
+        let mut tasks = this.tasks.lock();
+        tasks.spawn(this.clone().keep_beating());
+        tasks.spawn(this.clone().keep_up());
+        drop(tasks);
+        Ok(this)
+    }
+
+    async fn try_to_join(&self) -> Result<(), Fault> {
+        self.beat().await?;
+        let view = self.view.load();
+        // Its own predecessor must go first, if only that keeps the old rules in force.
+        let others =
+            || view.catalog.head.replicas.values().filter(|other| other.wants != digest(&self.rules.load()));
+        let awaits_itself = others().next().is_some() && others().all(|other| other.name == self.name);
+        match self.joined.load(Relaxed) && view.passed == view.catalog.head.barrier && !awaits_itself {
+            true => Ok(()),
+            false => Err(Fault::other("the store keeps restarting, or another replica has this one's name")),
+        }
+    }
+
+    /// What would keep this replica from starting, or else what to warn of. Changes nothing.
+    pub async fn check(
+        settings: &ValkeySettings,
+        applicant: Option<Applicant>,
+    ) -> Result<Option<String>, StoreError> {
+        let topology = Topology::new(settings).await?;
+        let lanes = topology.confirm().await?;
+        for lane in topology::primaries(&lanes) {
+            topology::check_server(&lanes[lane]).await?;
+        }
+        let Some(Applicant { namespace, name, rules, .. }) = applicant else { return Ok(None) };
+        let (keys, mut asking) = (Keys::new(&namespace, lanes.len()), redis::pipe());
+        asking.hgetall(keys.catalog()).hgetall(keys.beats()).cmd("TIME");
+        let (fields, beats, (seconds, _)): (_, Vec<Vec<u8>>, (u64, u64)) =
+            lanes[HOME].pipeline(&asking).await?;
+        let (catalog, beats) =
+            (Catalog::read(fields)?.unwrap_or_default(), roster::Beats::read(&beats.concat()));
+        match roster::admit(&catalog, &Replica { name, wants: digest(&rules) }, &beats, Time(seconds * 1000))
+        {
+            Err(fault) if settings.changes_rules => Ok(Some(fault.text)),
+            Err(fault) => Err(fault.into()),
+            Ok(()) => Ok(roster::disagreement(&catalog)),
+        }
+    }
+
+    /// Proposes rules. They come into force once every replica has them.
+    pub async fn set_rules(&self, rules: Rules) -> Result<(), Fault> {
+        if rules != **self.rules.load() {
+            self.session().await?;
+            self.rules.store(Arc::new(rules));
+        }
+        Ok(())
+    }
+
+    /// Resolves, with the reason, if the replica must be restarted.
+    pub async fn failed(&self) -> String {
+        let mut fatal = self.fatal.subscribe();
+        fatal.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+    }
+
+    fn give_up(&self, cause: &str) {
+        self.update_view(|view| (view.fault, view.rules_until) = (Some(Fault::other(cause)), Instant::now()));
+        self.fatal.send_replace(Some(cause.to_owned()));
+    }
+
+    /// Stops the heartbeat and the upkeep without a word to the store, as a crash would.
+    pub async fn stop(&self) {
+        let mut tasks = std::mem::take(&mut *self.tasks.lock());
+        tasks.shutdown().await;
+    }
+
+    /// Makes up for what it can, and leaves. A store that is away strikes the replica off in time.
+    pub async fn close(&self) {
+        self.stop().await;
+        let leaving = async {
+            self.beat().await?;
+            self.amend(|catalog| Ok(catalog.head_mut().replicas.remove(&self.id))).await
+        };
+        if self.fatal.borrow().is_none()
+            && let Err(fault) = leaving.await
+        {
+            tracing::warn!("cannot tell the shared store that this replica has stopped: {}", fault.text);
+        }
+    }
+
+    pub fn brokers(&self) -> Vec<Broker> {
+        self.view.load().catalog.head.brokers.clone()
+    }
+
+    pub async fn save_brokers(&self, brokers: Vec<Broker>) -> Result<(), Fault> {
+        self.amend(|catalog| {
+            catalog.head_mut().brokers.clone_from(&brokers);
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl dedup::Store for Valkey {
+    fn seed(&self) -> u64 {
+        self.view.load().catalog.head.seed
+    }
+
+    fn unique(&self) -> u64 {
+        self.unique.fetch_add(1, Relaxed)
+    }
+
+    fn history(&self) -> Arc<RuleHistory> {
+        let view = self.view.load();
+        match Instant::now() < view.rules_until {
+            true => view.catalog.head.history.clone(),
+            false => view.doubted_history.clone(),
+        }
+    }
+
+    fn refuses_when_away(&self) -> bool {
+        self.on_outage == OnOutage::Refuse
+    }
+
+    async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {
+        let known = self.view.load().catalog.head.cluster_id.clone();
+        let bound = match known {
+            Some(bound) => bound,
+            None => {
+                self.amend(|catalog| {
+                    Ok(catalog.head_mut().cluster_id.get_or_insert_with(|| cluster_id.into()).clone())
+                })
+                .await?
+            }
+        };
+        if bound == cluster_id {
+            return Ok(());
+        }
+        let cause = format!(
+            "the shared store's namespace belongs to the Kafka cluster {bound:?}, not to {cluster_id:?}. Give each \
+             cluster its own state.valkey_namespace, or leave that out"
+        );
+        self.give_up(&cause);
+        Err(StoreError(cause.into()))
+    }
+
+    fn flush(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    async fn load(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        now: Time,
+    ) -> Result<ProducerState, StoreError> {
+        Ok(self.load_producer(id, partition, now).await?)
+    }
+
+    async fn save(
+        &self,
+        id: i64,
+        partition: Option<&TopicPartition>,
+        state: ProducerState,
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        Ok(self.save_producer(id, partition, state, now).await?)
+    }
+
+    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+        Ok(self.open_window(topic, id, rule, now).await?)
+    }
+
+    async fn claim(
+        &self,
+        claim: &Claim,
+        identities: &[Fingerprint],
+        probe: Probe,
+        now: Time,
+    ) -> Result<Findings, StoreError> {
+        Ok(self.hold(claim, identities, probe, now).await?)
+    }
+
+    async fn bury(
+        &self,
+        topic: &str,
+        keys: &[Fingerprint],
+        claim: Option<&Claim>,
+        now: Time,
+    ) -> Result<(), StoreError> {
+        Ok(self.bury_keys(topic, keys, claim, now).await?)
+    }
+
+    async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
+        Ok(self.leased(&*self.session().await?, claim).await?.map(|claim| claim.state))
+    }
+
+    async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        Ok(self.settle_claim(claim, settlement, now).await?)
+    }
+
+    async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        Ok(self.finish_transaction(transaction, settlement, now).await?)
+    }
+}

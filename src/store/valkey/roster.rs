@@ -1,0 +1,104 @@
+//! The replicas, and the rules that they agree on.
+//!
+//! A replica relays a topic that has never had a rule without asking the store. So rules change
+//! only when every replica has been given the new ones, and so knows that they may change.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::catalog::{Catalog, Replica, ReplicaId, digest};
+use super::link::Fault;
+use super::{ABSENCE_MAX, QUARANTINE};
+use crate::dedup::Time;
+use crate::rules::Rules;
+
+/// A silent replica is struck off this long after it has stopped trusting its rules.
+const STRUCK_OFF_AFTER: Duration = Duration::from_secs(10);
+
+/// When each replica was last heard from, and the barrier that it had passed then.
+#[derive(Clone, Debug, Default)]
+pub struct Beats(HashMap<ReplicaId, (Time, u64)>);
+
+impl Beats {
+    pub fn read(bytes: &[u8]) -> Self {
+        let (words, _) = bytes.as_chunks();
+        let beat = |&beat: &[[u8; 8]; 3]| {
+            let [replica, at, barrier] = beat.map(u64::from_be_bytes);
+            (replica, (Time(at), barrier))
+        };
+        Self(words.as_chunks().0.iter().map(beat).collect())
+    }
+
+    fn heard(&self, replica: ReplicaId) -> Time {
+        self.0.get(&replica).map_or(Time(0), |&(at, _)| at)
+    }
+
+    /// If not, its lease has run out, and it reads the catalog before it decides again.
+    pub fn is_live(&self, replica: ReplicaId, now: Time) -> bool {
+        now < self.heard(replica) + QUARANTINE
+    }
+
+    pub fn have_passed(&self, catalog: &Catalog, now: Time) -> bool {
+        let passed = |id| self.0.get(id).is_some_and(|&(_, barrier)| barrier == catalog.head.barrier);
+        catalog.head.replicas.keys().all(|id| passed(id) || !self.is_live(*id, now))
+    }
+}
+
+/// Turns down a replica whose rules no running one has. It may be an old one that came back.
+pub fn admit(catalog: &Catalog, newcomer: &Replica, beats: &Beats, now: Time) -> Result<(), Fault> {
+    let others = catalog
+        .head
+        .replicas
+        .iter()
+        .filter(|(id, other)| other.name != newcomer.name && beats.is_live(**id, now));
+    let others: Vec<_> = others.map(|(_, other)| other).collect();
+    let known = newcomer.wants == digest(catalog.head.history.rules())
+        || others.iter().any(|other| other.wants == newcomer.wants);
+    if known || others.is_empty() {
+        return Ok(());
+    }
+    Err(Fault::unfit(format!(
+        "these rules disagree with those of the running replicas ({}). Give all replicas the same rules. To \
+         change them, reload every replica, or restart each with --change-rules",
+        names(others.into_iter()),
+    )))
+}
+
+/// Lists the replica, strikes off those that are gone, and puts its rules in force if all have them.
+pub fn attend(catalog: &mut Catalog, (id, name): (ReplicaId, &str), rules: &Rules, beats: &Beats, now: Time) {
+    let (own, ready_at) = (Replica { name: name.into(), wants: digest(rules) }, catalog.head.ready_at);
+    let mut replicas = catalog.head.replicas.clone();
+    replicas.retain(|&other, replica| {
+        let heard = beats.heard(other).max(ready_at - QUARANTINE);
+        let patience = if replica.name == name { QUARANTINE } else { ABSENCE_MAX + STRUCK_OFF_AFTER };
+        now < heard + patience
+    });
+    replicas.insert(id, own.clone());
+    let agreed = replicas.values().all(|replica| replica.wants == own.wants);
+    if replicas != catalog.head.replicas {
+        catalog.head_mut().replicas = replicas;
+    }
+    if agreed && now >= ready_at && rules != catalog.head.history.rules() {
+        catalog.put_in_force(rules.clone(), now);
+    }
+}
+
+/// What keeps a change of rules from coming into force.
+pub fn disagreement(catalog: &Catalog) -> Option<String> {
+    let in_force = digest(catalog.head.history.rules());
+    let (old, new): (Vec<_>, Vec<_>) =
+        catalog.head.replicas.values().partition(|replica| replica.wants == in_force);
+    (!new.is_empty()).then(|| {
+        format!(
+            "the replicas' rules disagree, so the old ones stay in force until all have the same. New rules: {}. \
+             Old rules: {}",
+            names(new.into_iter()),
+            names(old.into_iter()),
+        )
+    })
+}
+
+fn names<'a>(replicas: impl Iterator<Item = &'a Replica>) -> String {
+    let names: Vec<_> = replicas.map(|replica| replica.name.escape_debug().to_string()).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}

@@ -1,0 +1,36 @@
+//! The scripts that the server runs. Each is atomic, and keeps to one lane.
+
+use std::sync::LazyLock;
+
+pub struct Script {
+    pub text: String,
+    pub hash: String,
+}
+
+/// Only what adds to a window is turned down by a server that is full. The rest makes room.
+const MAY_RUN_WHEN_FULL: &str = "#!lua flags=allow-oom\n";
+const NEEDS_ROOM: &str = "#!lua\n";
+
+macro_rules! scripts {
+    ($($name:ident = $flags:ident $(+ $file:literal)+;)*) => {
+        $(pub static $name: LazyLock<Script> = LazyLock::new(|| {
+            let text = [$flags, $(include_str!(concat!("lua/", $file, ".lua"))),+].concat();
+            Script { hash: redis::Script::new(&text).get_hash().to_owned(), text }
+        });)*
+    };
+}
+
+scripts! {
+    PROBE = MAY_RUN_WHEN_FULL + "probe";
+    BEAT = MAY_RUN_WHEN_FULL + "beat";
+    LEASE = MAY_RUN_WHEN_FULL + "lease";
+    AMEND = MAY_RUN_WHEN_FULL + "fence" + "amend";
+    READ = MAY_RUN_WHEN_FULL + "fence" + "read";
+    SAVE = MAY_RUN_WHEN_FULL + "fence" + "save";
+    CLAIM = NEEDS_ROOM + "fence" + "shard" + "claim";
+    LEARN = NEEDS_ROOM + "fence" + "shard" + "learn";
+    BURY = MAY_RUN_WHEN_FULL + "fence" + "shard" + "bury";
+    SETTLE = MAY_RUN_WHEN_FULL + "fence" + "shard" + "settle";
+    COVER = MAY_RUN_WHEN_FULL + "fence" + "shard" + "cover";
+    SWEEP = MAY_RUN_WHEN_FULL + "fence" + "shard" + "sweep";
+}

@@ -1,0 +1,194 @@
+//! A replica's right to use the store, and the calls that rest on it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use redis::FromRedisValue;
+
+use super::catalog::{Catalog, Window};
+use super::keys::{HOME, Lane};
+use super::link::{Fault, FaultKind};
+use super::roster::Beats;
+use super::scripts::{AMEND, READ, Script};
+use super::topology::Lanes;
+use super::{CALL_MAX, QUARANTINE, Valkey, random};
+use crate::dedup::RuleHistory;
+
+pub const RACES_MAX: usize = 16;
+
+/// What the replica last learnt. Replaced whole.
+#[derive(Clone)]
+pub struct View {
+    pub catalog: Arc<Catalog>,
+    pub by_topic: Arc<HashMap<Arc<str>, Vec<Arc<Window>>>>,
+    pub lanes: Lanes,
+    pub beats: Arc<Beats>,
+    /// Why the latest beat failed.
+    pub fault: Option<Fault>,
+    /// Until then no other replica can be using another primary, or have passed a later barrier.
+    pub lease_until: Instant,
+    /// The latest barrier that every replica is known to have passed.
+    pub passed: u64,
+    /// From then on the rules may have changed without this replica.
+    pub rules_until: Instant,
+    pub doubted_history: Arc<RuleHistory>,
+    /// When the store is known to be away for every replica.
+    pub down_for_all: Option<std::ops::Range<Instant>>,
+}
+
+impl View {
+    pub fn new(lanes: Lanes) -> Self {
+        Self {
+            catalog: Arc::default(),
+            by_topic: Arc::default(),
+            lanes,
+            beats: Arc::default(),
+            fault: None,
+            lease_until: Instant::now(),
+            passed: 0,
+            rules_until: Instant::now(),
+            doubted_history: Arc::default(),
+            down_for_all: None,
+        }
+    }
+
+    pub fn set_catalog(&mut self, catalog: &Catalog) {
+        if catalog.version == self.catalog.version {
+            return;
+        }
+        let mut by_topic = HashMap::<_, Vec<_>>::new();
+        for window in catalog.windows.values() {
+            by_topic.entry(window.info.topic.clone()).or_default().push(window.clone());
+        }
+        if catalog.head.era_ids != self.catalog.head.era_ids || !self.doubted_history.is_doubted() {
+            self.doubted_history = Arc::new(catalog.head.history.doubted());
+        }
+        (self.catalog, self.by_topic) = (Arc::new(catalog.clone()), Arc::new(by_topic));
+    }
+}
+
+impl Valkey {
+    pub(super) fn update_view(&self, change: impl Fn(&mut View)) {
+        self.view.rcu(|view| {
+            let mut view = View::clone(view);
+            change(&mut view);
+            view
+        });
+        self.view_changed.notify_waiters();
+    }
+
+    /// A view that decisions may rest on. Fails at once while the store is away, and waits only for
+    /// a barrier or for a beat that is late.
+    pub(super) async fn session(&self) -> Result<Arc<View>, Fault> {
+        self.session_where(|view| {
+            if self.clock.now() < view.catalog.head.ready_at {
+                return Err(Fault::other(
+                    "the store is new, or has just restarted, failed over or been flushed",
+                ));
+            }
+            Ok(view.passed == view.catalog.head.barrier)
+        })
+        .await
+    }
+
+    /// Waits for a view with a lease, of which `is_fit` holds.
+    pub(super) async fn session_where(
+        &self,
+        is_fit: impl Fn(&View) -> Result<bool, Fault>,
+    ) -> Result<Arc<View>, Fault> {
+        let mut deadline = None;
+        loop {
+            let changed = self.view_changed.notified();
+            let (view, now) = (self.view.load_full(), Instant::now());
+            if let Some(fault) = &view.fault {
+                return Err(fault.clone());
+            }
+            if is_fit(&view)? && now < view.lease_until {
+                return Ok(view);
+            }
+            let deadline = *deadline.get_or_insert(now + QUARANTINE + CALL_MAX);
+            if tokio::time::timeout_at(deadline.into(), changed).await.is_err() {
+                return Err(Fault::other("the replicas did not catch up with each other in time"));
+            }
+        }
+    }
+
+    /// Runs a script behind the lane's fence. The answer counts only if it comes within the lease.
+    pub(super) async fn fenced<T: FromRedisValue>(
+        &self,
+        view: &View,
+        (script, lane): (&Script, Lane),
+        keys: &[String],
+        arguments: &[&[u8]],
+    ) -> Result<T, Fault> {
+        let generation = view.catalog.head.generations[lane];
+        let keys = [&[self.keys.fence(lane)], keys].concat();
+        let answer =
+            view.lanes[lane].run(script, &keys, &[&[&generation.token[..]], arguments].concat()).await;
+        if answer.as_ref().is_err_and(|fault| fault.kind == FaultKind::Fenced) {
+            self.probe_all.store(true, Relaxed);
+        }
+        let (latest, now) = (self.view.load(), Instant::now());
+        let renewed =
+            now < latest.lease_until && latest.catalog.head.generations.get(lane) == Some(&generation);
+        match now < view.lease_until || renewed {
+            true => answer,
+            false => answer.and(Err(Fault::other("the store's answer came too late to be trusted"))),
+        }
+    }
+
+    /// Changes the catalog. `change` may be called again, with what others have made of it since.
+    pub(super) async fn amend<T>(
+        &self,
+        change: impl Fn(&mut Catalog) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.session().await?;
+        for _ in 0..RACES_MAX {
+            let _in_order = self.amending.lock().await;
+            let view = self.view.load_full();
+            if let Some(fault) = &view.fault {
+                return Err(fault.clone());
+            }
+            let mut catalog = Catalog::clone(&view.catalog);
+            let result = change(&mut catalog)?;
+            if self.write_catalog(&view, &view.catalog, &mut catalog).await? {
+                self.update_view(|view| view.set_catalog(&catalog));
+                return Ok(result);
+            }
+            self.refresh_catalog(&view).await?;
+        }
+        Err(Fault::other("the catalog is being changed by many replicas at once"))
+    }
+
+    /// The caller holds `amending`.
+    pub(super) async fn refresh_catalog(&self, view: &View) -> Result<(), Fault> {
+        let fields = self.fenced(view, (&READ, HOME), &[self.keys.catalog()], &[b"HGETALL"]).await?;
+        let stored = Catalog::read(fields)?.filter(|stored| stored.head.seed == view.catalog.head.seed);
+        let stored = stored.ok_or_else(|| Fault::other("the store has lost its catalog"))?;
+        self.update_view(|view| view.set_catalog(&stored));
+        Ok(())
+    }
+
+    /// Returns false if the store no longer has `stored`.
+    pub(super) async fn write_catalog(
+        &self,
+        view: &View,
+        stored: &Catalog,
+        catalog: &mut Catalog,
+    ) -> Result<bool, Fault> {
+        if !self.reads_log.load(Relaxed) {
+            let with_gaps = catalog.windows.values_mut().filter(|window| window.info.gap.is_some());
+            with_gaps.for_each(|window| Arc::make_mut(window).leave_gap());
+        }
+        let changes = catalog.changes_from(stored);
+        if changes.is_empty() {
+            return Ok(true);
+        }
+        catalog.version = random().to_be_bytes().into();
+        let mut arguments = vec![&stored.version[..], b"version", &catalog.version];
+        arguments.extend(changes.iter().map(Vec::as_slice));
+        self.fenced(view, (&AMEND, HOME), &[self.keys.catalog()], &arguments).await
+    }
+}
