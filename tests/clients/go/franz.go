@@ -192,7 +192,9 @@ func (f *franz) consume(c command) (keys []string, err error) {
 	}
 	for len(keys) < c.Count {
 		fetches := f.consumer.PollFetches(ctx)
-		if err := fetches.Err(); err != nil {
+		// The client joins its group again by itself.
+		var rejoining *kgo.ErrGroupSession
+		if err := fetches.Err(); err != nil && !errors.As(err, &rejoining) {
 			return nil, err
 		}
 		fetches.EachRecord(func(r *kgo.Record) { keys = append(keys, string(r.Key)) })

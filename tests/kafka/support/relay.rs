@@ -1,8 +1,10 @@
 //! A TCP relay for plaintext Kafka traffic that loses, holds or cuts what a test names.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
@@ -140,10 +142,7 @@ impl Trap {
 
 impl State {
     fn link(self: &Arc<Self>, near: TcpStream, target: &str) -> io::Result<()> {
-        let caller = near.peer_addr()?;
-        for (&pid, count) in self.callers.lock().iter_mut() {
-            *count += usize::from(owns_socket(pid, caller.port(), near.local_addr()?.port()));
-        }
+        self.note_caller(near.peer_addr()?, near.local_addr()?);
         let far = TcpStream::connect(target)?;
         near.set_nodelay(true)?;
         far.set_nodelay(true)?;
@@ -161,6 +160,17 @@ impl State {
             });
         });
         Ok(())
+    }
+
+    fn note_caller(&self, from: SocketAddr, to: SocketAddr) {
+        let is_alive = |pid: &u32| Path::new(&format!("/proc/{pid}")).exists();
+        let watched: Vec<_> = self.callers.lock().keys().copied().filter(is_alive).collect();
+        if !watched.is_empty()
+            && let Some(socket) = socket_between(from.port(), to.port())
+            && let Some(pid) = watched.into_iter().find(|&pid| holds(pid, &socket))
+        {
+            *self.callers.lock().entry(pid).or_default() += 1;
+        }
     }
 
     /// The trap that springs on this request. One that springs on its response is noted for later.
@@ -203,16 +213,17 @@ impl Link {
     }
 }
 
-/// Whether a process holds the TCP socket that runs from one port to the other.
-fn owns_socket(pid: u32, from_port: u16, to_port: u16) -> bool {
-    let (from, to) = (format!(":{from_port:04X}"), format!(":{to_port:04X}"));
-    let tables =
-        ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| std::fs::read_to_string(table).unwrap_or_default());
-    let mut rows =
-        tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
-    let Some(row) = rows.find(|row| row[1].ends_with(&from) && row[2].ends_with(&to)) else { return false };
-    let socket = format!("socket:[{}]", row[9]);
+/// What a descriptor of the TCP socket from one port to the other links to.
+fn socket_between(from_port: u16, to_port: u16) -> Option<PathBuf> {
+    const ESTABLISHED: &str = "01";
+    let (from, to) = (format!(":{from_port:04X} "), format!(":{to_port:04X} {ESTABLISHED} "));
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(File::open);
+    let mut rows = tables.flat_map(|table| BufReader::new(table).lines().map_while(Result::ok));
+    let row = rows.find(|row| row.contains(&from) && row.contains(&to))?;
+    Some(format!("socket:[{}]", row.split_whitespace().nth(9)?).into())
+}
+
+fn holds(pid: u32, socket: &Path) -> bool {
     let mut descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    descriptors
-        .any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target.as_os_str() == &*socket))
+    descriptors.any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target == socket))
 }
