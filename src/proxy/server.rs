@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::exchange::Shared;
 use super::relay::Relay;
-use super::{Limits, Listen, accept};
+use super::{Limits, Listen, accept, trim};
 use crate::cluster::tls::{ListenTls, TlsError};
 use crate::cluster::{Address, Dialer, Upstream};
 use crate::store::Store;
@@ -76,6 +76,7 @@ impl Proxy {
         relay.listen.listed_nodes().into_iter().for_each(|node| relay.open_route(node));
 
         relay.spawn_until_stopped(relay.clone().follow_cluster());
+        relay.spawn_until_stopped(trim::keep_trimming(relay.budget.clone()));
         let recaller = relay.clone();
         relay.spawn_until_stopped(async move {
             loop {
@@ -168,8 +169,8 @@ fn raise_open_files_limit(connections: usize) {
     let is_raised =
         raised > current && setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum }).is_ok();
     let allowed = if is_raised { raised } else { current };
-    if allowed < wanted {
-        let room = allowed.saturating_sub(SPARE_FILES) / 2;
+    let room = allowed.saturating_sub(SPARE_FILES) / 2;
+    if room < connections as u64 * 9 / 10 {
         warn!(
             "the limit of {allowed} open files leaves room for about {room} connections; raise it (LimitNOFILE)"
         );
