@@ -62,6 +62,10 @@ impl ResponseStream {
         }
         self.ending.put_slice(held);
         let ending = is_last.then(|| self.ending_without_endpoints()).transpose()?;
+        if ending.as_deref() == Some(held) {
+            // The usual case, which then takes one write.
+            return Ok(Piece { unchanged: own, ending: Some(Vec::new()) });
+        }
         Ok(Piece { unchanged: own.split_at(own.len() - held.len()).0, ending })
     }
 

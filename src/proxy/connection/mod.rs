@@ -54,6 +54,7 @@ pub struct Connection {
     /// What the exchange holds, which is costly to ask.
     held_bytes: usize,
     is_established: bool,
+    has_produced: bool,
     share: Share,
 
     phase: Phase,
@@ -71,8 +72,8 @@ enum Phase {
     Serving,
     /// No new request is read, and those in flight are answered.
     Draining,
-    /// The client has been shown the end of the stream. Its acks=0 writes are still forwarded, since it
-    /// will not send them again.
+    /// The client will get no more replies. Its acks=0 writes are still forwarded, since it will not
+    /// send them again.
     LastCall,
     /// The client has gone. What it sent is delivered and settled, since it may retry elsewhere.
     Settling,
@@ -102,6 +103,7 @@ impl Connection {
             has_work: false,
             held_bytes: 0,
             is_established: false,
+            has_produced: false,
             share: relay.budget.share(),
             phase: Phase::Serving,
             now,
@@ -241,7 +243,11 @@ impl Connection {
                 return is_settled;
             }
             _ if self.client.ended => Phase::Settling,
-            Phase::Serving | Phase::Draining if self.exchange.wants_client_closed() => Phase::LastCall,
+            Phase::Serving | Phase::Draining
+                if self.exchange.wants_client_closed() || self.client.is_broken() =>
+            {
+                Phase::LastCall
+            }
             Phase::Serving if self.relay.is_stopping() || self.broker_has_moved() => Phase::Draining,
             Phase::Draining if self.exchange.is_idle() => Phase::LastCall,
             Phase::LastCall if self.last_call_is_over() => Phase::Settling,
@@ -287,6 +293,9 @@ impl Connection {
 
     fn is_over(&self) -> bool {
         let is_done = self.phase == Phase::Settling && self.exchange.is_idle() && self.broker.is_flushed();
-        is_done || self.broker.ended || self.close_by.is_some_and(|due| self.now >= due)
+        // A producer's broker must read to the end first: closing on unread responses would cut it short.
+        let is_pointless =
+            self.client.is_broken() && !self.has_produced && !self.exchange.has_unsettled_writes();
+        is_done || is_pointless || self.broker.ended || self.close_by.is_some_and(|due| self.now >= due)
     }
 }

@@ -46,6 +46,8 @@ enum Writing {
     /// Shuts once the outbox is empty.
     Shutting,
     Shut,
+    /// The peer has gone, or has been given up.
+    Broken,
 }
 
 impl Peer {
@@ -59,7 +61,7 @@ impl Peer {
 
     /// Closes the socket at once, and frees what was held for it.
     pub fn abandon(&mut self) {
-        *self = Self { ended: true, writing: Writing::Shut, ..Self::default() };
+        *self = Self { ended: true, writing: Writing::Broken, ..Self::default() };
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -72,6 +74,10 @@ impl Peer {
 
     pub fn is_writable(&self) -> bool {
         self.writing == Writing::Open
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.writing == Writing::Broken
     }
 
     /// Empty at the end of the stream. The caller decides what an error means.
@@ -123,7 +129,7 @@ impl Peer {
             && let Poll::Ready(Err(_)) = self.poll_flush(cx)
         {
             (self.outbox, self.queued_bytes) = (VecDeque::new(), 0);
-            (self.unflushed, self.writing) = (false, Writing::Shut);
+            (self.unflushed, self.writing) = (false, Writing::Broken);
         }
     }
 

@@ -59,6 +59,8 @@ impl Connection {
             took = true;
             if self.phase == Phase::Serving || expects_no_reply(&frame) {
                 self.has_work = true;
+                self.has_produced |=
+                    RequestHeader::parse(&frame).is_ok_and(|header| header.api.key == request::PRODUCE);
                 self.held_bytes += frame.len();
                 self.exchange.handle_request(frame, self.now);
                 if self.exchange.open_requests() == self.relay.limits.requests_in_flight {
@@ -170,12 +172,7 @@ impl Connection {
     fn stream(&mut self, cx: &mut Context, received: &mut &[u8]) -> Result<(), Failure> {
         let Some((api, response)) = &mut self.streaming else { return Ok(()) };
         let piece = response.pass(received).map_err(|error| Failure::Response(*api, error))?;
-        if piece.ending.is_some() && piece.unchanged.len() < 4096 {
-            // Copying a short piece costs less than a write of its own.
-            self.client.queue(piece.unchanged.to_vec().into());
-        } else {
-            self.client.send(cx, piece.unchanged);
-        }
+        self.client.send(cx, piece.unchanged);
         if let Some(ending) = piece.ending {
             self.client.queue(ending.into());
             self.exchange.response_streamed();
