@@ -2,6 +2,7 @@
 
 mod addresses;
 mod closing;
+mod floods;
 mod limits;
 
 use crate::support::admin::Topic;
