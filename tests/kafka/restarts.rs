@@ -1,6 +1,6 @@
 //! The proxy is killed, stopped, or loses its state, while clients keep running.
 
-use kafka_protocol::messages::ApiKey;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Options};
@@ -87,6 +87,19 @@ fn a_retry_from_sequence_0_after_the_loss_of_the_state_loses_nothing() {
         assert_eq!(broker.produce(&topic, 0, batch).error_code, 0);
     }
     assert!(cluster.keys(&topic).ends_with(&numbered(20..30).collect::<Vec<_>>()));
+}
+
+/// A dead broker refuses connections. The proxy has accepted one by the time it finds that out.
+#[test]
+fn a_broker_that_is_away_does_not_look_like_wrong_settings() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("away", 1);
+    let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).started();
+    let mut broker = proxy.connect(&topic, 0);
+    broker.client_id = unique("away-client");
+    cluster.relay.trap(ApiKey::ApiVersions, &broker.client_id, Fault::LoseRequest);
+    let error = broker.try_call(3, &ApiVersionsRequest::default()).unwrap_err();
+    assert_eq!(error.downcast::<std::io::Error>().unwrap().kind(), std::io::ErrorKind::ConnectionReset);
 }
 
 #[test]

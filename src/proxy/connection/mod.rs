@@ -88,6 +88,7 @@ impl Connection {
     pub fn new(relay: Arc<Relay>, stream: Stream, client_address: SocketAddr, node: Option<i32>) -> Self {
         let mut client = Peer::default();
         client.attach(stream);
+        client.reset_unless_answered();
         let now = relay.now();
         Self {
             client_address,
@@ -123,6 +124,9 @@ impl Connection {
         let Self { relay, mut client, mut broker, exchange, mut share, close_by, phase, .. } = self;
         broker.abandon();
         exchange.broker_closed(relay.now()).await;
+        if phase == Phase::Serving && client.resets_on_close() {
+            return;
+        }
 
         share.set(client.queued_bytes() + client.inbox.weight());
         let time_to_read = close_by.map_or(relay.limits.stall_timeout, |due| due.since(relay.now()));

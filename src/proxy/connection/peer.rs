@@ -5,8 +5,10 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::inbox::Inbox;
@@ -33,6 +35,7 @@ pub struct Peer {
     /// TLS has taken bytes that the socket has not.
     unflushed: bool,
     writing: Writing,
+    resets_on_close: bool,
     /// Nothing more will be read.
     pub ended: bool,
     pub bytes_received: u64,
@@ -53,6 +56,24 @@ enum Writing {
 impl Peer {
     pub fn attach(&mut self, stream: Stream) {
         self.stream = Some(stream);
+    }
+
+    /// Until the peer is sent something, closing resets the connection, even if this process is killed.
+    /// That is the nearest thing to the refusal that a dead broker gives. To franz-go an orderly close
+    /// before the first reply means wrong TLS settings, and it fails its records.
+    pub fn reset_unless_answered(&mut self) {
+        self.set_resets_on_close(true);
+    }
+
+    pub fn resets_on_close(&self) -> bool {
+        self.resets_on_close
+    }
+
+    fn set_resets_on_close(&mut self, resets: bool) {
+        if let Some(stream) = self.stream.as_ref().filter(|_| self.resets_on_close != resets) {
+            SockRef::from(stream.socket()).set_linger(resets.then_some(Duration::ZERO)).ok();
+            self.resets_on_close = resets;
+        }
     }
 
     pub fn is_attached(&self) -> bool {
@@ -94,6 +115,7 @@ impl Peer {
     /// Discards the bytes if the peer can no longer be written to.
     pub fn queue(&mut self, bytes: Bytes) {
         if self.is_writable() && !bytes.is_empty() {
+            self.set_resets_on_close(false);
             self.queued_bytes += bytes.len();
             self.outbox.push_back(bytes);
         }
@@ -101,6 +123,7 @@ impl Peer {
 
     /// Writes straight from `bytes`, and copies only what the socket does not take.
     pub fn send(&mut self, cx: &mut Context, mut bytes: &[u8]) {
+        self.set_resets_on_close(false);
         self.flush(cx);
         if let Some(stream) = &mut self.stream
             && self.writing == Writing::Open

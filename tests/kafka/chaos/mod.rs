@@ -127,6 +127,8 @@ fn judge(
     assert!(findings.iter().all(|findings| findings.violations.is_empty()), "a promise was broken");
     assert_eq!(uncounted, 0, "duplicates passed that no counter covers");
     for history in histories.iter().filter(|history| history.kind != Kind::Transactional) {
-        assert!(history.errors.is_empty(), "{} saw errors", history.name);
+        // franz-go fails its records if a connection's first request goes unanswered, by a broker too.
+        let mut errors = history.errors.keys().filter(|error| !error.contains("is SASL missing?"));
+        assert_eq!(errors.next(), None, "{} saw an error", history.name);
     }
 }

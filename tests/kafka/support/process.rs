@@ -93,7 +93,7 @@ impl Drop for Process {
         self.kill();
         if std::thread::panicking() {
             let log = self.log();
-            let lines: Vec<_> = log.lines().collect();
+            let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("\tat ")).collect();
             let end = lines[lines.len().saturating_sub(25)..].join("\n");
             eprintln!("--- the end of {}\n{end}", self.log.display());
         }

@@ -57,6 +57,8 @@ struct Link {
     /// By correlation id.
     awaited: Mutex<HashMap<Vec<u8>, Arc<Trap>>>,
     open_directions: AtomicUsize,
+    answered: AtomicBool,
+    is_cut: AtomicBool,
 }
 
 impl Relay {
@@ -66,7 +68,6 @@ impl Relay {
         let (state, target) = (self.0.clone(), target.to_owned());
         thread::spawn(move || {
             for near in listener.incoming().flatten().take_while(|_| !state.closed.load(SeqCst)) {
-                // If the target is down, dropping `near` tells the caller.
                 state.link(near, &target).ok();
             }
         });
@@ -143,10 +144,17 @@ impl Trap {
 impl State {
     fn link(self: &Arc<Self>, near: TcpStream, target: &str) -> io::Result<()> {
         self.note_caller(near.peer_addr()?, near.local_addr()?);
-        let far = TcpStream::connect(target)?;
+        let far = TcpStream::connect(target).inspect_err(|_| reset(&near))?;
         near.set_nodelay(true)?;
         far.set_nodelay(true)?;
-        let link = Arc::new(Link { near, far, awaited: Mutex::default(), open_directions: 2.into() });
+        let link = Arc::new(Link {
+            near,
+            far,
+            awaited: Mutex::default(),
+            open_directions: 2.into(),
+            answered: false.into(),
+            is_cut: false.into(),
+        });
         self.links.lock().push(link.clone());
         let (state, requests) = (self.clone(), link.clone());
         thread::spawn(move || {
@@ -191,15 +199,24 @@ impl State {
         trap_for: impl Fn(&[u8]) -> Option<Arc<Trap>>,
     ) {
         let mut from = BufReader::with_capacity(64 << 10, from);
-        while let Ok(frame) = read_frame(&mut from) {
-            if let Some(trap) = trap_for(&frame) {
-                trap.spring(link);
-            }
-            if to.write_all(&frame).is_err() {
-                link.cut();
+        while !link.is_cut.load(SeqCst) {
+            let passed = read_frame(&mut from).and_then(|frame| {
+                trap_for(&frame).inspect(|trap| trap.spring(link));
+                if link.is_cut.load(SeqCst) {
+                    return Ok(());
+                }
+                link.answered.fetch_or(std::ptr::eq(to, &link.near), SeqCst);
+                to.write_all(&frame)
+            });
+            match passed {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && !link.is_cut.load(SeqCst) => {
+                    to.shutdown(Shutdown::Write).ok();
+                    break;
+                }
+                Err(_) => link.cut(),
             }
         }
-        to.shutdown(Shutdown::Write).ok();
         if link.open_directions.fetch_sub(1, SeqCst) == 1 {
             self.links.lock().retain(|other| !Arc::ptr_eq(other, link));
         }
@@ -208,9 +225,20 @@ impl State {
 
 impl Link {
     fn cut(&self) {
+        self.is_cut.store(true, SeqCst);
         self.far.shutdown(Shutdown::Both).ok();
-        self.near.shutdown(Shutdown::Both).ok();
+        if self.answered.load(SeqCst) {
+            self.near.shutdown(Shutdown::Both).ok();
+        } else {
+            reset(&self.near);
+        }
     }
+}
+
+/// Takes effect when the socket is dropped. Some clients give up on an orderly close before any answer.
+fn reset(socket: &TcpStream) {
+    socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO)).ok();
+    socket.shutdown(Shutdown::Read).ok();
 }
 
 /// What a descriptor of the TCP socket from one port to the other links to.
