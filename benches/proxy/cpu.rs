@@ -16,7 +16,7 @@ use crate::support::proxy::Proxy;
 use crate::support::raw::{Connection, text};
 use crate::support::wait_until;
 
-const BATCHES: usize = 8_000;
+const BATCHES: usize = 4_000;
 const SMALL: Shape = Shape::of(100);
 const LARGE: Shape = Shape::of(1024);
 
@@ -94,7 +94,9 @@ fn produce(rig: &Rig, kdedup: &mut Proxy, prefix: &str, shape: Shape, batches: u
         (kdedup.bootstrap(), kdedup.process().pid()),
     ];
     let mut lanes = ways.map(|(bootstrap, pid)| {
-        let (topic, mut source) = (rig.topic(prefix), Source::new(shape));
+        // A topic that matches the rule but is written past the proxy would be read into its window.
+        let topic = rig.topic(if bootstrap == kdedup.bootstrap() { prefix } else { "relay" });
+        let mut source = Source::new(shape);
         let mut producer = Producer::new(&bootstrap, &topic);
         producer.produce(&mut source, batches / 4);
         (producer, source, topic, pid)

@@ -6,7 +6,7 @@ use crate::figures::{Rounds, Table};
 use crate::load::{Producer, Shape, Source};
 use crate::rig::Rig;
 
-const REQUESTS: u32 = 3_000;
+const REQUESTS: u32 = 2_000;
 /// For each of the three ways.
 const INTERVAL: Duration = Duration::from_millis(2);
 
@@ -15,7 +15,8 @@ pub fn measure(rig: &Rig, table: &mut Table) {
     // A dropped record would be answered without the broker, and flatter the proxy.
     let shape = Shape { batch_bytes: 0, duplicate_percent: 0, ..Shape::of(100) };
     let mut lanes = [rig.direct(), rig.through_haproxy(), kdedup.bootstrap()].map(|bootstrap| {
-        let (topic, mut source) = (rig.topic("dedup"), Source::new(shape));
+        let topic = rig.topic(if bootstrap == kdedup.bootstrap() { "dedup" } else { "relay" });
+        let mut source = Source::new(shape);
         let mut producer = Producer::new(&bootstrap, &topic);
         producer.produce(&mut source, 10_000);
         (producer, source, topic)

@@ -7,7 +7,7 @@ use crate::load;
 use crate::rig::Rig;
 use crate::support::process::Process;
 
-const RECORDS: u64 = 200_000;
+const RECORDS: u64 = 100_000;
 
 pub fn measure(rig: &Rig, table: &mut Table) {
     let kdedup = rig.kdedup(&[]);
@@ -18,7 +18,7 @@ pub fn measure(rig: &Rig, table: &mut Table) {
     // The first round warms the JVM.
     for round in 0..=rig.rounds {
         for (way, bootstrap) in [rig.through_haproxy(), kdedup.bootstrap()].iter().enumerate() {
-            let topic = rig.topic("dedup");
+            let topic = rig.topic(["relay", "dedup"][way]);
             writeln!(orders, "{bootstrap} {} {RECORDS}", topic.name).unwrap();
             let result = results.next().expect("the producer has failed").unwrap();
             let [nanos, distinct] =

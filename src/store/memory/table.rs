@@ -23,7 +23,9 @@ const LOAD_FULL_SPREAD: usize = 50;
 /// Two thirds would be 24 bytes an identity.
 const LOAD_AFTER_EVICTION: usize = 700;
 const SAMPLE: usize = 4096;
-const PREFETCH_AHEAD: usize = 12;
+/// Taking a lock waits for the page walks of earlier prefetches. So those are issued in bursts,
+/// within which they overlap.
+const PREFETCH_BURST: usize = 64;
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Table {
@@ -115,11 +117,10 @@ impl Table {
             prefetch(address.wrapping_add(64));
             prefetch(address.wrapping_add(128));
         };
-        identities.iter().take(PREFETCH_AHEAD).for_each(|&identity| warm(identity));
         let sweep_due = now - SWEEP_DUE_AFTER;
         for (position, &identity) in identities.iter().enumerate() {
-            if let Some(&ahead) = identities.get(position + PREFETCH_AHEAD) {
-                warm(ahead);
+            if position % PREFETCH_BURST == 0 {
+                identities[position..].iter().take(PREFETCH_BURST).for_each(|&ahead| warm(ahead));
             }
             let (index, key) = locate(identity);
             let mut shard = self.shards[index].0.lock();
