@@ -1,7 +1,5 @@
 //! kdedup between real clients and real Kafka. Run with `cargo test --test kafka`.
 
-#[expect(dead_code, reason = "temporary, until every helper has its test")]
-mod state;
 mod support;
 
 mod bounded;
@@ -18,4 +16,5 @@ mod produce;
 mod relaying;
 mod restarts;
 mod security;
+mod state;
 mod transactions;

@@ -97,6 +97,7 @@ fn torment(victim: &mut dyn Victim, mut rng: Rng, settings: &Settings, workload:
                 (workload.sent() + 1).max(settings.records * total.min(settings.faults) / settings.faults);
             workload.hurry_to(due);
             wait_until("the producers to go on", || workload.sent() >= due);
+            println!("fault {} after {} records: {fault}", total + 1, workload.sent());
             victim.inject(fault, &mut rng);
             *tally.lock().entry(fault).or_default() += 1;
             done += 1;

@@ -75,18 +75,11 @@ impl Cluster {
     }
 
     /// Brokers apply the change a moment after this returns.
-    pub fn configure_topic(&self, topic: &Topic, name: &str, value: &str) {
-        self.configure(2, &topic.name, name, value);
-    }
-
     pub fn configure_group(&self, group: &str, name: &str, value: &str) {
-        self.configure(32, group, name, value);
-    }
-
-    fn configure(&self, resource_type: i8, resource: &str, name: &str, value: &str) {
+        const GROUP: i8 = 32;
         let resource = AlterConfigsResource::default()
-            .with_resource_type(resource_type)
-            .with_resource_name(text(resource))
+            .with_resource_type(GROUP)
+            .with_resource_name(text(group))
             .with_configs(vec![
                 AlterableConfig::default().with_name(text(name)).with_value(Some(text(value))),
             ]);
