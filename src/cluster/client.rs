@@ -55,10 +55,6 @@ impl Client {
         Ok(client)
     }
 
-    pub fn address(&self) -> &Address {
-        &self.address
-    }
-
     /// The newest of `usable` that both the broker and the library have.
     pub fn version<R: Request>(&self, usable: RangeInclusive<i16>) -> Result<i16, ClusterError> {
         let common = self.versions.iter().find(|api| api.api_key == R::KEY).and_then(|offered| {

@@ -10,10 +10,10 @@ mod sasl;
 mod stream;
 pub mod tls;
 
-pub use address::{Address, AddressError};
+pub use address::Address;
 pub use client::Client;
 pub use dial::{Dialer, Upstream};
 pub use directory::Directory;
 pub use error::ClusterError;
-pub use sasl::{Mechanism, Sasl};
+pub use sasl::Sasl;
 pub use stream::{Stream, tune};

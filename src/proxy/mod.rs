@@ -14,5 +14,5 @@ mod trim;
 pub mod upkeep;
 
 pub use limits::Limits;
-pub use listen::{Listen, ListenError, NoPort, NodeRange};
-pub use server::{Certificates, Proxy, StartError};
+pub use listen::Listen;
+pub use server::Proxy;

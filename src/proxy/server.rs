@@ -108,11 +108,6 @@ impl Proxy {
         }
     }
 
-    /// Each known broker and its own address.
-    pub fn brokers(&self) -> Vec<(i32, Address)> {
-        self.relay.directory.brokers()
-    }
-
     /// Over all connections.
     pub fn buffered_bytes(&self) -> usize {
         self.relay.budget.used()
