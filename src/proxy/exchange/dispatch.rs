@@ -281,7 +281,9 @@ impl<S: Store> Exchange<S> {
             Step::NeedsFreshId if self.client_gone || !may_wait => {
                 self.refuse(write, at, Refusal::NoProducerId)
             }
-            Step::NeedsFreshId if behind(part).refusal => self.refuse(write, at, Refusal::EarlierBatch),
+            Step::NeedsFreshId if behind(part).refusal && !behind(part).given_up => {
+                self.refuse(write, at, Refusal::EarlierBatch)
+            }
             Step::NeedsFreshId if behind(part).failure => return Err(ExchangeError::ResendInOrder),
             Step::NeedsFreshId => {
                 let client = Some((part.numbering().producer_id, part.numbering().epoch));
