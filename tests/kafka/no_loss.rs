@@ -9,9 +9,9 @@ use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Message, Options};
 use crate::support::proxy::Proxy;
-use crate::support::raw::{Batch, Record, produce_request};
+use crate::support::raw::{Batch, Connection, Record, produce_request};
 use crate::support::relay::Fault;
-use crate::support::{numbered, test_each, unique};
+use crate::support::{numbered, test_each, unique, wait_until};
 
 fn topic_of_small_batches(cluster: &Cluster) -> Topic {
     cluster.create_topic(&unique("small"), 1, &[("max.message.bytes", "4096")])
@@ -151,4 +151,43 @@ fn records_without_a_key_pass_and_a_tombstone_makes_its_key_new_again() {
     let log: Vec<_> =
         cluster.log(&topic).iter().map(|record| format!("{}={}", record.key(), record.value())).collect();
     assert_eq!(log.join(" "), "=n =n =e =e a=1 a= a= a=2 b=1 b= b=2 c=1 c= c=2");
+}
+
+/// Sends acks=0 writes whose replication takes `delay` each, as with a follower that lags.
+fn send_a_backlog(proxy: &Proxy, topic: &Topic, count: usize, delay: Duration) -> (Connection, Vec<String>) {
+    let mut broker = proxy.connect(topic, 0);
+    broker.client_id = unique("backlog");
+    let keys: Vec<_> = (0..=count).map(|number| number.to_string()).collect();
+    let batch = |key: &str| Batch::of([Record::new(key, "x".repeat(8_000))]);
+    assert_eq!(broker.produce(topic, 0, &batch(&keys[0])).error_code, 0);
+    for key in &keys[1..] {
+        Cluster::shared().relay.trap(ApiKey::Produce, &broker.client_id, Fault::DelayResponse(delay));
+        broker.send(9, &produce_request(0, &[(topic, 0, batch(key).encode())])).unwrap();
+    }
+    (broker, keys)
+}
+
+fn relayed_with_limits(topic: &Topic, limits: &str) -> Proxy {
+    let proxy = Proxy::to(&Cluster::shared().bootstrap_of(RELAYED)).args(&["--topic", &topic.name]);
+    proxy.config(&format!("[limits]\n{limits}")).started()
+}
+
+#[test]
+fn a_departed_clients_acks_0_writes_outlast_slow_replication() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("departed", 1);
+    let proxy = relayed_with_limits(&topic, "stall_timeout = \"1s\"");
+    let (broker, keys) = send_a_backlog(&proxy, &topic, 4, Duration::from_millis(1_500));
+    drop(broker);
+    wait_until("every record to land", || cluster.keys(&topic) == keys);
+}
+
+#[test]
+fn a_stop_forwards_acks_0_writes_that_have_no_time_to_replicate_one_by_one() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("stopped", 1);
+    let mut proxy = relayed_with_limits(&topic, "drain_timeout = \"30s\"\nrequests_in_flight = 2");
+    let (_broker, keys) = send_a_backlog(&proxy, &topic, 120, Duration::from_millis(400));
+    assert!(proxy.terminate().success());
+    wait_until("every record to land", || cluster.keys(&topic) == keys);
 }

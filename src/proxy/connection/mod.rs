@@ -232,9 +232,12 @@ impl Connection {
     /// True if it changed anything.
     fn update_phase(&mut self) -> bool {
         let limits = &self.relay.limits;
-        let (drain_timeout, stall_timeout) = (limits.drain_timeout, limits.stall_timeout);
+        let drain_timeout = limits.drain_timeout;
         if self.relay.is_stopping() {
             self.close_within(drain_timeout);
+        }
+        if self.close_by.is_some_and(|due| self.now + drain_timeout / 2 >= due) {
+            self.exchange.hurry();
         }
         let phase = self.phase;
         let next = match phase {
@@ -262,24 +265,39 @@ impl Connection {
             Phase::LastCall => {
                 self.client.shut();
                 self.last_call_ends = self.now + LAST_CALL_TIME_MAX;
-                self.close_within(stall_timeout);
+                self.close_within(self.time_to_settle());
             }
             Phase::Settling => {
                 self.client.inbox = Default::default();
                 self.waits.last_call.observe(false, 0, self.now);
                 self.exchange.client_closed();
                 self.has_work = true;
-                self.close_within(stall_timeout);
+                self.close_within(self.time_to_settle());
             }
         }
         self.phase = next;
         true
     }
 
+    /// A broker would have taken acks=0 writes at once. Here each waits for the one before it to be
+    /// replicated, which one stalled follower can hold up for longer than `stall_timeout`.
+    fn time_to_settle(&self) -> Duration {
+        let limits = &self.relay.limits;
+        match self.exchange.holds_writes_without_acks() {
+            true => limits.idle_timeout.max(limits.stall_timeout),
+            false => limits.stall_timeout,
+        }
+    }
+
     fn last_call_is_over(&mut self) -> bool {
         let waited = self.waits.last_call.observe(true, self.client.bytes_received, self.now);
-        self.requests == Reading::Willing
-            && (waited.still >= LAST_CALL_SILENCE || self.now >= self.last_call_ends)
+        let is_silent = waited.still >= LAST_CALL_SILENCE;
+        // After a failed write a broker reads no more either. Otherwise a backlog is read to its end.
+        let has_had_its_turn = match self.exchange.wants_client_closed() {
+            true => is_silent || self.now >= self.last_call_ends,
+            false => self.client.is_caught_up && (is_silent || waited.slow >= LAST_CALL_TIME_MAX),
+        };
+        self.requests == Reading::Willing && has_had_its_turn
     }
 
     fn close_within(&mut self, span: Duration) {

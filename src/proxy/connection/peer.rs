@@ -38,6 +38,8 @@ pub struct Peer {
     resets_on_close: bool,
     /// Nothing more will be read.
     pub ended: bool,
+    /// The latest read found nothing waiting.
+    pub is_caught_up: bool,
     pub bytes_received: u64,
     pub bytes_sent: u64,
 }
@@ -105,7 +107,9 @@ impl Peer {
     pub fn poll_receive<'b>(&mut self, cx: &mut Context, buffer: &'b mut [u8]) -> Poll<io::Result<&'b [u8]>> {
         let Some(stream) = &mut self.stream else { return Poll::Pending };
         let mut filled = ReadBuf::new(buffer);
-        let outcome = ready!(Pin::new(stream).poll_read(cx, &mut filled));
+        let polled = Pin::new(stream).poll_read(cx, &mut filled);
+        self.is_caught_up = polled.is_pending();
+        let outcome = ready!(polled);
         let len = filled.filled().len();
         self.bytes_received += len as u64;
         self.ended = len == 0;

@@ -60,7 +60,7 @@ struct Marks {
 #[derive(Default)]
 pub struct Waited {
     pub still: Duration,
-    slow: Duration,
+    pub slow: Duration,
 }
 
 impl Wait {

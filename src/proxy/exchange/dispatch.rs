@@ -76,7 +76,7 @@ impl<S: Store> Exchange<S> {
             .for_each(|inspected| inspected.plain = None);
         if !chosen.is_empty() {
             chosen.sort_unstable();
-            let acks = upstream_acks(write, &chosen);
+            let acks = upstream_acks(write, &chosen, self.hurried);
             self.send_parts(write, chosen, acks, now).await;
         }
         if !write.is_dispatched() {
@@ -382,11 +382,12 @@ impl<S: Store> Exchange<S> {
 }
 
 /// A twin that only a leader holds can vanish, so what may become one is sent with `acks=all`.
-fn upstream_acks(write: &Write, chosen: &[usize]) -> i16 {
+fn upstream_acks(write: &Write, chosen: &[usize], hurried: bool) -> i16 {
+    let may_become_twin = !hurried || write.request.acks != 0;
     let matters = |part: &Part| match &part.stage {
         Stage::Sent(Sent { kind: SentKind::Attempt(attempt), .. }) => {
             let rule = part.inspected.as_ref().and_then(|inspected| inspected.rule.as_ref());
-            rule.is_some_and(|rule| rule.action != Action::Observe)
+            (may_become_twin && rule.is_some_and(|rule| rule.action != Action::Observe))
                 || (attempt.translated && write.request.acks == 0)
         }
         _ => false,

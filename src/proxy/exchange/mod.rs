@@ -98,6 +98,7 @@ pub struct Exchange<S> {
     is_java: bool,
     logged_in: bool,
     client_gone: bool,
+    hurried: bool,
     wants_client_closed: bool,
 }
 
@@ -153,6 +154,7 @@ impl<S: Store> Exchange<S> {
             is_java: false,
             logged_in: false,
             client_gone: false,
+            hurried: false,
             wants_client_closed: false,
         }
     }
@@ -274,6 +276,17 @@ impl<S: Store> Exchange<S> {
 
     pub fn client_closed(&mut self) {
         self.client_gone = true;
+    }
+
+    /// Whether it holds a write that the client will not send again.
+    pub fn holds_writes_without_acks(&self) -> bool {
+        self.writes().any(|write| write.request.acks == 0)
+    }
+
+    /// The connection must close soon. Writes without acknowledgements no longer wait for each
+    /// other's replication, and so are not remembered.
+    pub fn hurry(&mut self) {
+        self.hurried = true;
     }
 
     /// Always the last call. Unanswered writes are in doubt.
