@@ -14,13 +14,18 @@ const START: Time = Time(1_800_000_000_000);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 fn memory(window_bytes: usize, window: Duration) -> (Memory, Arc<Report>) {
+    let (memory, report) = memory_that_reads_the_log(window_bytes, window);
+    memory.do_without_log();
+    (memory, report)
+}
+
+fn memory_that_reads_the_log(window_bytes: usize, window: Duration) -> (Memory, Arc<Report>) {
     let limits = MemoryLimits { window_bytes, ledgers: 100, producer_idle: DAY };
     let report = Arc::new(Report::new());
     let memory = Memory::new(limits, (1, 2), BTreeMap::new(), report.clone());
     let mut history = RuleHistory::default();
     history.advance(rules("key", window));
     memory.set_history(history, START);
-    memory.do_without_log();
     (memory, report)
 }
 
@@ -104,4 +109,17 @@ fn dates_do_not_wrap_in_a_process_that_runs_for_years() {
     assert_eq!(write(&memory, &["a"], START + 364 * DAY), [""; 0]);
     // Dates are kept modulo 2^32 hundredths of a second.
     assert_eq!(write(&memory, &["a", "b"], START + Duration::from_millis(10 << 32)), ["a", "b"]);
+}
+
+#[test]
+fn reading_back_by_timestamps_does_not_vouch_for_entries_that_may_have_missed_a_tombstone() {
+    let (memory, _) = memory_that_reads_the_log(1 << 20, DAY);
+    assert_eq!(write(&memory, &["a", "a"], START), ["a"]);
+    // The machine loses power before the first warming has ended, and the journal loses a tombstone.
+    let later = START + Duration::from_secs(60);
+    memory.open_gaps(false, true, later);
+    for window in memory.windows() {
+        memory.advance(window.id, &BTreeMap::new(), true);
+    }
+    assert_eq!(write(&memory, &["a"], later), ["a"]);
 }

@@ -211,6 +211,7 @@ impl Memory {
                 }
                 (saved.rule, saved.era) = (rule.clone(), history.era());
             });
+            self.close_if_beyond_repair(&window);
         }
     }
 
@@ -286,6 +287,16 @@ impl Memory {
             if !self.reads_log.load(Relaxed) {
                 self.leave_gap(window.id);
             }
+            self.close_if_beyond_repair(&window);
+        }
+    }
+
+    /// A cold gap is read back by timestamps, which can miss the tombstone of a saved entry.
+    fn close_if_beyond_repair(&self, window: &Window) {
+        let state = window.state.lock();
+        if state.saved.info.gap == Some(Gap::Cold) && state.saved.suspect_until > Time(0) {
+            drop(state);
+            self.close_window(window.id);
         }
     }
 
