@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use kdedup::dedup::Safeguard;
-use world::host::{Embedded, Host};
+use world::host::{Embedded, Host, Replicas};
 use world::{Broken, Chance, Promise, Summary};
 
 const RUNS: u64 = 3000;
@@ -58,9 +58,15 @@ fn one_proxy_keeps_every_promise() {
 }
 
 #[test]
+fn replicas_on_a_shared_store_keep_every_promise() {
+    keeps_every_promise::<Replicas>();
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..50 {
         assert_eq!(run::<Embedded>(seed), run::<Embedded>(seed), "seed {seed}");
+        assert_eq!(run::<Replicas>(seed), run::<Replicas>(seed), "seed {seed}");
     }
 }
 

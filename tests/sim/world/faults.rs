@@ -11,7 +11,7 @@ use super::plan::ACTIONS;
 use crate::kafka::{Place, TOPICS, sequence_after};
 
 /// Under the thirty seconds for which the proxy expects that an abort may still arrive.
-const STALL_MS_MAX: usize = 14_000;
+pub const STALL_MS_MAX: usize = 14_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -174,25 +174,27 @@ impl<H: Host> World<H> {
         let mut connections = self.connections.iter().filter(|connection| connection.client == client);
         let quiet =
             self.clients[client].awaits_nothing() && connections.all(|connection| connection.holds_nothing());
-        let (scene, Some(shared)) = (&mut self.scene, self.host.replica(0).filter(|_| quiet)) else { return };
-        let Some((id, place, count)) = self.clients[client].skip_sequences(scene) else { return };
-        note!("client {client} skips {count} sequences");
-        let partition =
-            TopicPartition { topic: TOPICS[place.topic].into(), partition: place.partition as i32 };
-        let mut state = at_once(shared.store.load(id, Some(&partition), scene.now)).unwrap();
-        scene.cluster.skip_sequences(place, id, count);
-        let Some(ledger) = state.ledgers.by_epoch.last_mut() else { return };
-        if ledger.upstream.producer_id != id {
-            scene.cluster.skip_sequences(place, ledger.upstream.producer_id, count);
-        }
-        let decided =
-            ledger.decisions.iter_mut().flat_map(|old| [&mut old.sequence, &mut old.broker_sequence]);
-        for sequence in decided.chain([&mut ledger.next, &mut ledger.upstream.sequence]) {
-            *sequence = sequence_after(*sequence, count);
-        }
-        // A fresh name for each makes the journal take the decisions whole.
-        ledger.decisions.iter_mut().for_each(|old| old.id = shared.store.unique());
-        assert!(at_once(shared.store.save(id, Some(&partition), state, scene.now)).unwrap());
-        shared.store.flush().ok();
+        self.host.inspect(|memory| {
+            let scene = &mut self.scene;
+            let (id, place, count) = quiet.then(|| self.clients[client].skip_sequences(scene))??;
+            note!("client {client} skips {count} sequences");
+            let partition =
+                TopicPartition { topic: TOPICS[place.topic].into(), partition: place.partition as i32 };
+            let mut state = at_once(memory.load(id, Some(&partition), scene.now)).unwrap();
+            scene.cluster.skip_sequences(place, id, count);
+            let ledger = state.ledgers.by_epoch.last_mut()?;
+            // Under a fresh id the broker's sequences stay where they are.
+            let upstream = if ledger.upstream.producer_id == id { count } else { 0 };
+            (ledger.next, ledger.upstream.sequence) =
+                (sequence_after(ledger.next, count), sequence_after(ledger.upstream.sequence, upstream));
+            for old in &mut ledger.decisions {
+                old.sequence = sequence_after(old.sequence, count);
+                old.broker_sequence = sequence_after(old.broker_sequence, upstream);
+                // A new name makes the journal take the decision whole.
+                old.id = memory.unique();
+            }
+            assert!(at_once(memory.save(id, Some(&partition), state, scene.now)).unwrap());
+            memory.flush().ok()
+        });
     }
 }

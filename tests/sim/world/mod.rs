@@ -134,7 +134,7 @@ impl<H: Host> World<H> {
         self.host.settle_down(&mut self.scene);
         self.pass_time(self.scene.now + AFTERMATH);
         let Scene { judge, cluster, now, .. } = &mut self.scene;
-        if self.host.claims(*now) > 0 {
+        if self.host.inspect(|memory| memory.status(*now).claims) != Some(0) {
             judge.broken(Promise::Bounded, "claims are never let go".into());
         }
         let duplicates = judge.conclude(cluster, &self.report);
@@ -209,6 +209,7 @@ impl<H: Host> World<H> {
             if open.is_none() && frame.is_some() {
                 let replica = scene.chance.below(H::REPLICAS);
                 let exchange = self.host.replica(replica).map(Exchange::new);
+                note!("client {client} reaches node {node} through replica {replica}");
                 self.connections.push(Connection::new(client, node, replica, exchange, scene));
             }
             let Some(at) = open.or(frame.as_ref().map(|_| self.connections.len() - 1)) else { continue };

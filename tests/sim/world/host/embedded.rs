@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::{Forgotten, RuleHistory, Settlement, Store, Time, Unsure};
+use kdedup::dedup::{Forgotten, RuleHistory, Time};
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
 use kdedup::rules::Action;
@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use super::disk::{Disk, JournalFile};
 use super::interleaved::Interleaved;
-use super::{Host, at_once, limits};
+use super::{Host, limits, next_forget, release_expired};
 use crate::world::client::Scene;
 
 pub struct Embedded {
@@ -131,10 +131,7 @@ impl Host for Embedded {
 
     fn forget(&mut self, topic: &str, now: Time) -> bool {
         let Some(process) = &self.process else { return false };
-        let previous =
-            self.catalog.forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
-        let record = Forgotten { at: now.max(previous.unwrap_or_default()), floors: None };
-        self.catalog.forgotten.insert(topic.to_owned(), record.clone());
+        let record = next_forget(&mut self.catalog.forgotten, topic, now);
         process.memory().review_windows(now);
         process.memory().forget(topic, record);
         process.memory().journal.flush().ok();
@@ -206,8 +203,8 @@ impl Host for Embedded {
         }
     }
 
-    fn claims(&self, now: Time) -> u64 {
-        self.process.as_ref().unwrap().memory().status(now).claims
+    fn inspect<T>(&self, look: impl FnOnce(&Memory) -> T) -> Option<T> {
+        self.process.as_ref().map(|process| look(process.memory()))
     }
 }
 
@@ -270,11 +267,7 @@ impl Process {
     fn upkeep(&mut self, report: &Report, now: Time) {
         self.restore(2, now);
         let memory = self.memory();
-        for expired in memory.take_expired(now) {
-            note!("a claim on {} identities expires", expired.identities.len());
-            report.topic(&expired.topic).unsure(Unsure::InDoubt, expired.identities.len() as u64);
-            at_once(memory.settle(expired.claim.id, Settlement::Release, now)).unwrap();
-        }
+        release_expired(memory, report, now);
         memory.expire_producers(now);
         if memory.horizon() > Time(0) {
             memory.review_windows(now);

@@ -3,16 +3,21 @@
 mod disk;
 mod embedded;
 mod interleaved;
+mod replicas;
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use kdedup::dedup::{Store, Time};
+use kdedup::dedup::{Forgotten, Settlement, Store, Time, Unsure};
 use kdedup::proxy::exchange::{ExchangeLimits, Shared};
 use kdedup::report::Report;
+use kdedup::store::memory::Memory;
 
 pub use self::embedded::Embedded;
+pub use self::replicas::Replicas;
 use super::client::Scene;
 
 pub trait Host {
@@ -23,6 +28,9 @@ pub trait Host {
 
     /// `None` while the process is down.
     fn replica(&self, replica: usize) -> Option<Arc<Shared<Self::Store>>>;
+
+    /// Reaches into the store past all faults. `None` while there is none.
+    fn inspect<T>(&self, look: impl FnOnce(&Memory) -> T) -> Option<T>;
 
     /// Until then the process is paused.
     fn awake_at(&self, _replica: usize) -> Time {
@@ -46,8 +54,6 @@ pub trait Host {
 
     /// Brings every process up, and every counter up to date.
     fn settle_down(&mut self, scene: &mut Scene);
-
-    fn claims(&self, now: Time) -> u64;
 }
 
 /// Runs a store's future with nothing else in between.
@@ -62,4 +68,20 @@ pub fn at_once<T>(future: impl Future<Output = T>) -> T {
 
 fn limits(scene: &Scene) -> ExchangeLimits {
     ExchangeLimits { decompressed_bytes: if scene.plan.low_decompression_limit { 30 } else { 1 << 20 } }
+}
+
+/// What src/proxy/upkeep.rs does when the log cannot be read.
+fn release_expired(memory: &Memory, report: &Report, now: Time) {
+    for expired in memory.take_expired(now) {
+        note!("a claim on {} identities expires", expired.identities.len());
+        report.topic(&expired.topic).unsure(Unsure::InDoubt, expired.identities.len() as u64);
+        at_once(memory.settle(expired.claim.id, Settlement::Release, now)).unwrap();
+    }
+}
+
+fn next_forget(forgotten: &mut BTreeMap<String, Forgotten>, topic: &str, now: Time) -> Forgotten {
+    let earliest = forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
+    let record = Forgotten { at: now.max(earliest.unwrap_or_default()), floors: None };
+    forgotten.insert(topic.to_owned(), record.clone());
+    record
 }

@@ -1,0 +1,349 @@
+//! Several processes on one shared store.
+//!
+//! The Valkey store's logic is in scripts that run on the server, so it cannot run here. This is a
+//! model of what that store promises the decisions, with a `Memory` in the server's place:
+//!
+//! - any call may fail, having taken effect or not, and replicas' calls interleave freely;
+//! - after a failover or a flush every call fails for a while. Then windows and claims are in some
+//!   earlier state, all producers are unknown, and older entries justify no drop.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kdedup::dedup::{
+    Claim, ClaimId, ClaimState, Findings, Forgotten, Probe, ProducerState, RuleHistory, Serial, Settlement,
+    Store, StoreError, Time, TopicId, TopicPartition, WindowId,
+};
+use kdedup::proxy::exchange::Shared;
+use kdedup::report::Report;
+use kdedup::rules::{Fingerprint, Rule};
+use kdedup::store::memory::replay::{Replayed, Verdict};
+use kdedup::store::memory::{Memory, MemoryLimits};
+use parking_lot::Mutex;
+
+use super::disk::{Disk, JournalFile};
+use super::interleaved::Interleaved;
+use super::{Host, at_once, limits, next_forget, release_expired};
+use crate::world::client::Scene;
+use crate::world::faults::STALL_MS_MAX;
+
+const REPLICAS: usize = 3;
+const QUARANTINE: Duration = Duration::from_secs(3);
+const LIMITS: MemoryLimits =
+    MemoryLimits { window_bytes: 1 << 18, ledgers: 1000, producer_idle: Duration::from_secs(9999) };
+
+pub struct Replicas {
+    report: Arc<Report>,
+    server: Arc<Mutex<Server>>,
+    replicas: [Arc<Shared<Interleaved<Link>>>; REPLICAS],
+    down_until: [Time; REPLICAS],
+    awake_at: [Time; REPLICAS],
+    /// All that the server has been told, of which a failover keeps the start.
+    stream: Arc<Mutex<Disk>>,
+    forgotten: BTreeMap<String, Forgotten>,
+}
+
+struct Server {
+    memory: Arc<Memory>,
+    now: Time,
+    /// Set from a failover or a flush until the replicas use the store again.
+    quarantined_until: Option<Time>,
+    cut_off_until: [Time; REPLICAS],
+    /// One call in so many fails.
+    failure_odds: Option<u32>,
+    rng: fastrand::Rng,
+}
+
+/// One replica's way to the server.
+pub struct Link {
+    server: Arc<Mutex<Server>>,
+    replica: usize,
+    refuses_when_away: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Trouble {
+    Kill,
+    Pause,
+    CutOff,
+    FailCalls,
+    Failover,
+    Flush,
+    EvictProducer,
+}
+
+const TROUBLES: [Trouble; 8] = [
+    Trouble::Kill,
+    Trouble::Pause,
+    Trouble::Pause,
+    Trouble::CutOff,
+    Trouble::FailCalls,
+    Trouble::Failover,
+    Trouble::Flush,
+    Trouble::EvictProducer,
+];
+
+impl Host for Replicas {
+    type Store = Interleaved<Link>;
+    const REPLICAS: usize = REPLICAS;
+
+    fn start(report: Arc<Report>, scene: &mut Scene) -> Self {
+        let seeds = (scene.chance.bits(), scene.chance.bits());
+        let server = Arc::new(Mutex::new(Server {
+            memory: Arc::new(Memory::new(LIMITS, seeds, BTreeMap::new(), report.clone())),
+            now: scene.now,
+            quarantined_until: None,
+            cut_off_until: Default::default(),
+            failure_odds: None,
+            rng: fastrand::Rng::with_seed(scene.chance.bits()),
+        }));
+        let refuses_when_away = scene.chance.one_in(4);
+        let replicas = std::array::from_fn(|replica| {
+            let inner = Link { server: server.clone(), replica, refuses_when_away };
+            Arc::new(Shared::new(Interleaved { inner, yields: true }, report.clone(), limits(scene)))
+        });
+        let (down_until, awake_at, stream, forgotten) = Default::default();
+        let mut host = Self { report, server, replicas, down_until, awake_at, stream, forgotten };
+        host.reload(scene);
+        host.serve(&host.memory(), scene.now);
+        host
+    }
+
+    fn replica(&self, replica: usize) -> Option<Arc<Shared<Self::Store>>> {
+        (self.down_until[replica] <= self.server.lock().now).then(|| self.replicas[replica].clone())
+    }
+
+    fn inspect<T>(&self, look: impl FnOnce(&Memory) -> T) -> Option<T> {
+        let serving = self.server.lock().quarantined_until.is_none();
+        serving.then(|| look(&self.memory()))
+    }
+
+    fn awake_at(&self, replica: usize) -> Time {
+        self.awake_at[replica]
+    }
+
+    fn upkeep(&mut self, scene: &mut Scene) {
+        let mut server = self.server.lock();
+        server.now = scene.now;
+        let ended = server.quarantined_until.take_if(|until| *until <= scene.now);
+        drop(server);
+        if let Some(until) = ended {
+            scene.judge.topics.iter_mut().for_each(|topic| topic.lapses.push(until - QUARANTINE..scene.now));
+            self.promote(scene);
+        }
+        self.inspect(|memory| release_expired(memory, &self.report, scene.now));
+    }
+
+    fn reload(&mut self, scene: &mut Scene) {
+        let mut history = RuleHistory::clone(&self.memory().history());
+        if history.advance(scene.plan.rules()) {
+            self.memory().set_history(history, scene.now);
+        }
+    }
+
+    fn forget(&mut self, topic: &str, now: Time) -> bool {
+        if self.inspect(|_| ()).is_none() {
+            return false;
+        }
+        self.memory().forget(topic, next_forget(&mut self.forgotten, topic, now));
+        true
+    }
+
+    fn inject(&mut self, kind: usize, scene: &mut Scene) -> Option<usize> {
+        let (chance, now) = (&mut scene.chance, scene.now);
+        let (replica, span_max) = (chance.below(REPLICAS), chance.pick(&[500, STALL_MS_MAX]));
+        let (until, mut server) = (now + chance.millis(span_max), self.server.lock());
+        note!("{:?} of replica {replica} for {:?}", TROUBLES[kind], until.since(now));
+        match TROUBLES[kind] {
+            Trouble::Kill => {
+                self.down_until[replica] = until;
+                return Some(replica);
+            }
+            Trouble::Pause if self.awake_at[replica] > now => {}
+            Trouble::Pause => self.awake_at[replica] = until,
+            Trouble::CutOff => server.cut_off_until[replica] = until,
+            Trouble::FailCalls => server.failure_odds = chance.pick(&[None, Some(5), Some(20)]),
+            Trouble::Failover | Trouble::Flush if server.quarantined_until.is_some() => {}
+            Trouble::Failover | Trouble::Flush => {
+                server
+                    .memory
+                    .journal
+                    .switch_to(Box::new(JournalFile { disk: Arc::default(), number: None }))
+                    .unwrap();
+                server.quarantined_until = Some(now + QUARANTINE);
+                for stream in self.stream.lock().journals.values_mut() {
+                    let lost = if matches!(TROUBLES[kind], Trouble::Flush) {
+                        usize::MAX
+                    } else {
+                        chance.below(2000)
+                    };
+                    stream.truncate(stream.len().saturating_sub(lost));
+                }
+            }
+            Trouble::EvictProducer => server.memory.evict_producer(1 + chance.below(4) as i64, now),
+        }
+        // A call that fails can leave a producer unknown too.
+        scene.judge.ledgers_lost |= !matches!(TROUBLES[kind], Trouble::Pause);
+        None
+    }
+
+    fn calm_down(&mut self) {
+        self.server.lock().failure_odds = None;
+    }
+
+    fn settle_down(&mut self, scene: &mut Scene) {
+        scene.now = scene.now + QUARANTINE;
+        self.upkeep(scene);
+    }
+}
+
+impl Replicas {
+    fn memory(&self) -> Arc<Memory> {
+        self.server.lock().memory.clone()
+    }
+
+    fn promote(&mut self, scene: &mut Scene) {
+        note!("the store is back");
+        let (old, now) = (self.memory(), scene.now);
+        let memory = Memory::new(
+            LIMITS,
+            (old.seed(), scene.chance.bits()),
+            self.forgotten.clone(),
+            self.report.clone(),
+        );
+        for stream in std::mem::take(&mut self.stream.lock().journals).values() {
+            memory.replay(stream, &mut Replayed::default()).ok();
+        }
+        memory.recover(Verdict { whole: false, dates_hold: true }, false, now);
+        memory.set_history(RuleHistory::clone(&old.history()), now);
+        // Evicting a producer is how a `Memory` learns that it may have lost some.
+        at_once(memory.save(0, None, ProducerState::default(), now)).unwrap();
+        memory.evict_producer(0, now);
+        self.serve(&memory, now);
+        self.server.lock().memory = Arc::new(memory);
+    }
+
+    fn serve(&self, memory: &Memory, now: Time) {
+        memory.do_without_log();
+        let number = Some(self.stream.lock().create_journal());
+        memory.journal.switch_to(Box::new(JournalFile { disk: self.stream.clone(), number })).unwrap();
+        memory.snapshot(now);
+        memory.journal.resume(|| Ok(())).unwrap();
+    }
+}
+
+impl Link {
+    fn memory(&self) -> Arc<Memory> {
+        self.server.lock().memory.clone()
+    }
+
+    /// The request and its answer can each be lost.
+    fn travel(&self) -> Result<(), StoreError> {
+        let server = &mut *self.server.lock();
+        let away = server.quarantined_until.is_some() || server.now < server.cut_off_until[self.replica];
+        if away || server.failure_odds.is_some_and(|odds| server.rng.u32(..2 * odds) == 0) {
+            note!("a call of replica {} fails", self.replica);
+            return Err(StoreError("the store is away".into()));
+        }
+        Ok(())
+    }
+
+    async fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(&Memory) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        self.travel()?;
+        let value = call(&self.memory()).await?;
+        self.travel().map(|()| value)
+    }
+}
+
+impl Store for Link {
+    fn seed(&self) -> u64 {
+        self.memory().seed()
+    }
+
+    fn unique(&self) -> u64 {
+        self.memory().unique()
+    }
+
+    fn history(&self) -> Arc<RuleHistory> {
+        self.memory().history()
+    }
+
+    fn refuses_when_away(&self) -> bool {
+        self.refuses_when_away
+    }
+
+    fn flush(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    async fn bind_cluster(&self, _: &str) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    async fn load(
+        &self,
+        id: i64,
+        at: Option<&TopicPartition>,
+        now: Time,
+    ) -> Result<ProducerState, StoreError> {
+        self.call(async |memory| memory.load(id, at, now).await).await
+    }
+
+    async fn save(
+        &self,
+        id: i64,
+        at: Option<&TopicPartition>,
+        state: ProducerState,
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        self.call(async |memory| {
+            let same_generation = memory.load(id, None, now).await?.lost_until == state.lost_until;
+            Ok(same_generation && memory.save(id, at, state, now).await?)
+        })
+        .await
+    }
+
+    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+        self.call(async |memory| memory.window(topic, id, rule, now).await).await
+    }
+
+    async fn claim(
+        &self,
+        claim: &Claim,
+        keys: &[Fingerprint],
+        probe: Probe,
+        now: Time,
+    ) -> Result<Findings, StoreError> {
+        self.call(async |memory| memory.claim(claim, keys, probe, now).await).await
+    }
+
+    async fn bury(
+        &self,
+        topic: &str,
+        keys: &[Fingerprint],
+        claim: Option<&Claim>,
+        now: Time,
+    ) -> Result<(), StoreError> {
+        // No replica is dropping, and what the windows hold now will not be believed afterwards.
+        if self.server.lock().quarantined_until.is_some() {
+            return Ok(());
+        }
+        self.call(async |memory| memory.bury(topic, keys, claim, now).await).await
+    }
+
+    async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
+        self.call(async |memory| memory.claim_state(claim).await).await
+    }
+
+    async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        self.call(async |memory| memory.settle(claim, settlement, now).await).await
+    }
+
+    async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        self.call(async |memory| memory.finish(transaction, settlement, now).await).await
+    }
+}
