@@ -139,7 +139,14 @@ pub async fn issued<S: Store>(
             endings: Vec::new(),
             answered: None,
         });
-        ((), previous.map(|old| (old.serial, old.without_commit(now))))
+        // An epoch that comes without a timeout comes from a transaction's end. Claims that are still
+        // there have missed that end, which may have been a commit.
+        let missed_its_end = matches!(transactional, Some((_, None)));
+        let settlement = |old: &Transaction| match missed_its_end {
+            true => Settlement::Doubt { expires_at: now },
+            false => old.without_commit(now),
+        };
+        ((), previous.map(|old| (old.serial, settlement(&old))))
     })
     .await
 }
