@@ -52,6 +52,7 @@ struct Server {
     cut_off_until: [Time; REPLICAS],
     /// One call in so many fails.
     failure_odds: Option<u32>,
+    has_failed: bool,
     rng: fastrand::Rng,
 }
 
@@ -96,6 +97,7 @@ impl Host for Replicas {
             quarantined_until: None,
             cut_off_until: Default::default(),
             failure_odds: None,
+            has_failed: false,
             rng: fastrand::Rng::with_seed(scene.chance.bits()),
         }));
         let refuses_when_away = scene.chance.one_in(4);
@@ -125,6 +127,9 @@ impl Host for Replicas {
 
     fn upkeep(&mut self, scene: &mut Scene) {
         let mut server = self.server.lock();
+        if std::mem::take(&mut server.has_failed) {
+            scene.judge.store_failed.push(scene.now);
+        }
         server.now = scene.now;
         let ended = server.quarantined_until.take_if(|until| *until <= scene.now);
         drop(server);
@@ -244,6 +249,7 @@ impl Link {
         let away = server.quarantined_until.is_some() || server.now < server.cut_off_until[self.replica];
         if away || server.failure_odds.is_some_and(|odds| server.rng.u32(..2 * odds) == 0) {
             note!("a call of replica {} fails", self.replica);
+            server.has_failed = true;
             return Err(StoreError("the store is away".into()));
         }
         Ok(())

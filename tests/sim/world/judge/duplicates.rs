@@ -6,8 +6,9 @@ use kdedup::dedup::{Time, Unsure};
 use kdedup::report::Report;
 use kdedup::rules::Action;
 
-use super::{Judge, Promise};
+use super::{Judge, Promise, Sent};
 use crate::kafka::{Cluster, Entry, Fate, Place, TOPICS};
+use crate::world::client::habits::Delivery;
 
 /// The window's dates are rounded down to this.
 const TICK: Duration = Duration::from_millis(10);
@@ -41,12 +42,20 @@ impl Judge {
         report: &Report,
     ) -> u64 {
         let entries: Vec<_> = visible.iter().filter(|entry| entry.place.topic == topic).collect();
+        // The entries that repeat an original. One that passes unsure is counted once, although it may
+        // both be a duplicate and have one.
         let repeating = |repeats: &dyn Fn(&Entry, &Entry) -> bool| {
-            let repeats = |at: usize| {
-                let same_log = |earlier: &&&&Entry| earlier.incarnation == entries[at].incarnation;
-                entries[..at].iter().filter(same_log).any(|earlier| repeats(earlier, entries[at]))
-            };
-            (0..entries.len()).filter(|&at| repeats(at)).map(|at| entries[at].record).collect::<Vec<_>>()
+            let (mut originals, mut copies) = (Vec::<&Entry>::new(), Vec::new());
+            for &&entry in &entries {
+                match originals
+                    .iter()
+                    .any(|earlier| earlier.incarnation == entry.incarnation && repeats(earlier, entry))
+                {
+                    true => copies.push(entry.record),
+                    false => originals.push(entry),
+                }
+            }
+            copies
         };
         let duplicates = repeating(&|earlier, later| self.should_have_stopped(earlier, later));
         let retries = repeating(&|earlier, later| {
@@ -90,12 +99,19 @@ impl Judge {
                 && other.first_sent <= to
                 && other.delivered_at.is_none_or(|at| at >= from || other.attempts > 1)
         });
+        // A commit goes ahead without the store, and a later abort then lets its identities go.
+        let commit_missed = |send: &Sent| {
+            send.delivery == Delivery::Transactional
+                && self.store_failed.iter().any(|&at| at >= send.first_sent)
+        };
         matches!(action, Some(Action::Drop | Action::Tag))
             && since < from
             && to + TICK < from + window
             && !topic.forgotten.iter().any(between)
             && !topic.lapses.iter().any(|lapse| lapse.start <= to && from <= lapse.end)
             && !buried
+            && !commit_missed(a)
+            && !commit_missed(b)
             && ![earlier, later]
                 .iter()
                 .any(|entry| self.sends[entry.record.send].delivered_at.is_none() && self.is_torn(entry))

@@ -44,6 +44,8 @@ pub struct Judge {
     pub denials: Vec<(usize, usize, Time)>,
     /// Whether anything has gone wrong that can cost a write without acknowledgements.
     pub disturbed: bool,
+    /// Times just after a call to the store has failed.
+    pub store_failed: Vec<Time>,
     pub dropped: u64,
     sends: Vec<Sent>,
     batches: Vec<Range<usize>>,
@@ -94,6 +96,7 @@ impl Judge {
             ledgers_lost: plan.low_decompression_limit || plan.long_silences,
             denials: Vec::new(),
             disturbed: false,
+            store_failed: Vec::new(),
             dropped: 0,
             sends: Vec::new(),
             batches: Vec::new(),
