@@ -336,9 +336,9 @@ impl Decision {
         self.verdicts.is_none()
     }
 
-    /// Whether only another attempt can get it written.
+    /// Whether only another attempt can get it acknowledged.
     pub fn has_failed(&self, now: Time) -> bool {
-        !self.is_acknowledged() && self.kept > 0 && !self.attempts.are_open(now)
+        !self.is_acknowledged() && !self.attempts.are_open(now)
     }
 
     /// Returns the decision as it was, unless it was acknowledged already.

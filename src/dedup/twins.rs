@@ -108,6 +108,20 @@ pub async fn claim_again<S: Store>(
     store.claim(claim, &identities, probe, now).await
 }
 
+/// Forgets once more the keys that a batch leaves deleted, now that it is written. A record that
+/// did not wait for the tombstone may have got into the log ahead of it.
+pub async fn bury_written<S: Store>(
+    store: &S,
+    topic: &str,
+    contents: &Contents,
+    now: Time,
+) -> Result<(), StoreError> {
+    match Burials::of(contents, |_| true).filter(|burials| !burials.dead.is_empty()) {
+        Some(burials) => store.bury(topic, &burials.dead, None, now).await,
+        None => Ok(()),
+    }
+}
+
 fn weigh(asker: &Asker, findings: &Findings, indexes: &[u32], doubts: &mut Doubts, now: Time) -> Judgement {
     let mut duplicates = Vec::with_capacity(findings.twins.len());
     for twins in findings.twins.chunk_by(|a, b| a.0 == b.0) {

@@ -130,6 +130,11 @@ impl<S: Store> Exchange<S> {
             _ => Outcome::InDoubt,
         };
         (self.store_changed, self.claims_changed) = (true, true);
+        if let Some(inspected) = part.inspected.as_ref().filter(|_| answer.error == NONE) {
+            dedup::bury_written(&self.shared.store, &attempt.partition.topic, &inspected.contents, now)
+                .await
+                .ok();
+        }
         let settled = dedup::settle(&self.shared.store, attempt, part.is_transactional(), outcome, now).await;
         let tally = Tally::of(write, at, attempt.verdicts.clone());
         match settled {

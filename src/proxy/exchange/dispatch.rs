@@ -163,6 +163,19 @@ impl<S: Store> Exchange<S> {
         if part.inspected.is_none() {
             send(part, SentKind::Passed);
         }
+        write.has_tombstones |=
+            part.inspected.as_ref().is_some_and(|read| !read.contents.tombstones.is_empty());
+        // Until the tombstone is written, the window may hold a twin that it is about to delete.
+        if may_wait
+            && self
+                .writes()
+                .filter(|write| write.has_tombstones)
+                .flat_map(|write| &write.parts)
+                .any(|earlier| earlier.is_deleting_for(part))
+        {
+            part.stage = Stage::Waiting(None);
+            return false;
+        }
         part.inspected.is_some()
     }
 

@@ -1,5 +1,6 @@
 //! A Produce request that the proxy has a say in, and how far each of its partitions has come.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use super::admission::Topic;
 use super::inspect::Inspected;
 use super::setbacks::{BatchKey, batch_key};
 use crate::dedup::{Attempt, ClaimId, ClaimState, Time};
+use crate::rules::Action;
 use crate::wire::batch::{Batch, Header, Numbering};
 use crate::wire::produce::ProduceRequest;
 use crate::wire::produce_response::Answer;
@@ -35,6 +37,7 @@ pub struct Write {
     pub questions: u32,
     pub fresh: FreshId,
     pub upgraded_in_flight: bool,
+    pub has_tombstones: bool,
     pub throttle_ms: i32,
     /// The tagged fields of the latest response that had any.
     pub tags: Vec<u8>,
@@ -122,6 +125,7 @@ impl Write {
             questions: 0,
             fresh: FreshId::default(),
             upgraded_in_flight: false,
+            has_tombstones: false,
             throttle_ms: 0,
             tags: Vec::new(),
             verbatim: None,
@@ -166,6 +170,20 @@ impl Write {
 impl Part {
     pub fn is_undecided(&self) -> bool {
         matches!(self.stage, Stage::Unseen | Stage::Waiting(_))
+    }
+
+    /// Whether it is in flight with a tombstone for a key that `later` has a value for.
+    pub fn is_deleting_for(&self, later: &Self) -> bool {
+        let (Stage::Sent(_), Some(own), Some(other)) = (&self.stage, &self.inspected, &later.inspected)
+        else {
+            return false;
+        };
+        let matters = other.rule.as_ref().is_some_and(|rule| rule.action != Action::Observe);
+        if own.contents.tombstones.is_empty() || self.key != later.key || !matters {
+            return false;
+        }
+        let keys: HashSet<_> = own.contents.tombstones.iter().map(|(_, key)| key).collect();
+        other.contents.identities.iter().any(|identity| keys.contains(identity))
     }
 
     pub fn numbering(&self) -> Numbering {
