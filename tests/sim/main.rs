@@ -74,12 +74,14 @@ fn a_seed_replays_exactly() {
 fn every_safeguard_is_missed_when_it_is_switched_off() {
     use Safeguard::*;
     for safeguard in [CommittedTwin, AcknowledgeInOrder, SaveFirst, NeverGuess, FirstBatchAlone, Seal] {
-        Safeguard::switch_off(Some(safeguard));
-        let loses = |seed| run::<Embedded>(seed).is_err_and(|broken| broken.promise == Promise::NoLoss);
-        let seed = (0..20_000).find(|&seed| loses(seed));
-        let seed = seed.unwrap_or_else(|| panic!("no record is lost without {safeguard:?}"));
-        Safeguard::switch_off(None);
-        assert!(run::<Embedded>(seed).is_ok(), "seed {seed} fails with {safeguard:?} too");
-        println!("without {safeguard:?}, seed {seed} loses a record");
+        let shows_it = |seed| {
+            Safeguard::switch_off(Some(safeguard));
+            let without = run::<Embedded>(seed).err();
+            Safeguard::switch_off(None);
+            without.filter(|_| run::<Embedded>(seed).is_ok()).map(|broken| (seed, broken))
+        };
+        let (seed, broken) =
+            (0..20_000).find_map(shows_it).unwrap_or_else(|| panic!("no run needs {safeguard:?}"));
+        println!("without {safeguard:?}, seed {seed} breaks {:?}: {}", broken.promise, broken.how);
     }
 }

@@ -136,7 +136,9 @@ impl Client {
                 answer.error_message
             );
             match answer.error_code {
-                NONE if all_again || (at > 0 && self.habits.library == Library::FranzGo) => {
+                NONE if all_again
+                    || (at > 0 && batch.numbering.is_some() && self.habits.library == Library::FranzGo) =>
+                {
                     batch.may_be_written = true
                 }
                 NONE => self.delivered(lane, at, answer.base_offset, scene),

@@ -83,6 +83,8 @@ struct Lane {
     epoch: i16,
     next_sequence: i32,
     enlisted: bool,
+    /// Its leader and topic id are to be looked up once nothing is in flight.
+    stale: bool,
     /// Whether a batch of this epoch has been acknowledged.
     established: bool,
     /// Batches went to two leaders at once, or one was acknowledged ahead of an earlier one.
@@ -140,6 +142,9 @@ impl Client {
                 self.outbox.push((node, None));
                 self.disconnected(node, scene);
             }
+        }
+        for lane in self.run.lanes.iter_mut().filter(|lane| lane.stale) {
+            lane.refresh(&mut scene.cluster, false);
         }
         self.feed(scene);
         if scene.now >= self.backoff_until && !self.coordinate(scene) {
@@ -234,6 +239,7 @@ impl Run {
                 epoch: 0,
                 next_sequence: 0,
                 enlisted: false,
+                stale: false,
                 established: false,
                 scattered: false,
                 broken: false,
@@ -259,7 +265,8 @@ impl Lane {
     /// batch would reorder records with no proxy too.
     fn refresh(&mut self, cluster: &mut Cluster, java: bool) {
         let leader = cluster.partition(self.place).leader;
-        if self.in_flight() == 0 {
+        self.stale = self.in_flight() > 0;
+        if !self.stale {
             (self.topic_id, self.leader) = (cluster.topic_id(self.place.topic), leader);
         } else if java && self.established && self.leader != leader {
             (self.leader, self.scattered) = (leader, true);

@@ -166,7 +166,7 @@ impl Lane {
         let in_flight = self.in_flight();
         let ready = match self.batches[at].numbering {
             _ if in_flight >= habits.in_flight_max => false,
-            _ if !numbered => true,
+            _ if !numbered => !self.stale,
             None => self.epoch == epoch,
             Some(_) if self.broken && self.epoch != epoch => false,
             Some(_) if habits.library == Library::Java => at == 0,

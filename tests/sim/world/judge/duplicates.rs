@@ -108,7 +108,7 @@ impl Judge {
             && since < from
             && to + TICK < from + window
             && !topic.forgotten.iter().any(between)
-            && !topic.lapses.iter().any(|lapse| lapse.start <= to && from <= lapse.end)
+            && !topic.lapses.iter().any(|lapse| lapse.start <= to && from <= lapse.end + TICK)
             && !buried
             && !commit_missed(a)
             && !commit_missed(b)

@@ -25,7 +25,13 @@ impl Judge {
             return;
         }
         let allowed = self.topics[send.place.topic].rules.iter().any(|rule| rule.1 == Some(action));
-        if allowed && (0..cluster.entries.len()).any(|at| self.stands_for(at, send, cluster)) {
+        // The proxy believes a broker that acknowledges a twin without writing it.
+        let believed =
+            |twin: &Sent| self.are_twins(twin, send) && self.swallowed_by_its_own_fault(twin, cluster);
+        if allowed
+            && ((0..cluster.entries.len()).any(|at| self.stands_for(at, send, cluster))
+                || self.sends.iter().any(believed))
+        {
             self.dropped += 1;
         } else if !send.delivery.is_numbered() || !self.broker_lost_track(send.place, cluster) {
             self.broken(
@@ -97,8 +103,14 @@ impl Judge {
                     && in_order
                     && tombstone.acknowledged
                     && entry.record.send < send.record.send);
+            // The proxy has not read what was sent before the topic had a rule.
+            let rules = &self.topics[send.place.topic].rules;
+            let unread =
+                rules.windows(2).any(|pair| pair[0].1.is_none() && pair[1].0 >= tombstone.first_sent);
             // A stray copy of a tombstone that was written before the twin can land at any time.
-            precedes && !cluster.entries[..at].iter().any(|earlier| earlier.record.send == entry.record.send)
+            precedes
+                && !unread
+                && !cluster.entries[..at].iter().any(|earlier| earlier.record.send == entry.record.send)
         })
     }
 }
