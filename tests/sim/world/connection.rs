@@ -31,11 +31,12 @@ pub struct Connection<S> {
 }
 
 type Work<T> = Pin<Box<dyn Future<Output = T>>>;
+type Advanced<S> = (Box<Exchange<S>>, Result<(), ExchangeError>);
 
 enum Task<S> {
     Idle(Box<Exchange<S>>),
     /// Waiting for the store.
-    Advancing(Work<(Box<Exchange<S>>, Result<(), ExchangeError>)>),
+    Advancing(Work<Advanced<S>>),
     Closing(Work<()>),
     Gone,
 }

@@ -61,10 +61,11 @@ impl Batch {
 /// New records, or a replay of a recent batch as an application makes after a failure.
 fn invent(scene: &mut Scene, harmless: bool) -> (Place, Vec<Record>) {
     let Scene { plan, chance, judge, .. } = scene;
-    if !harmless && chance.one_in(4) {
-        if let Some(replay) = judge.recent_batch(chance.below(4)) {
-            return replay;
-        }
+    if !harmless
+        && chance.one_in(4)
+        && let Some(replay) = judge.recent_batch(chance.below(4))
+    {
+        return replay;
     }
     let place = Place { topic: chance.below(plan.topics), partition: chance.below(plan.partitions) };
     let records = (0..if harmless { 1 } else { 1 + chance.below(4) }).map(|_| {

@@ -78,7 +78,8 @@ impl Judge {
         let excused = self.may_start_over(Place { topic, partition: 0 });
         let counted = history.rules.iter().any(|rule| rule.1.is_none())
             || retries.len() as u64 <= counts.unsure_count(Unsure::UnknownProducer);
-        if !retries.is_empty() && !(excused && counted) {
+        let allowed = excused && counted;
+        if !retries.is_empty() && !allowed {
             self.broken(Promise::NoWeakerThanKafka, format!("retries of {retries:?} are written twice"));
         }
         duplicates.len() as u64

@@ -297,10 +297,11 @@ impl Judge {
         // Decided a second time, a record may pass that was dropped the first time, in its turn.
         let had_twin = |entry: &Entry| self.are_twins(&self.sends[entry.record.send], ours);
         let decided_again = ours.renumbered || (ours.attempts > 1 && self.may_start_over(ours.place));
+        let excused = ours.reckless
+            || self.broker_lost_track(ours.place, cluster)
+            || (decided_again && cluster.entries[..first].iter().any(had_twin));
         if ours.delivery.is_numbered()
-            && !(decided_again && cluster.entries[..first].iter().any(had_twin))
-            && !ours.reckless
-            && !self.broker_lost_track(ours.place, cluster)
+            && !excused
             && let Some(later) = cluster.entries[..first].iter().filter(kept).find(overtakes)
         {
             self.broken(
