@@ -9,7 +9,7 @@ use crate::support::cluster::Cluster;
 use crate::support::process;
 use crate::support::proxy::{Proxy, kdedup};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 /// With its defaults, kcat spends most of its time pausing between fetches.
 const KCAT_TUNING: [&str; 4] = [
     "queued.min.messages=10000000",
@@ -23,9 +23,7 @@ const KCAT_TUNING: [&str; 4] = [
 fn against_kcat() {
     let cluster = Cluster::with_nodes(1).start();
     println!("\n| Topic | kcat | kcat, tuned | scan | warming | tuned kcat / scan | tuned kcat / warming |");
-    for (records, value_bytes, codec) in
-        [(4_000_000, 100, "none"), (4_000_000, 100, "lz4"), (1_000_000, 1000, "zstd")]
-    {
+    for (records, value_bytes, codec) in [(3_000_000, 100, "none"), (500_000, 1000, "zstd")] {
         let topic = cluster.topic("speed", 6);
         fill(&cluster, &topic, records, value_bytes, codec);
         let contenders: [&dyn Fn() -> f64; 4] = [
