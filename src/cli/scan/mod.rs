@@ -1,6 +1,7 @@
 //! `kdedup scan`: reads topics and reports the duplicates already in them.
 
 mod arguments;
+mod first_copies;
 mod merge;
 mod sizing;
 mod summary;
@@ -100,6 +101,7 @@ async fn scan_topic(
     while let Some((partition, entries)) = merge.next_run().await? {
         entries.iter().for_each(|entry| tally.add(partition, entry));
     }
+    tally.flush();
     bar.finish_and_clear();
 
     let mut samples = Vec::new();

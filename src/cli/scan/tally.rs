@@ -3,17 +3,16 @@
 //! Identities are spread over shards by fingerprint. At the limit whole shards are given up, so
 //! what remains is an exact count over a fair sample of the identities.
 
-use std::collections::hash_map;
-
 use serde::Serialize;
 
+use super::first_copies::{FirstCopies, FirstCopy};
 use super::sizing::{Arrivals, Gaps};
 use crate::cluster::log::Logged;
 use crate::rules::{Fingerprint, Identified};
 
 const SHARDS: usize = 256;
-/// A slot of the standard map, and its control byte.
-const SLOT_BYTES: usize = size_of::<(Fingerprint, FirstCopy)>() + 1;
+/// How many entries wait while their slots are fetched from memory.
+const WAITING_MAX: usize = 32;
 
 /// All that a scan keeps of a record.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +35,7 @@ pub struct Tally {
     pub arrivals: Arrivals,
     pub samples: Vec<Duplicate>,
     samples_max: usize,
+    waiting: Vec<(i32, Entry)>,
     shards: Vec<Shard>,
     bytes: usize,
     bytes_max: usize,
@@ -51,16 +51,8 @@ pub struct Duplicate {
 
 #[derive(Default)]
 struct Shard {
-    first_copies: foldhash::HashMap<Fingerprint, FirstCopy>,
-    bytes: usize,
+    first_copies: FirstCopies,
     duplicates: u64,
-}
-
-#[derive(Clone, Copy)]
-#[repr(Rust, packed(4))]
-struct FirstCopy {
-    timestamp: i64,
-    value_hash: u32,
 }
 
 impl Entry {
@@ -73,19 +65,40 @@ impl Entry {
 
 impl Tally {
     pub fn new(bytes_max: usize, samples_max: usize) -> Self {
-        let shards = std::iter::repeat_with(Shard::default).take(SHARDS).collect();
-        Self { bytes_max, samples_max, shards, ..Self::default() }
+        let shards: Vec<_> = std::iter::repeat_with(Shard::default).take(SHARDS).collect();
+        let bytes = shards.iter().map(|shard| shard.first_copies.bytes()).sum();
+        Self { bytes, bytes_max, samples_max, shards, ..Self::default() }
+    }
+
+    /// The counts include the entry after the next `flush`.
+    #[inline]
+    pub fn add(&mut self, partition: i32, entry: &Entry) {
+        if let Identified::Identity(identity) | Identified::Tombstone(identity) = entry.identified
+            && let Some(shard) = self.shards.get(shard_of(identity))
+        {
+            shard.first_copies.expect(identity);
+        }
+        self.waiting.push((partition, *entry));
+        if self.waiting.len() == WAITING_MAX {
+            self.flush();
+        }
+    }
+
+    pub fn flush(&mut self) {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.drain(..).for_each(|(partition, entry)| self.take(partition, &entry));
+        self.waiting = waiting;
     }
 
     #[inline]
-    pub fn add(&mut self, partition: i32, entry: &Entry) {
+    fn take(&mut self, partition: i32, entry: &Entry) {
         self.records += 1;
         match entry.identified {
             Identified::Nothing => self.no_identity += 1,
             Identified::Tombstone(key) => {
                 self.tombstones += 1;
                 if let Some(shard) = self.shards.get_mut(shard_of(key)) {
-                    shard.first_copies.remove(&key);
+                    shard.first_copies.remove(key);
                 }
             }
             Identified::Identity(identity) => match self.first_copy(identity, entry) {
@@ -115,24 +128,15 @@ impl Tally {
     #[inline]
     fn first_copy(&mut self, identity: Fingerprint, entry: &Entry) -> Option<FirstCopy> {
         let shard = self.shards.get_mut(shard_of(identity))?;
-        let was_full = shard.first_copies.len() == shard.first_copies.capacity();
-        match shard.first_copies.entry(identity) {
-            hash_map::Entry::Occupied(first) => {
-                shard.duplicates += 1;
-                return Some(*first.get());
-            }
-            hash_map::Entry::Vacant(vacant) => {
-                vacant.insert(FirstCopy { timestamp: entry.timestamp, value_hash: entry.value_hash });
-            }
+        let bytes_before = shard.first_copies.bytes();
+        let copy = FirstCopy { timestamp: entry.timestamp, value_hash: entry.value_hash };
+        let first = shard.first_copies.get_or_insert(identity, copy);
+        shard.duplicates += u64::from(first.is_some());
+        self.bytes = self.bytes + shard.first_copies.bytes() - bytes_before;
+        while self.bytes > self.bytes_max {
+            self.bytes -= self.shards.pop()?.first_copies.bytes();
         }
-        if was_full {
-            let bytes = shard.first_copies.capacity().next_power_of_two() * SLOT_BYTES;
-            self.bytes = self.bytes + bytes - std::mem::replace(&mut shard.bytes, bytes);
-            while self.bytes > self.bytes_max {
-                self.bytes -= self.shards.pop()?.bytes;
-            }
-        }
-        None
+        first
     }
 
     fn count(&mut self, duplicate: Duplicate) {
@@ -171,6 +175,7 @@ mod tests {
         {
             tally.add(0, &entry(identified, timestamp, value));
         }
+        tally.flush();
         let found: Vec<_> = tally.samples.iter().map(|found| (found.gap_ms, found.conflict)).collect();
         assert_eq!(found, [(10, true), (5, true), (1, false)]);
         assert_eq!((tally.records, tally.tombstones, tally.followed()), (6, 1, 1.0));
@@ -182,8 +187,9 @@ mod tests {
         for number in (0..200_000).chain(0..50_000) {
             tally.add(0, &entry(Identified::Identity(key(number)), 0, 0));
         }
-        let slots: usize = tally.shards.iter().map(|shard| shard.first_copies.capacity()).sum();
-        assert!(slots * SLOT_BYTES <= 1 << 20 && tally.followed() < 0.25 && tally.duplicates < 12_500);
+        tally.flush();
+        let bytes: usize = tally.shards.iter().map(|shard| shard.first_copies.bytes()).sum();
+        assert!(bytes <= 1 << 20 && tally.followed() < 0.25 && tally.duplicates < 12_500);
         assert!((47_500..52_500).contains(&tally.estimated_duplicates().unwrap()));
     }
 }

@@ -11,7 +11,7 @@ mod reader;
 mod sieve;
 mod warmer;
 
-pub use access::{At, Isolation, Log, Offsets, Topic};
+pub use access::{At, Isolation, Log, Topic};
 pub use error::LogError;
 pub use look_up::Verdict;
 pub use page::{Logged, Page, Unreadable};

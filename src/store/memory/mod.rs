@@ -6,7 +6,7 @@ mod claims;
 mod entries;
 pub mod frames;
 pub mod journal;
-mod prefetch;
+pub mod prefetch;
 mod producers;
 pub mod replay;
 mod shard;
