@@ -15,6 +15,15 @@ pub enum Stream {
     Tls(Box<TlsStream<TcpStream>>),
 }
 
+impl Stream {
+    pub fn socket(&self) -> &TcpStream {
+        match self {
+            Self::Plain(socket) => socket,
+            Self::Tls(stream) => stream.get_ref().0,
+        }
+    }
+}
+
 /// Sends at once, and notices within about two minutes that a silent peer's host is gone.
 pub fn tune(socket: &TcpStream) -> io::Result<()> {
     let probes =
