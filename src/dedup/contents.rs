@@ -2,6 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Time;
 use crate::rules::{Fingerprint, Identified, Identifier, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::Batch;
@@ -22,6 +23,8 @@ pub struct Contents {
     /// The whole batch's.
     pub digest: u64,
     pub readable: bool,
+    /// The latest of the timestamps that the client gave.
+    pub newest: Time,
 }
 
 impl Contents {
@@ -44,6 +47,7 @@ impl Contents {
             indexes: Vec::with_capacity(capacity),
             digests: Vec::with_capacity(if idempotent { capacity } else { 0 }),
             readable: true,
+            newest: newest_in(batch),
             ..Self::default()
         };
         let mut index = 0;
@@ -75,12 +79,16 @@ impl Contents {
     /// For a batch whose records all pass unread.
     pub fn unreadable(batch: &Batch<'_>, seed: u64) -> Self {
         let digest = xxh3_64_with_seed(batch.payload(), seed);
-        Self { count: batch.header.count as u32, digest, ..Self::default() }
+        Self { count: batch.header.count as u32, digest, newest: newest_in(batch), ..Self::default() }
     }
 
     pub fn without_identity(&self) -> u32 {
         if self.readable { self.count - (self.identities.len() + self.tombstones.len()) as u32 } else { 0 }
     }
+}
+
+fn newest_in(batch: &Batch<'_>) -> Time {
+    Time(batch.header.max_timestamp.try_into().unwrap_or(0))
 }
 
 pub(super) fn digest_of(digests: &[u64]) -> u64 {

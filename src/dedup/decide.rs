@@ -15,6 +15,9 @@ use crate::rules::{Action, Rule, WindowFrom};
 use crate::wire::batch::Numbering;
 use crate::wire::error_code::OUT_OF_ORDER_SEQUENCE_NUMBER;
 
+/// Brokers keep a producer for a day by default, and are seldom set to less than this.
+const BACKDATED_FROM: Duration = Duration::from_secs(3600);
+
 /// A batch, and all that its connection knows about it.
 #[derive(Clone, Copy, Debug)]
 pub struct Offer<'a> {
@@ -73,6 +76,9 @@ pub struct Attempt {
     pub decision: Option<u64>,
     /// Whether the client's sequences depend on the ledger.
     pub translated: bool,
+    /// Brokers expire a producer by its records' timestamps, unless it is in a transaction. So one
+    /// that writes old records can be forgotten between any two batches.
+    pub backdated: bool,
 }
 
 /// Adds to `doubts` only if the batch is to be sent.
@@ -248,6 +254,8 @@ impl<'a, S: Store> Decider<'a, S> {
             claim: self.claimed,
             decision: None,
             translated: false,
+            backdated: self.offer.transactional.is_none()
+                && self.offer.contents.newest < self.now - BACKDATED_FROM,
         }
     }
 

@@ -306,18 +306,16 @@ impl Ledger {
         self.decisions[..at].iter().all(Decision::is_acknowledged) || !Safeguard::AcknowledgeInOrder.holds()
     }
 
-    /// Takes in the broker's acknowledgement of the decision at `at`, which covers all before it.
-    /// Returns the decisions that it newly acknowledges, as they were.
-    pub fn acknowledge(&mut self, at: usize, base_offset: i64, now: Time) -> Vec<Decision> {
-        let never_written = |earlier: &Decision| {
-            !earlier.is_acknowledged()
-                && earlier.kept > 0
-                && earlier.attempts.open == 0
-                && !earlier.attempts.in_doubt
+    /// Takes in the broker's acknowledgement of the decision at `at`, which covers all before it
+    /// unless it is `backdated`. Returns the decisions that it newly acknowledges, as they were.
+    pub fn acknowledge(&mut self, at: usize, base_offset: i64, backdated: bool, now: Time) -> Vec<Decision> {
+        let unproven = |earlier: &Decision| {
+            let never_written = earlier.attempts.open == 0 && !earlier.attempts.in_doubt;
+            !earlier.is_acknowledged() && earlier.kept > 0 && (never_written || backdated)
         };
-        let skipped = self.decisions[..at].iter().any(never_written);
+        let skipped = self.decisions[..at].iter().any(unproven);
         if skipped && self.mode == Mode::Translating {
-            // The broker has accepted a gap, so it had lost its state for this producer.
+            // The broker has accepted a gap, or may have, having lost its state for this producer.
             self.mode = Mode::Lost;
         }
         // Nothing has kept a followed producer's first batch alone, so there a gap may go unnoticed.

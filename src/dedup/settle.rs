@@ -113,7 +113,7 @@ fn record(
     let at = ledger.find(decision)?;
     let mut acknowledged = Vec::new();
     if let Outcome::Written { base_offset, .. } = outcome {
-        acknowledged = ledger.acknowledge(at, base_offset, now);
+        acknowledged = ledger.acknowledge(at, base_offset, attempt.backdated, now);
         state.ledgers.retire_below(attempt.client.epoch);
     } else if !ledger.decisions[at].is_acknowledged() {
         let attempts = &mut ledger.decisions[at].attempts;

@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::{Ledgers, Producer, RuleHistory, Time};
 use crate::rules::{Fingerprint, Rule};
 
-#[expect(async_fn_in_trait, reason = "only used with concrete stores, whose futures are Send")]
+#[cfg_attr(
+    feature = "internals",
+    expect(async_fn_in_trait, reason = "only used with concrete stores, whose futures are Send")
+)]
 pub trait Store: Send + Sync + 'static {
     /// The seed of fingerprints and digests.
     fn seed(&self) -> u64;

@@ -81,10 +81,6 @@ impl Header {
     pub fn has_log_append_time(&self) -> bool {
         self.attributes & LOG_APPEND_TIME != 0
     }
-
-    pub fn is_compressed(&self) -> bool {
-        self.attributes & 7 != 0
-    }
 }
 
 impl<'a> Batch<'a> {

@@ -57,6 +57,7 @@ impl Codec {
     }
 
     /// The low bits of a batch's attributes.
+    #[cfg(feature = "internals")]
     pub fn id(self) -> i16 {
         match self {
             Self::None => 0,

@@ -172,6 +172,17 @@ async fn a_transaction_aborted_after_a_restart_leaves_no_trace() {
 }
 
 #[tokio::test]
+async fn a_later_batch_of_old_records_is_no_proof_of_an_earlier_one() {
+    let running = Running::from(Running::busy().await.killed()).await;
+    let (store, now) = (&running.store, running.now());
+    // The records are dated 1970, so the broker may have expired the producer and accepted a gap.
+    acknowledge(store, &attempt(offer(store, &["d"], numbered(1, 4), None, now)), false, now);
+    let retry = offer(store, &["b", "c"], numbered(1, 2), None, now);
+    assert!(matches!(retry, Step::NeedsFreshId), "{retry:?}");
+    assert!(matches!(offer(store, &["c"], Numbering::NONE, None, now), Step::Wait(..)));
+}
+
+#[tokio::test]
 async fn a_second_process_is_locked_out() {
     let running = Running::busy().await;
     let error = open(running.dir.path(), Rules::default(), Clock::start()).await.err().unwrap();
