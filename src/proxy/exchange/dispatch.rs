@@ -29,6 +29,9 @@ const QUESTIONS_MAX: u32 = 3;
 /// Any other value would let clients take the error for retention, and carry on with a gap.
 const LOG_START_THAT_FORCES_AN_ABORT: i64 = -2;
 
+/// A part's index, and the client's access to its topic if that is of concern.
+type Admitted = (usize, Option<Access>);
+
 impl<S: Store> Exchange<S> {
     /// Works on the last turn. Returns whether all of its partitions are now decided.
     pub(super) async fn dispatch_write(&mut self, now: Time) -> Result<bool, ExchangeError> {
@@ -88,11 +91,7 @@ impl<S: Store> Exchange<S> {
     }
 
     /// The undecided parts, each with the client's access to it. `None` while the broker is asked.
-    fn admit(
-        &mut self,
-        write: &mut Write,
-        now: Time,
-    ) -> Result<Option<Vec<(usize, Option<Access>)>>, ExchangeError> {
+    fn admit(&mut self, write: &mut Write, now: Time) -> Result<Option<Vec<Admitted>>, ExchangeError> {
         let (history, request) = (self.shared.store.history(), &write.request);
         let (mut accesses, mut questions, mut stale) = (Vec::new(), Vec::new(), false);
         for (at, part) in write.parts.iter_mut().enumerate().filter(|(_, part)| part.is_undecided()) {
@@ -113,7 +112,8 @@ impl<S: Store> Exchange<S> {
         let awaiting = self.awaited.iter().any(|awaited| matches!(awaited, Awaited::Topics { .. }));
         write.questions = if stale { write.questions + u32::from(asked && hold) } else { 0 };
         // A broker that is slow to answer would be as slow to write, so this wait has no deadline.
-        Ok((!hold && !(stale && awaiting && !asked)).then_some(accesses))
+        let held = hold || (stale && awaiting && !asked);
+        Ok((!held).then_some(accesses))
     }
 
     /// Returns whether the part is to be decided now. Otherwise its stage says what is next.
@@ -130,7 +130,8 @@ impl<S: Store> Exchange<S> {
         match part.stage {
             Stage::Unseen => part.given_up_earlier = self.setbacks.arrived(part.key, part.numbering()),
             Stage::Waiting(Some((claim, Some(state)))) if may_wait => {
-                if self.shared.store.claim_state(claim).await.is_ok_and(|current| current == Some(state)) {
+                let current = self.shared.store.claim_state(claim).await;
+                if current.is_ok_and(|current| current == Some(state)) {
                     return false;
                 }
             }
@@ -179,16 +180,11 @@ impl<S: Store> Exchange<S> {
         part.inspected.is_some()
     }
 
-    async fn decide_all(
-        &mut self,
-        write: &Write,
-        offered: &[(usize, Option<Access>)],
-        now: Time,
-    ) -> Vec<(Step, Doubts)> {
+    async fn decide_all(&mut self, write: &Write, offered: &[Admitted], now: Time) -> Vec<(Step, Doubts)> {
         self.store_changed |= !offered.is_empty();
         let (store, request) = (&self.shared.store, &write.request);
         let client_id = String::from_utf8_lossy(request.client_id());
-        let decide = async |(at, access): (usize, Option<Access>)| {
+        let decide = async |(at, access): Admitted| {
             let part = &write.parts[at];
             let (topic, inspected) =
                 part.topic.as_ref().zip(part.inspected.as_ref()).expect("the part is prepared");
