@@ -230,7 +230,7 @@ impl Ledger {
         let confirmed = self.confirmed_at.is_some_and(|at| now < at + CONFIRMATION_LASTS);
         let gap_is_caught = confirmed || !Safeguard::FirstBatchAlone.holds();
         let awaited =
-            self.decisions[..at].iter().find(|earlier| !earlier.is_acknowledged() && earlier.kept > 0);
+            self.outstanding(at).iter().find(|earlier| !earlier.is_acknowledged() && earlier.kept > 0);
         match awaited {
             _ if gap_is_caught && at < DECISIONS_MAX => placement,
             Some(earlier) if earlier.attempts.are_open(now) => Placement::Unsettled,
@@ -275,7 +275,9 @@ impl Ledger {
         verdicts: Arc<Verdicts>,
         transaction: Option<Serial>,
     ) -> usize {
-        let forgettable = self.decisions.iter().take_while(|old| old.is_acknowledged()).count();
+        let from = self.outstanding_from(self.decisions.len());
+        let forgettable =
+            from + self.decisions[from..].iter().take_while(|old| old.is_acknowledged()).count();
         let over = |limit: usize| (self.decisions.len() + 1).saturating_sub(limit);
         self.decisions.drain(..over(DECISIONS_KEPT).min(forgettable).max(over(DECISIONS_MAX)));
         let kept = verdicts.kept(contents.count);
@@ -301,25 +303,38 @@ impl Ledger {
         self.decisions.iter().rposition(|other| other.id == decision)
     }
 
-    /// librdkafka takes a later batch's success as proof of all earlier ones.
-    pub fn may_acknowledge_unsent(&self, at: usize) -> bool {
-        self.decisions[..at].iter().all(Decision::is_acknowledged) || !Safeguard::AcknowledgeInOrder.holds()
+    /// The index after the last batch before `at` that the broker has acknowledged. Later batches
+    /// depend on none before that.
+    fn outstanding_from(&self, at: usize) -> usize {
+        let written = |earlier: &Decision| earlier.is_acknowledged() && earlier.kept > 0;
+        self.decisions[..at].iter().rposition(written).map_or(0, |last| last + 1)
     }
 
-    /// Takes in the broker's acknowledgement of the decision at `at`, which covers all before it
-    /// unless it is `backdated`. Returns the decisions that it newly acknowledges, as they were.
+    fn outstanding(&self, at: usize) -> &[Decision] {
+        &self.decisions[self.outstanding_from(at)..at]
+    }
+
+    /// librdkafka takes a later batch's success as proof of all earlier ones.
+    pub fn may_acknowledge_unsent(&self, at: usize) -> bool {
+        self.outstanding(at).iter().all(Decision::is_acknowledged) || !Safeguard::AcknowledgeInOrder.holds()
+    }
+
+    /// Takes in the broker's acknowledgement of the decision at `at`. That covers those before it,
+    /// unless it is `backdated`: their retries are then the broker's to judge. Returns the decisions
+    /// that it newly acknowledges, as they were.
     pub fn acknowledge(&mut self, at: usize, base_offset: i64, backdated: bool, now: Time) -> Vec<Decision> {
-        let unproven = |earlier: &Decision| {
-            let never_written = earlier.attempts.open == 0 && !earlier.attempts.in_doubt;
-            !earlier.is_acknowledged() && earlier.kept > 0 && (never_written || backdated)
+        let never_written = |earlier: &Decision| {
+            !earlier.is_acknowledged()
+                && earlier.kept > 0
+                && earlier.attempts.open == 0
+                && !earlier.attempts.in_doubt
         };
-        let skipped = self.decisions[..at].iter().any(unproven);
-        if skipped && self.mode == Mode::Translating {
-            // The broker has accepted a gap, or may have, having lost its state for this producer.
+        if self.mode == Mode::Translating && self.outstanding(at).iter().any(never_written) {
+            // The broker has accepted a gap, so it had lost its state for this producer.
             self.mode = Mode::Lost;
         }
-        // Nothing has kept a followed producer's first batch alone, so there a gap may go unnoticed.
-        let from = if self.mode == Mode::Translating { 0 } else { at };
+        // Nothing has kept a followed producer's first batch alone, so there too a gap may go unnoticed.
+        let from = if self.mode == Mode::Translating && !backdated { self.outstanding_from(at) } else { at };
         self.confirmed_at = Some(now);
         let decision = &mut self.decisions[at];
         if decision.kept == decision.count {

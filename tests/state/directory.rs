@@ -177,9 +177,9 @@ async fn a_later_batch_of_old_records_is_no_proof_of_an_earlier_one() {
     let (store, now) = (&running.store, running.now());
     // The records are dated 1970, so the broker may have expired the producer and accepted a gap.
     acknowledge(store, &attempt(offer(store, &["d"], numbered(1, 4), None, now)), false, now);
-    let retry = offer(store, &["b", "c"], numbered(1, 2), None, now);
-    assert!(matches!(retry, Step::NeedsFreshId), "{retry:?}");
     assert!(matches!(offer(store, &["c"], Numbering::NONE, None, now), Step::Wait(..)));
+    let retry = attempt(offer(store, &["b", "c"], numbered(1, 2), None, now));
+    assert_eq!((retry.upstream, retry.kept), (numbered(1, 1), 1));
 }
 
 #[tokio::test]

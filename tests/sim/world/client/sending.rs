@@ -122,7 +122,9 @@ impl Client {
             );
             scene.judge.sent(&batch.records, numbering, lane.reckless || self.run.stray_ending, scene.now);
             let transactional = request.transactional_id.is_some();
-            let records = encode_batch(&batch.records, habits.codec, numbering, transactional, 0);
+            // Every other producer writes records so old that a broker may expire it at any time.
+            let timestamp = if numbering.producer_id % 2 == 0 { 0 } else { 1 << 50 };
+            let records = encode_batch(&batch.records, habits.codec, numbering, transactional, timestamp);
             let name = TOPICS[lane.place.topic];
             if request
                 .topic_data
