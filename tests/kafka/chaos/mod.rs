@@ -32,6 +32,8 @@ struct Settings {
     faults: u64,
     records: u64,
     seed: u64,
+    /// A machine too slow for the records in this time still gets all of the faults.
+    seconds: u64,
 }
 
 /// The faults so far, by name.
@@ -49,6 +51,7 @@ fn run(cluster: &Cluster, front: &mut dyn Front) {
         faults: setting("KDEDUP_CHAOS_FAULTS", 16),
         records: setting("KDEDUP_CHAOS_RECORDS", 200_000),
         seed: setting("KDEDUP_CHAOS_SEED", 1),
+        seconds: setting("KDEDUP_CHAOS_SECONDS", 3_600),
     };
     println!("{settings:?}");
     let (start, mut rng) = (Instant::now(), Rng::with_seed(settings.seed));
@@ -84,19 +87,25 @@ fn run(cluster: &Cluster, front: &mut dyn Front) {
 
 /// Injects faults in shuffled rounds of every kind, with records flowing between any two.
 fn torment(victim: &mut dyn Victim, mut rng: Rng, settings: &Settings, workload: &Workload, tally: &Tally) {
-    let mut done = 0;
+    let (start, mut done) = (Instant::now(), 0);
+    let is_late = |faults: u64| start.elapsed().as_secs() * settings.faults >= settings.seconds * faults;
     loop {
         let mut round = victim.faults();
         rng.shuffle(&mut round);
         for (kinds, fault) in round.iter().map(|&fault| (round.len(), fault)) {
             let total: u64 = tally.lock().values().sum();
-            if done >= kinds && total >= settings.faults && workload.sent() >= settings.records {
+            let sent = workload.sent();
+            if done >= kinds
+                && total >= settings.faults
+                && (sent >= settings.records || is_late(settings.faults))
+            {
                 return;
             }
-            let due =
-                (workload.sent() + 1).max(settings.records * total.min(settings.faults) / settings.faults);
+            let due = settings.records * total.min(settings.faults) / settings.faults;
             workload.hurry_to(due);
-            wait_until("the producers to go on", || workload.sent() >= due);
+            wait_until("the producers to go on", || {
+                workload.sent() > sent && (workload.sent() >= due || is_late(total))
+            });
             println!("fault {} after {} records: {fault}", total + 1, workload.sent());
             victim.inject(fault, &mut rng);
             *tally.lock().entry(fault).or_default() += 1;
