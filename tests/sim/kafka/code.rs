@@ -13,3 +13,4 @@ pub const INVALID_TXN_STATE: i16 = 48;
 pub const KAFKA_STORAGE_ERROR: i16 = 56;
 pub const INVALID_RECORD: i16 = 87;
 pub const PRODUCER_FENCED: i16 = 90;
+pub const TRANSACTION_ABORTABLE: i16 = 120;

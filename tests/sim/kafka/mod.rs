@@ -109,6 +109,7 @@ impl Cluster {
     pub fn move_leader(&mut self, place: Place, lost: usize) {
         let partition = self.partition(place);
         partition.leader = (partition.leader + 1) % NODES;
+        partition.openings.clear();
         let kept = partition.batches.len().saturating_sub(lost).max(partition.replicated);
         for stored in partition.batches.split_off(kept) {
             self.entries[stored.entries].iter_mut().for_each(|entry| entry.fate = Fate::Truncated);
@@ -117,7 +118,8 @@ impl Cluster {
 
     /// As if the producer had written so many more records before these.
     pub fn skip_sequences(&mut self, place: Place, producer_id: i64, count: usize) {
-        for Stored { numbering, .. } in &mut self.partition(place).batches {
+        let Partition { batches, openings, .. } = self.partition(place);
+        for numbering in batches.iter_mut().map(|stored| &mut stored.numbering).chain(openings) {
             if numbering.producer_id == producer_id {
                 numbering.sequence = sequence_after(numbering.sequence, count);
             }
@@ -139,6 +141,7 @@ impl Cluster {
         let stored =
             Stored { numbering, offset, entries: first..self.entries.len(), at: self.now, expired: false };
         self.partition(place).batches.push(stored);
+        self.partition(place).openings.retain(|opening| opening.producer_id != numbering.producer_id);
         offset
     }
 

@@ -17,6 +17,8 @@ pub struct Partition {
     pub batches: Vec<Stored>,
     /// How many of them every in-sync replica holds.
     pub replicated: usize,
+    /// The lowest sequence offered by each transaction that has written nothing here. It must come first.
+    pub openings: Vec<Numbering>,
 }
 
 /// A batch, or with no entries a transaction's marker.
@@ -47,7 +49,29 @@ impl Partition {
         self.batches.last().map_or(0, |last| last.offset + last.entries.len().max(1) as i64)
     }
 
+    pub fn verified(&mut self, batch: Numbering) {
+        match self.openings.iter_mut().find(|opening| opening.producer_id == batch.producer_id) {
+            Some(opening) if opening.epoch < batch.epoch || batch.sequence < opening.sequence => {
+                *opening = batch
+            }
+            Some(_) => {}
+            None => self.openings.push(batch),
+        }
+    }
+
     pub fn check(&self, batch: Numbering, count: usize) -> Result<Sequenced, i16> {
+        let skips = |opening: &Numbering| {
+            opening.producer_id == batch.producer_id && opening.sequence < batch.sequence
+        };
+        match self.check_sequence(batch, count)? {
+            Sequenced::Next | Sequenced::Unchecked if self.openings.iter().any(skips) => {
+                Err(OUT_OF_ORDER_SEQUENCE_NUMBER)
+            }
+            sequenced => Ok(sequenced),
+        }
+    }
+
+    fn check_sequence(&self, batch: Numbering, count: usize) -> Result<Sequenced, i16> {
         if batch.producer_id < 0 {
             return Ok(Sequenced::Next);
         }

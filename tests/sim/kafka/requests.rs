@@ -22,7 +22,7 @@ use kdedup::wire::batch::Header;
 use super::code::*;
 use super::frames::{Record, decode_batch, serve, text};
 use super::partition::Sequenced;
-use super::{Cluster, Fate, Place, Producer, TOPICS};
+use super::{Cluster, Entry, Fate, Place, Producer, TOPICS};
 
 pub const BROKER_HOST: &str = "broker.internal";
 const DESCRIBE: i32 = 1 << 8;
@@ -237,6 +237,12 @@ impl Cluster {
             self.join(append)
                 .map_err(|error| if error == PRODUCER_FENCED { INVALID_PRODUCER_EPOCH } else { error })?;
         }
+        let joined = |entry: &Entry| {
+            (entry.fate, entry.producer_id, entry.place) == (Fate::Open, numbering.producer_id, place)
+        };
+        if header.is_transactional() && !self.entries.iter().any(joined) {
+            self.partition(place).verified(numbering);
+        }
         if acks_all && self.partition(place).under_min_isr {
             return Err(NOT_ENOUGH_REPLICAS);
         }
@@ -283,7 +289,9 @@ impl Cluster {
         let producer = (append.header.numbering.producer_id, append.header.numbering.epoch);
         match append.version {
             12.. => self.add_partition(name, producer, append.place),
-            _ => self.verify_partition(name, producer, append.place),
+            version => self.verify_partition(name, producer, append.place).map_err(|error| {
+                if version >= 11 && error == INVALID_TXN_STATE { TRANSACTION_ABORTABLE } else { error }
+            }),
         }
     }
 }

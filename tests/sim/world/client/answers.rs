@@ -195,7 +195,8 @@ impl Client {
             | UNKNOWN_PRODUCER_ID
             | INVALID_PRODUCER_EPOCH
             | INVALID_PRODUCER_ID_MAPPING
-            | INVALID_TXN_STATE => {
+            | INVALID_TXN_STATE
+            | TRANSACTION_ABORTABLE => {
                 let lost_its_place = lane.scattered && scene.judge.may_start_over(lane.place);
                 if !lane.broken && !lane.reckless && !self.run.stray_ending && !lost_its_place {
                     scene.judge.producer_failed(error, batch.numbering.unwrap(), lane.place, &scene.cluster);

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use super::disk::{Disk, JournalFile};
 use super::interleaved::Interleaved;
-use super::{Host, limits, next_forget, release_expired};
+use super::{Host, evict_producer, limits, next_forget, release_expired};
 use crate::world::client::Scene;
 
 pub struct Embedded {
@@ -155,8 +155,7 @@ impl Host for Embedded {
                 return None;
             }
             Trouble::EvictProducer => {
-                process.memory().evict_producer(1 + chance.below(4) as i64, scene.now);
-                scene.judge.ledgers_lost = true;
+                evict_producer(process.memory(), scene);
                 return None;
             }
             Trouble::Kill => {}

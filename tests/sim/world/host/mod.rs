@@ -85,3 +85,10 @@ fn next_forget(forgotten: &mut BTreeMap<String, Forgotten>, topic: &str, now: Ti
     forgotten.insert(topic.to_owned(), record.clone());
     record
 }
+
+fn evict_producer(memory: &Memory, scene: &mut Scene) {
+    let id = 1 + scene.chance.below(4) as i64;
+    memory.evict_producer(id, scene.now);
+    scene.judge.ledgers_lost = true;
+    scene.judge.evicted.push(id);
+}

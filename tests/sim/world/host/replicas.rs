@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 
 use super::disk::{Disk, JournalFile};
 use super::interleaved::Interleaved;
-use super::{Host, at_once, limits, next_forget, release_expired};
+use super::{Host, at_once, evict_producer, limits, next_forget, release_expired};
 use crate::world::client::Scene;
 use crate::world::faults::STALL_MS_MAX;
 
@@ -186,7 +186,7 @@ impl Host for Replicas {
                     stream.truncate(stream.len().saturating_sub(lost));
                 }
             }
-            Trouble::EvictProducer => server.memory.evict_producer(1 + chance.below(4) as i64, now),
+            Trouble::EvictProducer => evict_producer(&server.memory, scene),
         }
         // A call that fails can leave a producer unknown too.
         scene.judge.ledgers_lost |= !matches!(TROUBLES[kind], Trouble::Pause);

@@ -40,6 +40,8 @@ pub struct Judge {
     pub topics: [History; TOPICS.len()],
     /// The proxy may have lost track of producers.
     pub ledgers_lost: bool,
+    /// Producers that were evicted while they may have been writing.
+    pub evicted: Vec<i64>,
     /// Since when a client has been denied a topic.
     pub denials: Vec<(usize, usize, Time)>,
     /// Whether anything has gone wrong that can cost a write without acknowledgements.
@@ -94,6 +96,7 @@ impl Judge {
             verdict: None,
             topics: plan.actions.map(history),
             ledgers_lost: plan.low_decompression_limit || plan.long_silences,
+            evicted: Vec::new(),
             denials: Vec::new(),
             disturbed: false,
             store_failed: Vec::new(),
@@ -217,6 +220,8 @@ impl Judge {
         let transactional = cluster.transactionals.iter().find(|known| known.producer.0 == producer.0);
         let explained = match error {
             OUT_OF_ORDER_SEQUENCE_NUMBER if self.broker_lost_track(place, cluster) => true,
+            // A later batch has begun the new ledger, which cannot place the retry of an earlier one.
+            OUT_OF_ORDER_SEQUENCE_NUMBER if self.evicted.contains(&batch.producer_id) => true,
             OUT_OF_ORDER_SEQUENCE_NUMBER | UNKNOWN_PRODUCER_ID => {
                 transactional.is_some() && (self.ledgers_lost || !topic.deleted.is_empty())
             }
