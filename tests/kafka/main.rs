@@ -5,6 +5,7 @@ mod support;
 mod bounded;
 mod chaos;
 mod clients;
+mod conformance;
 mod harness;
 mod log_reader;
 mod no_loss;
