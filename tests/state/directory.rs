@@ -165,6 +165,24 @@ async fn everything_survives_kills_and_stops() {
 }
 
 #[tokio::test]
+async fn a_kill_in_the_middle_of_a_write_keeps_trust_but_a_reboot_there_does_not() {
+    let running = Running::busy().await;
+    let [killed, rebooted] = [(); 2].map(|()| running.killed());
+    for dir in [&killed, &rebooted] {
+        // The start of a long entry, as far as the end of a page.
+        damage(dir, "journal", |file| {
+            file.extend(100_000u32.to_le_bytes());
+            file.resize(file.len().next_multiple_of(4096), 7);
+        });
+    }
+    let killed = Running::from(killed).await;
+    assert!(set_aside(killed.dir.path()).is_empty());
+    Running::from(killed.killed()).await.assert_carries_on();
+    reboot(&rebooted);
+    Running::from(rebooted).await.assert_trusts_no_producer();
+}
+
+#[tokio::test]
 async fn a_transaction_aborted_after_a_restart_leaves_no_trace() {
     let running = Running::from(Running::busy().await.killed()).await;
     running.end_transaction(false);

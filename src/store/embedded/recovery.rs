@@ -14,6 +14,8 @@ use crate::store::{Clock, OpenError};
 
 /// Two readings of the clock may disagree by this much without its having been set.
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
+/// Every page size is a multiple of this.
+const PAGE_BYTES: usize = 4096;
 const DISTRUST: &str = "running producers go on under new ids, and open transactions must abort";
 
 /// The directory's catalog, or `None` if it starts empty.
@@ -101,10 +103,15 @@ fn replay_files(
             return Ok(Some((path, "the file before it is missing".to_owned())));
         }
         let file = fs::read(&path).map_err(|source| OpenError::Directory { path: path.clone(), source })?;
-        match memory.replay(&file, replayed) {
+        let replay = memory.replay(&file, replayed);
+        // A kill stops a write between two pages, and nothing has left the process on the strength
+        // of a write that never returned. An empty file is one killed before its header.
+        let is_cut = matches!(replay, Err(Damage::Torn(_))) || file.is_empty();
+        let may_be_cut =
+            file.len() % PAGE_BYTES == 0 && replayed.complete > 0 && catalog.run.stopped.is_none();
+        match replay {
             Err(damage @ Damage::Format(_)) => return Err(OpenError::Format { path, damage }),
-            // A process can die between creating a file and writing its header.
-            Err(_) if file.is_empty() && replayed.complete > 0 && catalog.run.stopped.is_none() => {}
+            Err(_) if is_cut && may_be_cut => {}
             Err(damage) => return Ok(Some((path, damage.to_string()))),
             Ok(()) if replayed.complete == 0 => {
                 return Ok(Some((path, "its snapshot is incomplete".to_owned())));
