@@ -15,6 +15,7 @@ mod operations;
 mod pipelines;
 mod produce;
 mod relaying;
+mod replicas;
 mod restarts;
 mod security;
 mod state;

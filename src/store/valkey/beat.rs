@@ -98,7 +98,7 @@ impl Valkey {
             }
         };
         let tokens = self.tokens(&lanes, &stored, moved).await?;
-        let mut view = View { lanes, lease_until: began + LEASE, ..View::clone(&before) };
+        let mut view = View { lanes, lease_until: began + LEASE, ..self.view_to_amend() };
         let mut catalog = self.mended(&stored, &mut view, &tokens).await?;
 
         let rules = self.rules.load_full();
@@ -128,7 +128,7 @@ impl Valkey {
         }
         view.rules_until = began + if *rules == *catalog.head.history.rules() { ABSENCE_MAX } else { LEASE };
         (view.beats, view.fault, view.down_for_all) = (Arc::new(beats), None, None);
-        self.update_view(|old| *old = view.clone());
+        self.update_view(|old| *old = View { holds_up_beats: false, ..view.clone() });
         Ok(true)
     }
 

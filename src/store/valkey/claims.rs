@@ -146,7 +146,7 @@ impl Valkey {
                 if claim.is_none() && !view.by_topic.contains_key(topic) {
                     // Another replica may have opened the topic's window just now.
                     let _in_order = self.amending.lock().await;
-                    self.refresh_catalog(&view).await?;
+                    self.refresh_catalog(&self.view_to_amend()).await?;
                     view = self.view.load_full();
                 }
                 self.bury_in_topic(&view, topic, keys, claim, now.max(self.clock.now())).await?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
@@ -11,10 +12,17 @@ use redis::{
     RedisConnectionInfo, RedisError, RedisResult, TlsCertificates,
 };
 
+use tokio::sync::{Semaphore, SemaphorePermit};
+
 use super::CALL_MAX;
 use super::scripts::Script;
 use super::url::Node;
 use crate::dedup::StoreError;
+
+/// About 4,000 identities. Further work waits in the proxy, where it delays no heartbeat, and is
+/// not done by a busy server after its caller has given up.
+const LISTED_BYTES_IN_FLIGHT: usize = 64 << 10;
+const ROOM_AWAITED_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Link(Arc<Connected>);
@@ -23,6 +31,7 @@ struct Connected {
     node: Node,
     connection: MultiplexedConnection,
     broken: AtomicBool,
+    room: Semaphore,
 }
 
 #[derive(Clone, Debug)]
@@ -96,7 +105,12 @@ impl Link {
             client.get_multiplexed_async_connection_with_config(&config).await
         };
         let connection = connecting.await.map_err(|error| Fault::of(node, &error))?;
-        Ok(Self(Arc::new(Connected { node: node.clone(), connection, broken: false.into() })))
+        Ok(Self(Arc::new(Connected {
+            node: node.clone(),
+            connection,
+            broken: false.into(),
+            room: Semaphore::new(LISTED_BYTES_IN_FLIGHT),
+        })))
     }
 
     pub fn node(&self) -> &Node {
@@ -110,6 +124,15 @@ impl Link {
 
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// To be held while a script works through a list of this size.
+    pub async fn room_for(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Fault> {
+        let room = self.0.room.acquire_many(bytes.min(LISTED_BYTES_IN_FLIGHT) as u32);
+        match tokio::time::timeout(ROOM_AWAITED_FOR, room).await {
+            Ok(Ok(room)) if !self.is_broken() => Ok(room),
+            _ => Err(Fault::other(format!("{}: the server does not keep up", self.node()))),
+        }
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {

@@ -19,6 +19,8 @@ const SHIFTED_LISTED_MAX: usize = 4096;
 /// A shifted ledger: its producer's id and client id, whether that is transactional, and the partition.
 type Label = (i64, Option<Arc<str>>, bool, TopicPartition);
 
+type Stored = Option<Vec<u8>>;
+
 fn field(partition: Option<&TopicPartition>) -> String {
     partition.map(|TopicPartition { topic, partition }| format!("{partition}:{topic}")).unwrap_or_default()
 }
@@ -38,7 +40,7 @@ impl Valkey {
         let view = self.session().await?;
         let ((lane, key), field) = (self.keys.producer(id), field(partition));
         let arguments = [&b"HMGET"[..], b"token", b"head", field.as_bytes()];
-        let (token, head, ledgers): (Option<Vec<u8>>, Option<Vec<u8>>, Option<Vec<u8>>) =
+        let (token, head, ledgers): (Stored, Stored, Stored) =
             self.fenced(&view, (&READ, lane), &[key], &arguments).await?;
         let generation = view.catalog.head.generations[lane];
         // So what was found missing in one generation cannot be saved in the next.

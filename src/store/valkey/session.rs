@@ -34,6 +34,8 @@ pub struct View {
     /// From then on the rules may have changed without this replica.
     pub rules_until: Instant,
     pub doubted_history: Arc<RuleHistory>,
+    /// Its user holds `amending`, and so cannot wait for a beat.
+    pub holds_up_beats: bool,
     /// When the store is known to be away for every replica.
     pub down_for_all: Option<std::ops::Range<Instant>>,
 }
@@ -50,6 +52,7 @@ impl View {
             passed: 0,
             rules_until: Instant::now(),
             doubted_history: Arc::default(),
+            holds_up_beats: false,
             down_for_all: None,
         }
     }
@@ -115,7 +118,8 @@ impl Valkey {
         }
     }
 
-    /// Runs a script behind the lane's fence. The answer counts only if it comes within the lease.
+    /// Runs a script behind the lane's fence. If the lease has run out meanwhile, the answer counts
+    /// only once a beat has found the lane in the same generation.
     pub(super) async fn fenced<T: FromRedisValue>(
         &self,
         view: &View,
@@ -127,16 +131,26 @@ impl Valkey {
         let keys = [&[self.keys.fence(lane)], keys].concat();
         let answer =
             view.lanes[lane].run(script, &keys, &[&[&generation.token[..]], arguments].concat()).await;
-        if answer.as_ref().is_err_and(|fault| fault.kind == FaultKind::Fenced) {
-            self.probe_all.store(true, Relaxed);
+        let answer = answer
+            .inspect_err(|fault| _ = self.probe_all.fetch_or(fault.kind == FaultKind::Fenced, Relaxed))?;
+        if Instant::now() < view.lease_until {
+            return Ok(answer);
         }
-        let (latest, now) = (self.view.load(), Instant::now());
-        let renewed =
-            now < latest.lease_until && latest.catalog.head.generations.get(lane) == Some(&generation);
-        match now < view.lease_until || renewed {
-            true => answer,
-            false => answer.and(Err(Fault::other("the store's answer came too late to be trusted"))),
+        let latest = match view.holds_up_beats {
+            true => self.view.load_full(),
+            false => self.session_where(|_| Ok(true)).await?,
+        };
+        match Instant::now() < latest.lease_until
+            && latest.catalog.head.generations.get(lane) == Some(&generation)
+        {
+            true => Ok(answer),
+            false => Err(Fault::other("the store's answer came too late to be trusted")),
         }
+    }
+
+    /// The view for one who holds `amending`.
+    pub(super) fn view_to_amend(&self) -> View {
+        View { holds_up_beats: true, ..View::clone(&self.view.load()) }
     }
 
     /// Changes the catalog. `change` may be called again, with what others have made of it since.
@@ -147,7 +161,7 @@ impl Valkey {
         self.session().await?;
         for _ in 0..RACES_MAX {
             let _in_order = self.amending.lock().await;
-            let view = self.view.load_full();
+            let view = self.view_to_amend();
             if let Some(fault) = &view.fault {
                 return Err(fault.clone());
             }

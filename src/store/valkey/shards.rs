@@ -8,7 +8,7 @@ use super::Valkey;
 use super::catalog::Window;
 use super::keys::Lane;
 use super::link::Fault;
-use super::scripts::Script;
+use super::scripts::{CLAIM, LEARN, Script};
 use super::session::View;
 use crate::dedup::Time;
 use crate::rules::Fingerprint;
@@ -71,6 +71,13 @@ impl Valkey {
         now: Time,
     ) -> Result<T, Fault> {
         let lane = self.keys.shard_lane(window.info.id, shard, window.shards.into());
+        // Settling and burying let others go on, and so never queue behind them.
+        let _room = match [&*CLAIM, &*LEARN].iter().any(|&adding| std::ptr::eq(script, adding)) {
+            false => None,
+            true => {
+                Some(view.lanes[lane].room_for(arguments.iter().map(|argument| argument.len()).sum()).await?)
+            }
+        };
         let terms = [
             window.oldest(now),
             window.oldest(now).max(window.sound_from()),

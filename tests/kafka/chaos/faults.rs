@@ -120,11 +120,14 @@ impl Front for OneProxy<'_> {
 
     fn unsure(&self) -> BTreeMap<(String, String), u64> {
         let mut unsure = self.unsure.clone();
-        for sample in self.proxy.metrics().0.into_iter().filter(|sample| sample.name == "kdedup_unsure_total")
-        {
-            let series = (sample.labels["topic"].clone(), sample.labels["reason"].clone());
-            *unsure.entry(series).or_default() += sample.value as u64;
-        }
+        add_unsure(&mut unsure, &self.proxy);
         unsure
+    }
+}
+
+pub fn add_unsure(unsure: &mut BTreeMap<(String, String), u64>, proxy: &Proxy) {
+    for sample in proxy.metrics().0.into_iter().filter(|sample| sample.name == "kdedup_unsure_total") {
+        let series = (sample.labels["topic"].clone(), sample.labels["reason"].clone());
+        *unsure.entry(series).or_default() += sample.value as u64;
     }
 }

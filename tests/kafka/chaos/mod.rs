@@ -3,6 +3,7 @@
 
 mod checker;
 mod faults;
+mod replicas;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -34,6 +35,25 @@ struct Settings {
     seed: u64,
     /// A machine too slow for the records in this time still gets all of the faults.
     seconds: u64,
+    breaks_brokers: bool,
+    /// An idempotent producer's retry is then decided afresh, as a plain one's is. So it is judged as
+    /// one: its duplicates must be counted, and only a key that is in the log twice may come late.
+    loses_state: bool,
+}
+
+impl Settings {
+    /// The counts are for when no variable sets them.
+    fn read(faults: u64, records: u64) -> Self {
+        let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().expect(name));
+        Self {
+            faults: setting("KDEDUP_CHAOS_FAULTS", faults),
+            records: setting("KDEDUP_CHAOS_RECORDS", records),
+            seed: setting("KDEDUP_CHAOS_SEED", 1),
+            seconds: setting("KDEDUP_CHAOS_SECONDS", 3_600),
+            breaks_brokers: true,
+            loses_state: false,
+        }
+    }
 }
 
 /// The faults so far, by name.
@@ -42,23 +62,16 @@ type Tally = Mutex<BTreeMap<&'static str, u64>>;
 #[test]
 fn one_proxy() {
     let cluster = Cluster::with_nodes(3).quick_failover().start();
-    run(&cluster, &mut OneProxy::start(&cluster));
+    run(&cluster, &mut OneProxy::start(&cluster), &Settings::read(16, 200_000));
 }
 
-fn run(cluster: &Cluster, front: &mut dyn Front) {
-    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().expect(name));
-    let settings = Settings {
-        faults: setting("KDEDUP_CHAOS_FAULTS", 16),
-        records: setting("KDEDUP_CHAOS_RECORDS", 200_000),
-        seed: setting("KDEDUP_CHAOS_SEED", 1),
-        seconds: setting("KDEDUP_CHAOS_SECONDS", 3_600),
-    };
+fn run(cluster: &Cluster, front: &mut dyn Front, settings: &Settings) -> (Vec<History>, Vec<Findings>) {
     println!("{settings:?}");
     let (start, mut rng) = (Instant::now(), Rng::with_seed(settings.seed));
     let workload = Workload::new(cluster, front.bootstrap());
     let (tally, stop) = (Tally::default(), AtomicBool::new(false));
 
-    let histories: Vec<History> = std::thread::scope(|scope| {
+    let mut histories: Vec<History> = std::thread::scope(|scope| {
         let stopper = RaiseOnDrop(&stop);
         let (workload, stop) = (&workload, &stop);
         let roles = Kind::ALL.into_iter().flat_map(|kind| Client::MAIN.map(|client| (kind, client)));
@@ -72,17 +85,25 @@ fn run(cluster: &Cluster, front: &mut dyn Front) {
         let mut brokers = Brokers { cluster, topics: &workload.topics };
         let (front_rng, broker_rng) = (rng.fork(), rng.fork());
         std::thread::scope(|scope| {
-            scope.spawn(|| torment(&mut brokers, broker_rng, &settings, workload, &tally));
-            torment(front, front_rng, &settings, workload, &tally);
+            if settings.breaks_brokers {
+                scope.spawn(|| torment(&mut brokers, broker_rng, settings, workload, &tally));
+            }
+            torment(front, front_rng, settings, workload, &tally);
         });
         workload.wait_for_each(producers.len());
         drop(stopper);
         producers.into_iter().map(|producer| producer.join().unwrap()).collect()
     });
 
+    for history in
+        histories.iter_mut().filter(|history| settings.loses_state && history.kind == Kind::Idempotent)
+    {
+        history.kind = Kind::Plain;
+    }
     let tally = tally.into_inner();
     println!("{} faults in {} s: {tally:?}", tally.values().sum::<u64>(), start.elapsed().as_secs());
-    judge(cluster, &workload, &histories, &front.unsure());
+    let findings = judge(cluster, &workload, &histories, &front.unsure());
+    (histories, findings)
 }
 
 /// Injects faults in shuffled rounds of every kind, with records flowing between any two.
@@ -119,7 +140,7 @@ fn judge(
     workload: &Workload,
     histories: &[History],
     unsure: &BTreeMap<(String, String), u64>,
-) {
+) -> Vec<Findings> {
     println!("{} records sent", workload.sent());
     for history in histories {
         println!("{}: {} records, errors {:?}", history.name, history.sends.len(), history.errors);
@@ -141,4 +162,5 @@ fn judge(
         let mut errors = history.errors.keys().filter(|error| !error.contains("is SASL missing?"));
         assert_eq!(errors.next(), None, "{} saw an error", history.name);
     }
+    findings
 }

@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod cluster;
 pub mod driver;
+pub mod fleet;
 pub mod hosts;
 pub mod log;
 pub mod pki;
@@ -11,6 +12,7 @@ pub mod process;
 pub mod proxy;
 pub mod raw;
 pub mod relay;
+pub mod valkey;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;

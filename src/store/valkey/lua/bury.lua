@@ -1,6 +1,7 @@
 -- Replaces all that the shard has of each key with a tombstone's mark.
 -- With dates, a key that was written after its date is spared. With a claim, that holds the keys.
 local list, dates, id, made_at, description = unpack(ARGV, 3)
+make_room(list)
 local stamp
 if id then
   local lists, grave_lists

@@ -5,10 +5,17 @@ local WRITTEN, SAME_BATCH, CLAIMED = 0, 1, 2
 local lenient, extend = find(probe, 'l'), find(probe, 'e')
 local forced, repeated = find(probe, 'f'), find(probe, 'r')
 
+-- Once the lease is out the claim may have been looked up in the log, and be remembered for what
+-- it held then. What it came to hold later would be remembered unseen.
+if (call('TIME')[1] + 2) * 1000 > read('>I6', description, 2) then
+  return redis.error_reply('LATE the claim has outlived its lease')
+end
+
+make_room(list)
 local stamp, lists, grave_lists = open_claim(id, made_at, description)
 local keys, fields, buckets = fetch(list)
 local expired_before = cutoff()
-local twins, reply, numbers, passed_over = {}, { '' }, {}, nil
+local twins, reply, numbers, seen, passed_over = {}, { '' }, {}, {}, nil
 
 -- Reports the key's twins. Returns whether to hold it.
 local function weigh(index, bucket, key, at)
@@ -36,7 +43,7 @@ local function weigh(index, bucket, key, at)
   if newest then
     twins[#twins + 1] = pack('>I2BI6', index - 1, WRITTEN, newest)
     if extend and replicated and newest < now then
-      put_bucket(fields[index], bucket, without(bucket, key, is_written) .. key .. pack('>I6I2', now, REPLICATED))
+      seen[#seen + 1] = index
     end
     if not forced then
       return false
@@ -71,6 +78,11 @@ for index = 1, #keys do
     count, changed[field] = count + 1 - (from - 1) / ENTRY, bucket
     writes[written + 1], writes[written + 2], written = field, bucket, written + 2
   end
+end
+
+for _, index in ipairs(seen) do
+  local key, bucket = keys[index], changed[fields[index]] or buckets[index]
+  put_bucket(fields[index], bucket, without(bucket, key, is_written) .. key .. pack('>I6I2', now, REPLICATED))
 end
 
 if passed_over then

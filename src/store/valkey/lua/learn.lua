@@ -1,4 +1,5 @@
 -- Adds identities from the log, each with its date, unless a mark or a better entry stands against it.
+make_room(ARGV[3])
 local keys, fields, buckets = fetch(ARGV[3])
 for index, key in ipairs(keys) do
   local bucket, learnt_at = changed[fields[index]] or buckets[index] or '', read('>I6', ARGV[4], index * 6 - 5)

@@ -168,15 +168,19 @@ local function split_buckets(how_many)
   end
 end
 
--- Every script that changes the shard ends with this.
-local function close()
-  local splits = math.min(math.floor(count / ENTRIES_A_BUCKET) - base - split, SPLITS_MAX)
+-- Comes first in a script that may add the list's keys, so that no bucket is long even for a moment.
+local function make_room(list)
+  local splits = math.min(math.floor((count + #list / 16) / ENTRIES_A_BUCKET) - base - split, SPLITS_MAX)
   while splits > 0 do
     local how_many = math.min(splits, base - split)
-    flush()
     split_buckets(how_many)
+    flush()
     splits = splits - how_many
   end
+end
+
+-- Every script that changes the shard ends with this.
+local function close()
   local renew = math.abs(now - renewed_at) > RENEW_EVERY
   put('H', pack(HEADER, count, base, split, ticket, cursor, swept_at, renew and now or renewed_at))
   flush()

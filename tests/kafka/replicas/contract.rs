@@ -1,0 +1,286 @@
+//! What the decisions rely on, asked of every store. Each scenario has two replicas.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use kdedup::dedup::{Claim, ClaimState, Floors, Gap, Probe, Settlement, Store as _, TopicPartition, Twin};
+use kdedup::report::Report;
+use kdedup::rules::Identified;
+use kdedup::store::{Clock, Store, StoreSettings};
+
+use super::{Desk, REMEMBER, STRICT, WINDOW, eventually, join, keys, rules};
+use crate::support::process::scratch;
+use crate::support::unique;
+use crate::support::valkey::{self, Form, Servers};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+async fn embedded() -> Store {
+    let settings =
+        StoreSettings { dir: scratch("state"), memory: 1 << 28, ledgers: 1000, producer_idle: WINDOW };
+    Store::open(&settings, rules("*"), Clock::start(), Arc::new(Report::new())).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_embedded_store() {
+    let store = embedded().await;
+    keeps_the_contract(&store, &store).await;
+}
+
+#[tokio::test]
+async fn one_redis() {
+    shared(&Servers::start(Form::Single, valkey::redis(), "")).await;
+}
+
+#[tokio::test]
+async fn a_cluster() {
+    let servers = Servers::start(Form::Cluster, valkey::newest(), "");
+    let store = shared(&servers).await;
+    let hot = Desk::warm(&store, "hot").await;
+    hot.write(&keys(0..6000)).await;
+    for node in servers.primaries() {
+        let shards: Vec<String> = servers.call(node, &["KEYS", &format!("*:window:{:032x}", hot.window.0)]);
+        assert_eq!(shards.len(), 2, "one topic is spread evenly over the primaries");
+    }
+}
+
+async fn shared(servers: &Servers) -> Store {
+    let url = servers.url();
+    let (one, other) = tokio::join!(join(&url), join(&url));
+    keeps_the_contract(&one, &other).await;
+    let desk = Desk::warm(&one, "late").await;
+    let late = Claim { expires_at: desk.now, ..desk.new_claim() };
+    assert!(one.claim(&late, &keys([1]), STRICT, desk.now).await.is_err());
+    desk.settle(&late, REMEMBER).await;
+    assert_eq!(desk.twins(&keys([1])).await, []);
+    for seed in 0..3 {
+        answers_as_the_embedded_store_does(&one, seed).await;
+    }
+    one
+}
+
+async fn keeps_the_contract(one: &Store, other: &Store) {
+    assert_eq!((one.seed(), one.history()), (other.seed(), other.history()));
+    let numbers: HashSet<_> = (0..1000).flat_map(|_| [one.unique(), other.unique()]).collect();
+    assert!(
+        numbers.len() == 2000 && numbers.iter().all(|number| *number != 0 && !numbers.contains(&!number))
+    );
+    macro_rules! run {
+        ($($scenario:ident),*) => {$(
+            let desk = Desk::warm(one, stringify!($scenario)).await;
+            $scenario(&desk, &desk.at(other).await).await;
+        )*};
+    }
+    run!(
+        only_a_remembered_claim_is_written,
+        one_of_many_racing_claims_finds_no_twin,
+        entries_leave_with_the_window_unless_seen,
+        a_tombstone_voids_claims_and_stops_learning,
+        a_transaction_is_settled_whole,
+        an_expired_claim_is_handed_over_once,
+        a_large_batch_is_held_whole,
+        producers_change_by_compare_and_set,
+        forgetting_replaces_the_window
+    );
+    let cold = Desk::open(one, "cold").await;
+    assert_eq!(cold.info().await.unwrap().gap, Some(Gap::Cold));
+    assert!(one.claim(&cold.new_claim(), &keys([1]), STRICT, cold.now).await.unwrap().warming);
+    assert_eq!(Desk::open(other, "cold").await.window, cold.window);
+
+    let brokers = vec![(1, "broker".to_owned(), 9092)];
+    one.save_brokers(brokers.clone()).await.unwrap();
+    eventually("the brokers", async || (other.brokers() == brokers).then_some(())).await;
+}
+
+async fn only_a_remembered_claim_is_written(one: &Desk, other: &Desk) {
+    let (kept, released, leader_only) = (one.new_claim(), one.new_claim(), one.new_claim());
+    assert_eq!(one.claim(&kept, &keys([1, 2, 1]), STRICT).await, [(2, Twin::SameBatch)]);
+    one.claim(&released, &keys([3]), STRICT).await;
+    one.claim(&leader_only, &keys([4]), STRICT).await;
+    assert_eq!(other.twins(&keys([9, 2, 3])).await, [(1, Twin::Claimed(kept)), (2, Twin::Claimed(released))]);
+    assert_eq!(other.store.claim_state(kept.id).await.unwrap(), Some(ClaimState::InFlight));
+
+    other.settle(&kept, REMEMBER).await;
+    one.settle(&released, Settlement::Release).await;
+    one.settle(&leader_only, Settlement::Remember { replicated: false, end_offset: None }).await;
+    // Only the first settlement counts.
+    one.settle(&kept, Settlement::Release).await;
+    other.settle(&released, REMEMBER).await;
+    assert_eq!(other.store.claim_state(kept.id).await.unwrap(), None);
+    let (later, written) = (other.after(SECOND), Twin::Written { age: SECOND });
+    assert_eq!(later.twins(&keys(1..5)).await, [(0, written), (1, written)]);
+    let lenient = Probe::Lenient { extend: false };
+    assert_eq!(later.claim(&later.new_claim(), &keys([3, 4]), lenient).await, [(1, written)]);
+}
+
+async fn one_of_many_racing_claims_finds_no_twin(one: &Desk, other: &Desk) {
+    let (keys, mut unopposed) = (keys(0..300), vec![0; 300]);
+    let race = async |desk: &Desk| desk.claim(&desk.new_claim(), &keys, STRICT).await;
+    for twins in join_all([one, other].repeat(4).into_iter().map(race)).await {
+        let opposed: HashSet<_> = twins.iter().map(|&(position, _)| position as usize).collect();
+        (0..300).filter(|position| !opposed.contains(position)).for_each(|position| unopposed[position] += 1);
+    }
+    assert_eq!(unopposed, [1; 300]);
+}
+
+async fn entries_leave_with_the_window_unless_seen(one: &Desk, other: &Desk) {
+    one.write(&keys([1, 2])).await;
+    let open = one.new_claim();
+    one.claim(&open, &keys([3]), STRICT).await;
+    let midway = other.after(WINDOW / 2);
+    midway.claim(&midway.new_claim(), &keys([2]), Probe::Strict { extend: true }).await;
+    assert_eq!(other.after(WINDOW - SECOND).written(&keys([1, 2])).await, [0, 1]);
+    let late = other.after(WINDOW);
+    late.write(&keys(10..200)).await;
+    assert_eq!(
+        late.twins(&keys(1..4)).await,
+        [(1, Twin::Written { age: WINDOW / 2 }), (2, Twin::Claimed(open))]
+    );
+}
+
+async fn a_tombstone_voids_claims_and_stops_learning(one: &Desk, other: &Desk) {
+    one.write(&keys([1, 5])).await;
+    let (voided, grave) = (one.new_claim(), other.new_claim());
+    one.claim(&voided, &keys([2, 3]), STRICT).await;
+    other.store.bury(&other.topic, &keys([1, 2]), Some(&grave), other.now).await.unwrap();
+    assert_eq!(one.twins(&keys([1])).await, [(0, Twin::Claimed(grave))]);
+    one.settle(&voided, REMEMBER).await;
+    other.settle(&grave, REMEMBER).await;
+    assert_eq!(one.written(&keys(1..4)).await, [2]);
+
+    let mut log: Vec<_> = keys([1, 4]).into_iter().map(|key| (Identified::Identity(key), one.now)).collect();
+    log.extend([
+        (Identified::Tombstone(keys([3])[0]), one.now),
+        (Identified::Tombstone(keys([5])[0]), one.now - SECOND),
+    ]);
+    assert!(one.store.learn(one.window, &log).await.unwrap());
+    assert_eq!(other.written(&keys(1..6)).await, [3, 4]);
+
+    let repeat = one.new_claim();
+    one.claim(&repeat, &keys([1, 6]), Probe::Repeated).await;
+    one.settle(&repeat, REMEMBER).await;
+    one.write(&keys([2])).await;
+    assert_eq!(other.written(&keys([1, 2, 6])).await, [1, 2]);
+}
+
+async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
+    for (first, settlement, written) in [(0, Settlement::Release, vec![]), (10, REMEMBER, vec![0, 1])] {
+        let serial = one.store.unique();
+        let claims =
+            [(); 3].map(|()| Claim { owner: Some((7, 0)), transaction: Some(serial), ..one.new_claim() });
+        for (claim, key) in claims.iter().zip(first..) {
+            one.claim(claim, &keys([key]), STRICT).await;
+        }
+        let expires_at = one.now + 2 * WINDOW;
+        for claim in &claims[..2] {
+            one.settle(claim, Settlement::Join { expires_at }).await;
+        }
+        let joined = Claim { state: ClaimState::Joined, expires_at, ..claims[0] };
+        assert_eq!(other.twins(&keys([first])).await, [(0, Twin::Claimed(joined))]);
+        other.store.finish(serial, settlement, one.now + 10 * SECOND).await.unwrap();
+        // The window runs from the commit.
+        assert_eq!(one.after(WINDOW).written(&keys(first..first + 3)).await, written);
+        assert_eq!(one.twins(&keys([first + 2])).await, [(0, Twin::Claimed(claims[2]))]);
+    }
+}
+
+async fn an_expired_claim_is_handed_over_once(one: &Desk, other: &Desk) {
+    one.write(&keys([0])).await;
+    let claim = one.new_claim();
+    one.claim(&claim, &keys(0..50), STRICT).await;
+    assert!(other.store.take_expired().await.unwrap().is_empty());
+    one.settle(&claim, Settlement::Doubt { expires_at: one.now - SECOND }).await;
+    let (first, second) = tokio::join!(one.store.take_expired(), other.store.take_expired());
+    let [expired] = &[first.unwrap(), second.unwrap()].concat()[..] else { panic!("not handed over once") };
+    assert_eq!((expired.claim.id, &*expired.topic), (claim.id, &*one.topic));
+    assert_eq!(expired.look_from.map(|position| position.offset), Some(100));
+    assert_eq!(HashSet::<_>::from_iter(expired.identities.clone()), HashSet::from_iter(keys(1..50)));
+    assert_eq!(other.store.claim_state(claim.id).await.unwrap(), Some(ClaimState::InDoubt));
+    other.settle(&claim, Settlement::Release).await;
+    assert_eq!(one.twins(&keys(1..50)).await, []);
+}
+
+async fn a_large_batch_is_held_whole(one: &Desk, other: &Desk) {
+    one.write(&keys((0..30_000).step_by(2))).await;
+    for _ in 0..2 {
+        assert!(other.written(&keys(0..30_000)).await.into_iter().eq((0..30_000).step_by(2)));
+    }
+    let windows = other.store.status().await.windows;
+    assert_eq!(windows.iter().find(|window| window.topic == one.topic).unwrap().keys, 15_000);
+}
+
+async fn producers_change_by_compare_and_set(one: &Desk, other: &Desk) {
+    let partitions = [0, 1].map(|partition| TopicPartition { topic: "t".into(), partition });
+    let load = async |desk: &Desk, index: usize| {
+        desk.store.load(7, Some(&partitions[index]), desk.now).await.unwrap()
+    };
+    let save = async |desk: &Desk, index: usize, state| {
+        desk.store.save(7, Some(&partitions[index]), state, desk.now).await.unwrap()
+    };
+    let (mut first, rival) = (load(one, 0).await, load(other, 0).await);
+    (first.producer.issued_in, first.ledgers.floor) = (Some(1), 3);
+    assert!(save(one, 0, first).await && !save(other, 0, rival).await);
+
+    // Two partitions do not contend. Saving the same ledgers again is a change all the same.
+    let (first, second) = (load(one, 0).await, load(other, 1).await);
+    assert_eq!((first.ledgers.floor, second.ledgers.floor, second.producer.issued_in), (3, 0, Some(1)));
+    assert!(save(one, 0, first.clone()).await && save(other, 1, second).await && !save(one, 0, first).await);
+
+    let (stale, mut head) = (load(one, 1).await, other.store.load(7, None, other.now).await.unwrap());
+    head.producer.epoch = 1;
+    assert!(other.store.save(7, None, head, other.now).await.unwrap() && !save(one, 1, stale).await);
+}
+
+async fn forgetting_replaces_the_window(one: &Desk, other: &Desk) {
+    one.write(&keys([1])).await;
+    let in_flight = other.new_claim();
+    other.claim(&in_flight, &keys([2]), STRICT).await;
+    let floors = Floors { topic_id: [1; 16], offsets: [(0, 500)].into() };
+    one.store.forget(&one.topic, Some(floors.clone())).await.unwrap();
+    let next = Desk::open(&other.store, &one.topic).await;
+    other.settle(&in_flight, REMEMBER).await;
+    assert_eq!(next.twins(&keys([1, 2])).await, []);
+    assert_eq!(next.info().await.unwrap().forgotten.unwrap().floors, Some(floors));
+    assert!(!one.store.learn(one.window, &[(Identified::Identity(keys([1])[0]), one.now)]).await.unwrap());
+}
+
+/// Random calls on a few keys, over several windows' time.
+async fn answers_as_the_embedded_store_does(store: &Store, seed: u64) {
+    let (mut rng, topic) = (fastrand::Rng::with_seed(seed), unique("random"));
+    let mut desks = [Desk::warm(&embedded().await, &topic).await, Desk::warm(store, &topic).await];
+    // Ahead of the clock, so that only these calls say what time it is.
+    let (mut now, mut open) = (desks[0].now + WINDOW, Vec::<Claim>::new());
+    for step in 1..400 {
+        now = now + Duration::from_secs(rng.u64(1..60));
+        desks.iter_mut().for_each(|desk| desk.now = now);
+        let some = keys((0..rng.u32(1..12)).map(|_| rng.u32(0..120)).collect::<Vec<_>>());
+        let claim = Claim { id: step, ..desks[0].new_claim() };
+        let own = |desk: &Desk| Claim { id: seed << 32 | claim.id, window: desk.window, ..claim };
+        if open.len() > 3 {
+            let unreplicated = Settlement::Remember { replicated: false, end_offset: None };
+            let settlement = rng.choice([REMEMBER, REMEMBER, unreplicated, Settlement::Release]).unwrap();
+            let claim = open.remove(rng.usize(0..2));
+            join_all(desks.iter().map(|desk| desk.settle(&claim, settlement))).await;
+        }
+        if rng.u32(0..6) == 0 {
+            for desk in &desks {
+                desk.store.bury(&topic, &some, Some(&own(desk)), now).await.unwrap();
+            }
+        } else {
+            let probe = rng.choice([STRICT, STRICT, Probe::Strict { extend: true }, Probe::Forced]).unwrap();
+            let mut answers = Vec::new();
+            for desk in &desks {
+                let twins = desk.claim(&own(desk), &some, probe).await.into_iter();
+                let plain = twins.map(|(position, twin)| match twin {
+                    Twin::Claimed(other) => (position, format!("claim {}", other.id)),
+                    twin => (position, format!("{twin:?}")),
+                });
+                answers.push(plain.collect::<std::collections::BTreeSet<_>>());
+            }
+            assert_eq!(answers[0], answers[1], "seed {seed}, step {step}");
+        }
+        open.push(own(&desks[0]));
+    }
+}

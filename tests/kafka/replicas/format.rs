@@ -1,0 +1,100 @@
+//! What format 1 left in a store is still read.
+//!
+//! `KDEDUP_WRITE_FIXTURE=1` writes the fixture. That is only for a new format, under a new name.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use kdedup::dedup::{Claim, ClaimState, Ledger, Mode, Settlement, Store as _, Time, TopicPartition, Twin};
+use kdedup::rules::Identified;
+use kdedup::store::Store;
+use kdedup::wire::batch::Numbering;
+
+use super::{Desk, REMEMBER, STRICT, WINDOW, join, keys};
+use crate::support::process::checkout;
+use crate::support::valkey::{self, Form, Servers};
+
+const FIXTURE: &str = "tests/fixtures/valkey-format-1.txt";
+/// So far ahead that no sweep finds the entries expired.
+const THEN: Time = Time(10_000_000_000_000);
+const SERIAL: u64 = 77;
+
+fn partition() -> TopicPartition {
+    TopicPartition { topic: "orders".into(), partition: 2 }
+}
+
+fn ledger() -> Ledger {
+    let client = Numbering { producer_id: 7, epoch: 0, sequence: 10 };
+    Ledger::new(Mode::Translating, client, Numbering { sequence: 6, ..client }, Some([1; 16]))
+}
+
+fn joined(desk: &Desk) -> Claim {
+    Claim { id: 5, owner: Some((7, 0)), transaction: Some(SERIAL), ..desk.new_claim() }
+}
+
+async fn write_fixture() {
+    let servers = Servers::start(Form::Single, valkey::redis(), "");
+    let store = join(&servers.url()).await;
+    let desk = Desk { now: THEN, ..Desk::warm(&store, "orders").await };
+    desk.write(&keys(0..40)).await;
+    desk.bury(&keys([0])).await.unwrap();
+    desk.claim(&joined(&desk), &keys([40]), STRICT).await;
+    desk.settle(&joined(&desk), Settlement::Join { expires_at: THEN + WINDOW }).await;
+    let mut state = store.load(7, Some(&partition()), THEN).await.unwrap();
+    state.producer.issued_in = Some(1);
+    state.ledgers.insert(ledger());
+    assert!(store.save(7, Some(&partition()), state, THEN).await.unwrap());
+    store.save_brokers(vec![(1, "broker".into(), 9092)]).await.unwrap();
+    store.forget("returns", None).await.unwrap();
+    store.close().await.unwrap();
+    let mut names: Vec<String> = servers.call(0, &["KEYS", "*"]);
+    names.sort();
+    let line =
+        |name: &String| format!("{name} {}\n", BASE64.encode(servers.call::<Vec<u8>>(0, &["DUMP", name])));
+    std::fs::write(checkout(FIXTURE), names.iter().map(line).collect::<String>()).unwrap();
+}
+
+/// As if this server had always held it, so that its producers are trusted.
+async fn restore(servers: &Servers) -> Store {
+    let mut connection = servers.connect(0).unwrap();
+    for line in std::fs::read_to_string(checkout(FIXTURE)).unwrap().lines() {
+        let (name, dump) = line.split_once(' ').unwrap();
+        redis::cmd("RESTORE")
+            .arg(name)
+            .arg(0)
+            .arg(BASE64.decode(dump).unwrap())
+            .exec(&mut connection)
+            .unwrap();
+    }
+    let info: redis::InfoDict = servers.call(0, &["INFO"]);
+    let life = ["master_replid", "run_id"].map(|field| info.get::<String>(field).unwrap()).concat();
+    servers.call::<()>(0, &["SETRANGE", "kdedup1:{0}:test:fence", "8", &life]);
+    join(&servers.url()).await
+}
+
+#[tokio::test]
+async fn format_1_is_read() {
+    if std::env::var_os("KDEDUP_WRITE_FIXTURE").is_some() {
+        write_fixture().await;
+    }
+    let servers = Servers::single();
+    let store = restore(&servers).await;
+    let desk = Desk { now: THEN, ..Desk::open(&store, "orders").await };
+    let info = desk.info().await.unwrap();
+    assert_eq!((info.gap, info.positions[&0].offset, store.brokers().len()), (None, 100, 1));
+    assert!(Desk::open(&store, "returns").await.info().await.unwrap().forgotten.is_some());
+
+    store.learn(desk.window, &[(Identified::Identity(keys([0])[0]), store.clock().now())]).await.unwrap();
+    let mut wanted: Vec<_> =
+        (1..40).map(|position| (position, Twin::Written { age: Duration::ZERO })).collect();
+    wanted.push((40, Twin::Claimed(Claim { state: ClaimState::Joined, ..joined(&desk) })));
+    assert_eq!(desk.twins(&keys(0..42)).await, wanted);
+    assert_eq!(store.claim_state(5).await.unwrap(), Some(ClaimState::Joined));
+    store.finish(SERIAL, REMEMBER, THEN).await.unwrap();
+    assert_eq!(desk.written(&keys([40])).await, [0]);
+
+    let state = store.load(7, Some(&partition()), THEN).await.unwrap();
+    assert_eq!((state.producer.issued_in, state.ledgers.by_epoch), (Some(1), vec![ledger()]));
+    assert_eq!(store.status().await.shifted[0].partitions, [partition()]);
+}
