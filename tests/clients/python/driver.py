@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import threading
+import time
 from collections.abc import Coroutine
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +16,16 @@ import kafka
 Json = dict[str, Any]
 Result = tuple[int, int] | str
 T = TypeVar("T")
+
+# librdkafka leaves these to the application when a commit meets them.
+COORDINATOR_MOVING = {
+    "COORDINATOR_LOAD_IN_PROGRESS",
+    "COORDINATOR_NOT_AVAILABLE",
+    "NOT_COORDINATOR",
+    "REQUEST_TIMED_OUT",
+    "_TRANSPORT",
+    "_WAIT_COORD",
+}
 
 
 def rename(options: Json, **names: str) -> Json:
@@ -130,8 +141,14 @@ class Librdkafka:
                 if error := message.error():
                     raise confluent_kafka.KafkaException(error)
                 keys.append((message.key() or b"").decode())
-        self.consumer.commit(asynchronous=False)
-        return keys
+        while True:
+            try:
+                self.consumer.commit(asynchronous=False)
+                return keys
+            except confluent_kafka.KafkaException as failure:
+                if failure.args[0].name() not in COORDINATOR_MOVING:
+                    raise
+                time.sleep(0.1)
 
     def close(self) -> None:
         self.producer.purge()
