@@ -59,7 +59,8 @@ impl<S: Store> Exchange<S> {
                 unchanged &= self.conclude(write, at, answer, acks, now).await;
             }
         }
-        write.upgraded_in_flight = false;
+        // An upgraded request may follow one that went with the client's own acks.
+        write.upgraded_in_flight &= acks == write.request.acks;
         if !again.is_empty() {
             self.send_parts(write, again, 1, now).await;
         } else if unchanged {

@@ -307,8 +307,9 @@ impl Memory {
         for window in self.all_windows() {
             let mut state = window.state.lock();
             let terms = state.terms(Time(0), now);
-            state.census.drop_before(terms.oldest);
+            // What has both been evicted and expired since the last review may have been missed between.
             let evicted = state.census.drop_before(horizon);
+            state.census.drop_before(terms.oldest);
             let (keys, used_at) = (state.census.total(), state.used_at);
             drop(state);
             if evicted > 0 {
