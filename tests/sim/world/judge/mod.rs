@@ -218,8 +218,14 @@ impl Judge {
         let topic = &self.topics[place.topic];
         let producer = (batch.producer_id, batch.epoch);
         let transactional = cluster.transactionals.iter().find(|known| known.producer.0 == producer.0);
+        let openings = &cluster.topics[place.topic].partitions[place.partition].openings;
+        let opened_by_a_stray_retry = cluster
+            .swallowed
+            .iter()
+            .any(|(retry, _)| retry.producer_id == batch.producer_id && openings.contains(retry));
         let explained = match error {
             OUT_OF_ORDER_SEQUENCE_NUMBER if self.broker_lost_track(place, cluster) => true,
+            OUT_OF_ORDER_SEQUENCE_NUMBER if opened_by_a_stray_retry => true,
             // A later batch has begun the new ledger, which cannot place the retry of an earlier one.
             OUT_OF_ORDER_SEQUENCE_NUMBER if self.evicted.contains(&batch.producer_id) => true,
             OUT_OF_ORDER_SEQUENCE_NUMBER | UNKNOWN_PRODUCER_ID => {
