@@ -1,0 +1,5 @@
+#![no_main]
+
+use kdedup_fuzz::json::{check, seeds};
+
+libfuzzer_sys::fuzz_target!(init: kdedup_fuzz::plant(seeds), |input: &[u8]| check(input));
