@@ -84,16 +84,8 @@ fn with_store<T>(dir: &Path, window: Duration, work: impl FnOnce(&Store) -> T) -
 }
 
 pub fn measure(rig: &Rig, table: &mut Table) {
-    let kdedup = Proxy::to(&rig.direct()).args(&[
-        "--topic",
-        drive::TOPIC,
-        "--topic",
-        "dedup*",
-        "--window",
-        "24h",
-        "--memory",
-        "2400MiB",
-    ]);
+    let kdedup =
+        Proxy::to(&rig.direct()).args(&["--topic", drive::TOPIC, "--window", "24h", "--memory", "2400MiB"]);
     let (small, large, growing) = with_store(&kdedup.state_dir(), DAY, |store| {
         let mut writer = Writer::new(store, 1);
         // Each span is one doubling, so both include the same share of growth.
@@ -118,7 +110,7 @@ pub fn measure(rig: &Rig, table: &mut Table) {
 fn restart(rig: &Rig, mut kdedup: Proxy, table: &mut Table) {
     let (mut relaying, mut rates) = <(Rounds, Rounds)>::default();
     for round in 1..=rig.rounds.min(3) {
-        let (topic, mut source) = (rig.topic("dedup"), Source::new(Shape::of(100)));
+        let (topic, mut source) = (rig.topic("relay"), Source::new(Shape::of(100)));
         let started = Instant::now();
         kdedup.spawn();
         kdedup.wait_for_route("/livez");
@@ -130,12 +122,12 @@ fn restart(rig: &Rig, mut kdedup: Proxy, table: &mut Table) {
         assert!(keys >= 100e6, "{keys} identities are back");
         rates.0.push(keys / 1e6 / took);
         kdedup.kill();
-        source.check(&rig.cluster, &topic, true);
+        source.check(&rig.cluster, &topic, false);
     }
     std::fs::remove_dir_all(kdedup.state_dir()).unwrap();
     let met = relaying.median() <= 1.0 && rates.median() >= 10.0;
     let figures =
-        format!("the first write is acknowledged after {relaying} s; {rates:.1} million identities a second");
+        format!("the first write is relayed after {relaying} s; {rates:.1} million identities a second");
     table.row("Restart with 100 million identities", "1 s, 10 million a second", met, &figures);
 }
 

@@ -28,6 +28,11 @@ pub trait Store: Send + Sync + 'static {
     /// Whether plain batches are refused, not forwarded, while the store is away.
     fn refuses_when_away(&self) -> bool;
 
+    /// Whether saved windows are still being read back. The log is read only after that.
+    fn is_restoring(&self) -> bool {
+        false
+    }
+
     /// Tells the store which cluster the brokers belong to. Producer ids mean nothing in another.
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError>;
 

@@ -150,7 +150,7 @@ impl Store {
         }
     }
 
-    /// Whether saved windows are still being read back. The log is read only after that.
+    /// As `dedup::Store::is_restoring`.
     pub fn is_restoring(&self) -> bool {
         match &self.backend {
             Backend::Valkey(_) => false,
@@ -288,6 +288,10 @@ impl dedup::Store for Store {
 
     fn refuses_when_away(&self) -> bool {
         delegate!(self.refuses_when_away())
+    }
+
+    fn is_restoring(&self) -> bool {
+        Self::is_restoring(self)
     }
 
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {

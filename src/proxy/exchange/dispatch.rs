@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -26,6 +27,7 @@ use crate::wire::produce_response::Answer;
 
 /// An answer that is out of date on arrival is asked for again, but not for ever.
 const QUESTIONS_MAX: u32 = 3;
+const RESTORE_WAIT_MAX: Duration = Duration::from_secs(10);
 /// Any other value would let clients take the error for retention, and carry on with a gap.
 const LOG_START_THAT_FORCES_AN_ABORT: i64 = -2;
 
@@ -156,6 +158,16 @@ impl<S: Store> Exchange<S> {
         };
         if topic.rule.is_none() && part.numbering().producer_id < 0 {
             send(part, SentKind::Passed);
+            return false;
+        }
+        // A restart is when producers replay, so a half restored window would let most duplicates pass.
+        let enforced = topic.rule.as_ref().is_some_and(|rule| rule.action != Action::Observe);
+        if enforced
+            && may_wait
+            && self.shared.store.is_restoring()
+            && now < write.received_at + RESTORE_WAIT_MAX
+        {
+            part.stage = Stage::Waiting(None);
             return false;
         }
         if part.inspected.as_ref().is_none_or(|inspected| !inspected.is_by(topic.rule.as_ref())) {

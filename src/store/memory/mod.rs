@@ -158,6 +158,10 @@ impl dedup::Store for Memory {
         false
     }
 
+    fn is_restoring(&self) -> bool {
+        Self::is_restoring(self)
+    }
+
     /// The cluster is a matter for whoever keeps the files.
     async fn bind_cluster(&self, _: &str) -> Result<(), StoreError> {
         Ok(())
