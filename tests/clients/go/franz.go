@@ -199,7 +199,14 @@ func (f *franz) consume(c command) (keys []string, err error) {
 		}
 		fetches.EachRecord(func(r *kgo.Record) { keys = append(keys, string(r.Key)) })
 	}
-	return keys, f.consumer.CommitUncommittedOffsets(ctx)
+	// A commit fails while the group's coordinator moves and the client joins again.
+	for range 600 {
+		if err = f.consumer.CommitUncommittedOffsets(ctx); err == nil {
+			break
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
+	return keys, err
 }
 
 func millis(count int) time.Duration {
