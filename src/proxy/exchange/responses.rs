@@ -29,7 +29,11 @@ impl<S: Store> Exchange<S> {
             self.to_client.push_back(Reply { api: None, frame });
             return Ok(());
         };
-        self.logged_in |= !matches!(awaited, Awaited::Relayed { api, .. } if !api.needs_login());
+        self.logged_in |= match &awaited {
+            Awaited::Relayed { api, .. } => api.needs_login(),
+            Awaited::Topics { .. } => false,
+            _ => true,
+        };
         match awaited {
             Awaited::Relayed { api, note, .. } => {
                 self.take_note(note, api, &frame, now).await?;
@@ -40,6 +44,8 @@ impl<S: Store> Exchange<S> {
             Awaited::Topics { topics, version, asked_at, after_request } => {
                 let (cluster_id, facts) =
                     own_requests::read_topics(frame, version).map_err(ExchangeError::BrokerFrame)?;
+                // In the middle of a login a broker answers too, with no cluster's id, before it closes.
+                self.logged_in |= cluster_id.is_some();
                 if let Some(cluster_id) = cluster_id {
                     // A store that is away fails the decisions that follow too.
                     self.shared.store.bind_cluster(&cluster_id).await.ok();

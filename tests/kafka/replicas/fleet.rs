@@ -166,6 +166,7 @@ fn rules_change_once_every_replica_has_them() {
     assert_eq!(produce(&fleet, 0, &added, &Batch::keys(["a", "a"])), 0);
 
     fleet.replicas[2].signal(Signal::HUP);
+    fleet.replicas.iter().for_each(|replica| replica.wait_for_log("the new rules are in force"));
     fleet.wait_until_warm(&added);
     for replica in 0..3 {
         assert_eq!(produce(&fleet, replica, &added, &Batch::keys(["a", "b"])), 0);
