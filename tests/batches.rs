@@ -135,7 +135,8 @@ fn a_rebuilt_request_is_what_another_encoder_writes_in_every_version() {
         assert_eq!((request.client_id(), request.acks, request.timeout_ms), (&b"me"[..], 1, 9));
         assert!(!request.repeats_a_partition());
         let [_, second, _, fourth] = &request.partitions[..] else { panic!("four partitions") };
-        let rebuilt = request.rebuild(-1, &[(second, b"new"), (fourth, request.records(fourth))]);
+        let rebuilt =
+            request.rebuild(-1, request.timeout_ms, &[(second, b"new"), (fourth, request.records(fourth))]);
         assert_eq!(
             rebuilt,
             library_request(version, -1, &[(b'a', 1, b"new"), (b'c', 4, b"four")]),

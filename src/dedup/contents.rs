@@ -82,6 +82,11 @@ impl Contents {
         Self { count: batch.header.count as u32, digest, newest: newest_in(batch), ..Self::default() }
     }
 
+    /// How many records have an identity, or may have one.
+    pub fn may_have_twins(&self) -> u32 {
+        if self.readable { self.identities.len() as u32 } else { self.count }
+    }
+
     pub fn without_identity(&self) -> u32 {
         if self.readable { self.count - (self.identities.len() + self.tombstones.len()) as u32 } else { 0 }
     }

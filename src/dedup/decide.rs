@@ -173,7 +173,7 @@ impl<'a, S: Store> Decider<'a, S> {
             Ok(Some(at)) => at,
             Ok(None) => match self.judge(context).await? {
                 Ok(verdicts) => {
-                    if ledger.inherited > 0 {
+                    if ledger.inherited > 0 && !context.followed {
                         self.doubts.add(Unsure::UnknownProducer, verdicts.kept(offer.contents.count));
                     }
                     let at =
@@ -204,10 +204,15 @@ impl<'a, S: Store> Decider<'a, S> {
             Placement::Retry(at) => Ok(Some(at)),
             Placement::Done(_) if context.followed => Err(Step::Pass(offer.numbering)),
             Placement::Done(at) => Err(repeat_acknowledgement(ledger, at, offer)),
-            Placement::New if context.followed => Ok(None),
+            Placement::New if context.followed => {
+                // It may be the retry of a batch that a tombstone has followed.
+                let by_key = offer.rule.is_some_and(|rule| rule.enforces() && rule.identity.is_key());
+                context.may_be_swallowed = ledger.inherited > 0 && by_key;
+                Ok(None)
+            }
             _ if context.followed => {
                 context.may_be_swallowed = placement != Placement::Ahead;
-                *ledger = Ledger::new(Mode::Following, offer.numbering, offer.numbering, offer.proof);
+                *ledger = trust::follow(offer, context.may_be_swallowed || ledger.inherited > 0);
                 Ok(None)
             }
             Placement::New | Placement::Blocked if offer.gave_up_earlier && earlier_failed() => {
@@ -215,6 +220,13 @@ impl<'a, S: Store> Decider<'a, S> {
                 Ok(None)
             }
             Placement::Contradicts => {
+                *ledger = trust::start_over(offer)?;
+                Ok(None)
+            }
+            // It may have started from a stray copy of an old batch, or ahead of one that is yet to be retried.
+            Placement::Ahead | Placement::Stale
+                if ledger.has_just_started_over(offer.numbering.producer_id) =>
+            {
                 *ledger = trust::start_over(offer)?;
                 Ok(None)
             }
@@ -231,7 +243,7 @@ impl<'a, S: Store> Decider<'a, S> {
         let ledger = state.ledgers.get(offer.numbering.epoch).expect("the decision is in this ledger");
         let decision = &mut ledger.decisions[at];
         if decision.kept > 0 {
-            decision.attempts.begin(self.claimed, self.now + offer.lease, self.now);
+            decision.attempts.begin(self.claimed, self.now + offer.lease);
         } else if let Some(transaction) = &mut state.producer.transaction
             && offer.joins_by_writing
             && transaction.answered.as_ref().is_none_or(|(epoch, _)| *epoch != offer.numbering.epoch)
@@ -272,7 +284,7 @@ impl<'a, S: Store> Decider<'a, S> {
             _ => (Probe::Strict { extend }, InFlight::Wait),
         };
         let Context { transaction_open, holds_doubts, .. } = context;
-        let asker = Asker { claim, probe, in_flight, transaction_open, holds_doubts };
+        let asker = Asker { claim, probe, window: rule.window, in_flight, transaction_open, holds_doubts };
         let topic = &offer.partition.topic;
         match twins::judge(self.store, topic, &asker, offer.contents, &mut self.doubts, self.now).await? {
             Judgement::Decided(duplicates) if cannot_drop => {
@@ -304,14 +316,29 @@ impl<'a, S: Store> Decider<'a, S> {
         if verdicts.kept(offer.contents.count) == 0 {
             return Ok(());
         }
-        let Some((claim, _)) = self.open_claim(context).await? else { return Ok(()) };
+        let Some((claim, rule)) = self.open_claim(context).await? else { return Ok(()) };
         let (topic, decided) = (&offer.partition.topic, (offer.contents, verdicts));
-        let findings =
-            twins::claim_again(self.store, topic, &claim, decided, may_be_written, self.now).await?;
+        // The broker would acknowledge it without writing it, though a tombstone may have followed it.
+        // So only the earlier attempt's claim can be remembered, which such a tombstone has voided.
+        if may_be_written && rule.identity.is_key() {
+            let first = match earlier_claims.first() {
+                Some(&first) => self.store.claim_state(first).await?,
+                None => None,
+            };
+            if first.is_none() {
+                self.doubts.add(Unsure::Replayed, verdicts.kept(offer.contents.count));
+            }
+            return twins::bury_again(self.store, topic, offer.contents, Some(&claim), self.now).await;
+        }
+        let findings = twins::claim_again(self.store, topic, &claim, decided, self.now).await?;
         let foreign =
             |twin: &Twin| !matches!(twin, Twin::Claimed(other) if earlier_claims.contains(&other.id));
         let overtaken = findings.twins.iter().filter(|(_, twin)| foreign(twin)).count();
         self.doubts.add(Unsure::Replayed, overtaken as u32);
+        if findings.warming {
+            self.doubts.add(Unsure::Warming, verdicts.kept(offer.contents.count));
+        }
+        self.doubts.add(Unsure::Evicted, findings.unheld);
         Ok(())
     }
 
@@ -327,7 +354,7 @@ impl<'a, S: Store> Decider<'a, S> {
         let topic_id = match topic_id {
             Ok(topic_id) => topic_id,
             Err(reason) => {
-                self.doubts.add(reason, offer.contents.count - offer.contents.without_identity());
+                self.doubts.add(reason, offer.contents.may_have_twins());
                 bury_unclaimed(self.store, &offer.partition.topic, offer.contents, now).await?;
                 return Ok(None);
             }
@@ -362,16 +389,16 @@ impl<'a, S: Store> Decider<'a, S> {
         self.undo().await.ok();
         let offer = self.offer;
         let may_be_shifted = offer.numbering.producer_id >= 0 && offer.standing.ever_dropped;
-        let only_observed = offer.rule.is_none_or(|rule| rule.action == Action::Observe);
+        let only_observed = !offer.rule.is_some_and(Rule::enforces);
         if may_be_shifted || (self.store.refuses_when_away() && !offer.must_go && !only_observed) {
             return Step::Refuse(Refusal::Store);
         }
         // A replica that can reach the store would drop the next record of a key that is not buried.
         let buried = bury_unclaimed(self.store, &offer.partition.topic, offer.contents, self.now).await;
-        if buried.is_err() && !offer.must_go && offer.standing.dropping_since.is_some() {
+        if buried.is_err() && !offer.must_go && !only_observed {
             return Step::Refuse(Refusal::Store);
         }
-        self.doubts.add(Unsure::StoreAway, offer.contents.identities.len() as u32);
+        self.doubts.add(Unsure::StoreAway, offer.contents.may_have_twins());
         Step::Go(self.attempt(Arc::default(), offer.numbering))
     }
 

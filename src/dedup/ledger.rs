@@ -168,6 +168,12 @@ impl Ledger {
         self.upstream != Numbering { producer_id, epoch: self.epoch, sequence: self.next }
     }
 
+    /// Whether its first batch under a new producer id is still among its decisions.
+    pub fn has_just_started_over(&self, producer_id: i64) -> bool {
+        self.upstream.producer_id != producer_id
+            && self.decisions.first().is_some_and(|first| first.broker_sequence == 0)
+    }
+
     /// Finds the batch's place, rewinding or splitting decisions where that makes one.
     pub fn place(
         &mut self,
@@ -207,6 +213,9 @@ impl Ledger {
         if !may_be_written && starts_it {
             self.next = sequence;
             self.upstream.sequence = decision.broker_sequence;
+            if self.inherited > 0 {
+                self.inherited = self.inherited.saturating_add(rest.len() as u8);
+            }
             self.decisions.truncate(at);
             return self.after_earlier(at, Placement::New, now);
         }
@@ -370,12 +379,16 @@ impl Attempts {
         self.in_doubt || (self.open > 0 && now >= self.open_until)
     }
 
-    pub fn begin(&mut self, claim: Option<ClaimId>, until: Time, now: Time) {
-        self.in_doubt = self.doubted(now);
+    pub fn begin(&mut self, claim: Option<ClaimId>, until: Time) {
+        // If an attempt that is still open has died, these would keep it from ever running out.
+        self.in_doubt |= self.open > 0;
         self.open += 1;
         self.open_until = self.open_until.max(until);
         self.claims.extend(claim);
-        self.claims.drain(..self.claims.len().saturating_sub(CLAIMS_MAX));
+        if self.claims.len() > CLAIMS_MAX {
+            // The first may be the only one that holds the batch's identities.
+            self.claims.remove(1);
+        }
     }
 
     /// For when whoever made the open attempts is gone.

@@ -25,4 +25,4 @@ pub use safeguard::Safeguard;
 pub use settle::{Durability, Outcome, RETRY_EXPECTED_WITHIN, answer_dropped, settle};
 pub use store::*;
 pub use time::Time;
-pub use twins::{Doubts, bury_written};
+pub use twins::{Doubts, bury_again};

@@ -43,21 +43,19 @@ pub async fn settle<S: Store>(
     now: Time,
 ) -> Result<Settled, StoreError> {
     let mut settled = Settled { first: matches!(outcome, Outcome::Written { .. }), ..Settled::default() };
-    let mut acknowledged = Vec::new();
-    let mut open_transaction = None;
+    let mut recorded = Recorded::default();
     if let Some(decision) = attempt.decision {
-        let recorded =
-            amend(store, attempt, now, |state| record(state, attempt, decision, outcome, now)).await;
-        match recorded {
-            Ok(Some((decisions, open))) => {
-                settled.first = decisions.iter().any(|other| other.id == decision);
-                (acknowledged, open_transaction) = (decisions, open);
+        match amend(store, attempt, now, |state| record(state, attempt, decision, outcome, now)).await {
+            Ok(Some(found)) => {
+                settled.first = found.acknowledged.iter().any(|other| other.id == decision);
+                recorded = found;
             }
             Ok(None) => {}
             Err(error) if attempt.translated => return Err(error),
             Err(_) => {}
         }
     }
+    let Recorded { acknowledged, open_transaction, retried } = recorded;
     let written = |transaction: Option<Serial>, end_offset| match outcome {
         Outcome::Written { durability: Durability::LeaderOnly, .. } => Settlement::Release,
         _ if transactional => match open_transaction {
@@ -75,11 +73,9 @@ pub async fn settle<S: Store>(
             let end_offset = (base_offset >= 0).then(|| base_offset.saturating_add(attempt.kept.into()));
             written(own.and_then(|decision| decision.transaction), end_offset)
         }
-        Outcome::TurnedDown => Settlement::Release,
-        Outcome::InDoubt if attempt.decision.is_some() => {
-            Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN }
-        }
-        Outcome::InDoubt => Settlement::Doubt { expires_at: now },
+        Outcome::TurnedDown if !retried => Settlement::Release,
+        _ if attempt.decision.is_some() => Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN },
+        _ => Settlement::Doubt { expires_at: now },
     };
     settled.unremembered = settled.first && attempt.claim.is_some() && settlement == Settlement::Release;
     // A claim that cannot be settled runs out, and is counted then.
@@ -99,9 +95,16 @@ pub async fn settle<S: Store>(
     Ok(settled)
 }
 
-type Recorded = (Vec<Decision>, Option<(Serial, Time)>);
+#[derive(Default)]
+struct Recorded {
+    /// The decisions that are acknowledged for the first time.
+    acknowledged: Vec<Decision>,
+    /// With its latest end.
+    open_transaction: Option<(Serial, Time)>,
+    /// Another attempt may yet be written, and may rely on this one's claim.
+    retried: bool,
+}
 
-/// Returns the decisions newly acknowledged, and the open transaction with its latest end.
 fn record(
     state: &mut ProducerState,
     attempt: &Attempt,
@@ -111,14 +114,15 @@ fn record(
 ) -> Option<Recorded> {
     let ledger = state.ledgers.get(attempt.client.epoch)?;
     let at = ledger.find(decision)?;
-    let mut acknowledged = Vec::new();
+    let (mut acknowledged, mut retried) = (Vec::new(), false);
     if let Outcome::Written { base_offset, .. } = outcome {
         acknowledged = ledger.acknowledge(at, base_offset, attempt.backdated, now);
         state.ledgers.retire_below(attempt.client.epoch);
     } else if !ledger.decisions[at].is_acknowledged() {
         let attempts = &mut ledger.decisions[at].attempts;
         attempts.open = attempts.open.saturating_sub(1);
-        if outcome == Outcome::InDoubt {
+        retried = attempts.open > 0 || attempts.in_doubt;
+        if outcome == Outcome::InDoubt || retried {
             attempts.in_doubt = true;
             state.producer.in_doubt_until = now + RETRY_EXPECTED_WITHIN;
         } else {
@@ -126,7 +130,8 @@ fn record(
         }
     }
     let open = state.producer.transaction.as_ref().filter(|transaction| transaction.is_open(now));
-    Some((acknowledged, open.map(|transaction| (transaction.serial, now + transaction.timeout))))
+    let open_transaction = open.map(|transaction| (transaction.serial, now + transaction.timeout));
+    Some(Recorded { acknowledged, open_transaction, retried })
 }
 
 /// Acknowledges a batch that was dropped whole, if it may be: `None` if it must be refused, and

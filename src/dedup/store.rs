@@ -28,8 +28,8 @@ pub trait Store: Send + Sync + 'static {
     /// Whether plain batches are refused, not forwarded, while the store is away.
     fn refuses_when_away(&self) -> bool;
 
-    /// Whether saved windows are still being read back. The log is read only after that.
-    fn is_restoring(&self) -> bool {
+    /// Whether the topic's saved window is about to be back from a restart, and worth waiting for.
+    fn is_recovering(&self, _topic: &str, _now: Time) -> bool {
         false
     }
 
@@ -156,9 +156,6 @@ pub enum Probe {
     Lenient { extend: bool },
     /// The records are sent whatever is found, so every identity is held.
     Forced,
-    /// As `Forced`, but the records may be in the log already, ahead of a tombstone: an identity
-    /// that a tombstone has marked is not held.
-    Repeated,
 }
 
 #[derive(Debug, Default)]

@@ -54,9 +54,15 @@ pub fn course(state: &mut ProducerState, offer: &Offer<'_>) -> Course {
         // It is older than the rule. With no ledger here it has never been shifted.
         (Some(_), Some(_)) if !plain || offer.proof.is_none() => begin(Mode::Following),
         (None, Some(_)) => begin(Mode::Following),
-        (None, None) if !offer.standing.ever_dropped => begin(Mode::Following),
+        (None, None) if !offer.standing.ever_dropped => Course::Begin(follow(offer, true)),
         _ => start_over(),
     }
+}
+
+/// A ledger that only follows the client's numbering, from this batch on.
+pub fn follow(offer: &Offer<'_>, may_repeat_earlier: bool) -> Ledger {
+    let ledger = Ledger::new(Mode::Following, offer.numbering, offer.numbering, offer.proof);
+    Ledger { inherited: if may_repeat_earlier { IN_FLIGHT_MAX } else { 0 }, ..ledger }
 }
 
 /// A ledger under a producer id that the broker has no state for. A transaction is bound to its

@@ -14,6 +14,7 @@ use crate::rules::Fingerprint;
 pub struct Asker {
     pub claim: Claim,
     pub probe: Probe,
+    pub window: Duration,
     /// Whether the claims of the asker's own transaction justify drops.
     pub transaction_open: bool,
     pub in_flight: InFlight,
@@ -92,32 +93,31 @@ pub async fn claim_again<S: Store>(
     topic: &str,
     claim: &Claim,
     (contents, verdicts): (&Contents, &Verdicts),
-    may_be_written: bool,
     now: Time,
 ) -> Result<Findings, StoreError> {
     let kept = |index: u32| verdicts.duplicates.binary_search_by_key(&index, |&(index, _)| index).is_err();
-    let probe = if may_be_written { Probe::Repeated } else { Probe::Forced };
     if let Some(burials) = Burials::of(contents, kept) {
-        let findings = store.claim(claim, &burials.identities, probe, now).await?;
+        let findings = store.claim(claim, &burials.identities, Probe::Forced, now).await?;
         burials.carry_out(store, topic, claim, now).await?;
         return Ok(findings);
     }
     let records = contents.identities.iter().zip(&contents.indexes);
     let identities: Vec<_> =
         records.filter(|&(_, &index)| kept(index)).map(|(identity, _)| *identity).collect();
-    store.claim(claim, &identities, probe, now).await
+    store.claim(claim, &identities, Probe::Forced, now).await
 }
 
-/// Forgets once more the keys that a batch leaves deleted, now that it is written. A record that
-/// did not wait for the tombstone may have got into the log ahead of it.
-pub async fn bury_written<S: Store>(
+/// Forgets once more the keys that a batch leaves deleted. A record that did not wait for the
+/// tombstone may have got into the log ahead of it.
+pub async fn bury_again<S: Store>(
     store: &S,
     topic: &str,
     contents: &Contents,
+    claim: Option<&Claim>,
     now: Time,
 ) -> Result<(), StoreError> {
     match Burials::of(contents, |_| true).filter(|burials| !burials.dead.is_empty()) {
-        Some(burials) => store.bury(topic, &burials.dead, None, now).await,
+        Some(burials) => store.bury(topic, &burials.dead, claim, now).await,
         None => Ok(()),
     }
 }
@@ -133,7 +133,7 @@ fn weigh(asker: &Asker, findings: &Findings, indexes: &[u32], doubts: &mut Doubt
             Some(Meaning::Wait(claim)) => return Judgement::Wait(claim),
             Some(Meaning::Refuse) => return Judgement::Refuse,
             Some(Meaning::Pass(reason)) => doubts.add(reason, 1),
-            None => {}
+            Some(Meaning::Expired) | None => {}
         }
     }
     Judgement::Decided(duplicates)
@@ -144,6 +144,8 @@ enum Meaning {
     Refuse,
     Wait(ClaimId),
     Pass(Unsure),
+    /// The twin has left the window, though its transaction is still open.
+    Expired,
 }
 
 impl Meaning {
@@ -154,6 +156,7 @@ impl Meaning {
             Self::Refuse => 1,
             Self::Wait(_) => 2,
             Self::Pass(_) => 3,
+            Self::Expired => 4,
         }
     }
 }
@@ -172,7 +175,7 @@ impl Asker {
                 return Meaning::Pass(Unsure::OpenTransaction);
             }
             if other.state == ClaimState::Joined {
-                return Meaning::Duplicate(age);
+                return if age < self.window { Meaning::Duplicate(age) } else { Meaning::Expired };
             }
         }
         if self.in_flight == InFlight::TakeAsWritten || !Safeguard::CommittedTwin.holds() {

@@ -12,11 +12,13 @@ use super::pointer::{Pointer, Step};
 
 /// A value with more arrays and objects inside each other has no identity.
 const DEPTH_MAX: usize = 128;
+/// Nor has one with more members in the objects that are open at once: each takes memory to sort.
+const MEMBERS_MAX: usize = 100_000;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// Stands for an array element that is left out, so that the others keep their places.
 const LEFT_OUT: u8 = b'*';
 
-/// The value is not JSON or is too deep, or the field is missing, empty or ambiguous.
+/// The value is not JSON or is too deep or wide, or the field is missing, empty or ambiguous.
 pub struct NoIdentity;
 
 impl From<JiterError> for NoIdentity {
@@ -181,6 +183,9 @@ impl Walk<'_> {
                 self.out.push(b':');
                 let peek = self.json.peek()?;
                 self.copy(peek, &below, depth)?;
+                if self.space.members.len() == MEMBERS_MAX {
+                    return Err(NoIdentity);
+                }
                 self.space.members.push(Member { start, name_end, end: self.out.len() });
             } else {
                 let peek = self.json.peek()?;

@@ -46,6 +46,11 @@ pub struct Rule {
 
 impl Rule {
     pub const WINDOW_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    /// Whether it drops or tags duplicates, rather than only counts them.
+    pub fn enforces(&self) -> bool {
+        self.action != Action::Observe
+    }
 }
 
 /// Matches no topic; the other fields are what a user gets by leaving them out.

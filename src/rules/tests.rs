@@ -134,6 +134,13 @@ fn a_schema_id_counts_for_whole_values_but_not_for_one_field() {
 }
 
 #[test]
+fn an_object_with_too_many_members_has_no_identity() {
+    let object = |members: usize| format!("{{{}}}", vec![r#""a":0"#; members].join(","));
+    assert!(of_value("json-except:/x", object(100_000)).is_some());
+    assert_eq!(of_value("json-except:/x", object(100_001)), None);
+}
+
+#[test]
 fn what_is_not_json_or_is_empty_has_no_identity() {
     let nested =
         |depth: usize| format!(r#"{{"id":1,"x":{}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));

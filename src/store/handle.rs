@@ -150,7 +150,7 @@ impl Store {
         }
     }
 
-    /// As `dedup::Store::is_restoring`.
+    /// Whether saved windows are still being read back. The log is read only after that.
     pub fn is_restoring(&self) -> bool {
         match &self.backend {
             Backend::Valkey(_) => false,
@@ -290,8 +290,8 @@ impl dedup::Store for Store {
         delegate!(self.refuses_when_away())
     }
 
-    fn is_restoring(&self) -> bool {
-        Self::is_restoring(self)
+    fn is_recovering(&self, topic: &str, now: Time) -> bool {
+        delegate!(self.is_recovering(topic, now))
     }
 
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {

@@ -103,13 +103,13 @@ impl ProduceRequest {
         named.len() < self.partitions.len()
     }
 
-    /// The same request with other acks and only the given partitions, each with the given records.
-    pub fn rebuild(&self, acks: i16, chosen: &[(&PartitionData, &[u8])]) -> Bytes {
+    /// The same request with other acks and timeout, and only the given partitions, each with the given records.
+    pub fn rebuild(&self, acks: i16, timeout_ms: i32, chosen: &[(&PartitionData, &[u8])]) -> Bytes {
         let size: usize = chosen.iter().map(|(data, records)| data.topic.len() + records.len() + 32).sum();
         let mut frame = FrameWriter::new(self.version >= FLEXIBLE_FROM, self.acks_at + size + 16);
         frame.out.put_slice(self.at(&(4..self.acks_at)));
         frame.out.put_i16(acks);
-        frame.out.put_i32(self.timeout_ms);
+        frame.out.put_i32(timeout_ms);
         let topics = || chosen.chunk_by(|(a, _), (b, _)| a.topic == b.topic);
         frame.count(topics().count());
         for partitions in topics() {

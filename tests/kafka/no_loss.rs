@@ -81,12 +81,15 @@ fn a_record_that_waited_for_its_twin_lands_when_the_twin_fails() {
 fn with_too_few_replicas_writes_fare_as_without_the_proxy_and_are_not_remembered() {
     let cluster = Cluster::with_nodes(3).start();
     let topic = cluster.create_topic("fragile", 1, &[("min.insync.replicas", "3")]);
+    let deleted = cluster.create_topic("deleted", 1, &[("min.insync.replicas", "3")]);
+    Connection::to_leader(&cluster.bootstrap(), &deleted, 0).produce(&deleted, 0, &Batch::keys(["gone"]));
     let proxy = Proxy::deduplicating(&cluster, &topic);
     let mut broker = proxy.connect(&topic, 0);
     let producer = broker.init_producer();
     assert_eq!(broker.produce(&topic, 0, &Batch::keys(["old", "old"]).numbered(producer, 0)).error_code, 0);
     cluster.stop(3);
     cluster.wait_for_in_sync(&topic, 2);
+    cluster.wait_for_in_sync(&deleted, 2);
 
     let turned_down = [Batch::keys(["plain"]), Batch::keys(["old", "idempotent"]).numbered(producer, 2)];
     for batch in &turned_down {
@@ -99,8 +102,19 @@ fn with_too_few_replicas_writes_fare_as_without_the_proxy_and_are_not_remembered
         assert_eq!(broker.receive(sent).unwrap().responses[0].partition_responses[0].error_code, 0);
     }
 
+    // A tombstone that only the leader has cannot be read yet, so nothing is learnt until it can.
+    let mut leader = Connection::to_leader(&cluster.bootstrap(), &deleted, 0);
+    let tombstone = produce_request(1, &[(&deleted, 0, Batch::of([Record::tombstone("gone")]).encode())]);
+    assert_eq!(leader.call(9, &tombstone).responses[0].partition_responses[0].error_code, 0);
+    let mut cold = Proxy::to(&cluster.bootstrap()).args(&["--topic", &deleted.name]);
+    cold.spawn();
+    cold.wait_for_log("not yet replicated");
+
     cluster.boot(3);
     cluster.wait_for_in_sync(&topic, 3);
+    cluster.wait_for_in_sync(&deleted, 3);
+    cold.wait_for_log("the window is warm");
+    assert_eq!(cold.connect(&deleted, 0).produce(&deleted, 0, &Batch::keys(["gone"])).base_offset, 2);
     for batch in turned_down.iter().chain(&[Batch::keys(["acks-1"]), Batch::keys(["acks-1"])]) {
         assert_eq!(broker.produce(&topic, 0, batch).error_code, 0);
     }
@@ -151,6 +165,52 @@ fn records_without_a_key_pass_and_a_tombstone_makes_its_key_new_again() {
     let log: Vec<_> =
         cluster.log(&topic).iter().map(|record| format!("{}={}", record.key(), record.value())).collect();
     assert_eq!(log.join(" "), "=n =n =e =e a=1 a= a= a=2 b=1 b= b=2 c=1 c= c=2");
+}
+
+#[test]
+fn a_batch_does_not_overtake_one_that_the_proxy_refused() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("overtaking", 1);
+    let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED))
+        .args(&["--topic", &topic.name, "--action", "tag"])
+        .started();
+    let (mut rival, mut broker) = (proxy.connect(&topic, 0), proxy.connect(&topic, 0));
+    let producer = broker.init_producer();
+    let trap = cluster.relay.trap(ApiKey::Produce, &topic.name, Fault::HoldResponse);
+    let twin = rival.send(9, &produce_request(-1, &[(&topic, 0, Batch::keys(["a"]).encode())])).unwrap();
+    trap.wait();
+
+    let batches = [Batch::keys(["a", "b"]).numbered(producer, 0), Batch::keys(["c"]).numbered(producer, 2)];
+    let request = |batch: &Batch| produce_request(-1, &[(&topic, 0, batch.encode())]).with_timeout_ms(4_000);
+    for sent in batches.each_ref().map(|batch| broker.send(9, &request(batch)).unwrap()) {
+        let error = broker.receive(sent).unwrap().responses[0].partition_responses[0].error_code;
+        assert_eq!(error, ResponseError::NotEnoughReplicas.code());
+    }
+    trap.release();
+    rival.receive(twin).unwrap();
+    batches.iter().for_each(|batch| assert_eq!(broker.produce(&topic, 0, batch).error_code, 0));
+    assert_eq!(cluster.keys(&topic), ["a", "a", "b", "c"]);
+}
+
+#[test]
+fn a_retry_does_not_bring_back_a_key_that_was_deleted_after_its_first_attempt() {
+    let cluster = Cluster::shared();
+    for first in [vec![], vec![Record::tombstone("a")]] {
+        let topic = cluster.topic("retried", 1);
+        let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).started();
+        let mut broker = proxy.connect(&topic, 0);
+        let batch =
+            Batch::of(first.into_iter().chain([Record::new("a", "old")])).numbered(broker.init_producer(), 0);
+        cluster.relay.trap(ApiKey::Produce, &topic.name, Fault::LoseResponse);
+        broker.send(9, &produce_request(-1, &[(&topic, 0, batch.encode())])).unwrap();
+        broker.assert_closed();
+
+        let mut broker = proxy.connect(&topic, 0);
+        for batch in [Batch::of([Record::tombstone("a")]), batch, Batch::of([Record::new("a", "new")])] {
+            assert_eq!(broker.produce(&topic, 0, &batch).error_code, 0);
+        }
+        assert_eq!(cluster.log(&topic).last().unwrap().value(), "new");
+    }
 }
 
 /// Sends acks=0 writes whose replication takes `delay` each, as with a follower that lags.

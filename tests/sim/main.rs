@@ -39,6 +39,9 @@ fn seeds() -> Range<u64> {
 fn keeps_every_promise<H: Host>() {
     let (seeds, mut total, mut failures) = (seeds(), Summary::default(), 0);
     for seed in seeds.clone() {
+        if seed > seeds.start && seed.is_multiple_of(100_000) {
+            println!("at seed {seed}");
+        }
         match run::<H>(seed) {
             Ok(summary) => total += summary,
             Err(Broken { promise, how }) => {

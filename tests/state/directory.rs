@@ -337,6 +337,30 @@ async fn another_identity_or_a_spell_without_the_rule_starts_the_window_empty() 
     );
 }
 
+#[tokio::test]
+async fn a_tombstone_outlasts_its_value_whatever_the_windows_length_becomes() {
+    let short = rules("key", WINDOW / 6);
+    let shortened = Running::with(Running::busy().await.stopped().await, short, Clock::start()).await;
+    assert_eq!(shortened.write(&["-a"]), ["-a"]);
+    let lengthened = Running::from(shortened.stopped().await).await.stopped().await;
+    assert_eq!(
+        Running::with(lengthened, rules("key", WINDOW), later_by(WINDOW / 2)).await.write(&["a"]),
+        ["a"]
+    );
+}
+
+#[tokio::test]
+async fn after_a_power_cut_nothing_behind_the_oldest_journal_file_is_believed() {
+    let running = Running::busy().await;
+    let (old, dir) = (running.killed(), Running::from(running.killed()).await.killed());
+    let older = files(old.path(), "journal").remove(0);
+    fs::copy(&older, dir.path().join(older.file_name().unwrap())).unwrap();
+    reboot(&dir);
+    let running = Running::from(dir).await;
+    assert_eq!(set_aside(running.dir.path()).len(), 2);
+    running.assert_trusts_no_producer();
+}
+
 fn later_by(span: Duration) -> Clock {
     let clock = Clock::start();
     clock.set(clock.now() + span);

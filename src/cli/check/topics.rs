@@ -15,7 +15,7 @@ use crate::admin::status::RuleStatus;
 use crate::cli::output::duration;
 use crate::cli::settings::values::nearest;
 use crate::cluster::{Client, ClusterError};
-use crate::rules::{Pattern, Rule, Rules};
+use crate::rules::{Pattern, Rule, Rules, WindowFrom};
 
 const TOPIC_RESOURCE: i8 = 2;
 const RETENTION: &str = "retention.ms";
@@ -101,10 +101,15 @@ fn mismatches(rule: &Rule, configs: &DescribeConfigsResult) -> Vec<String> {
     let mut warnings = Vec::new();
     if let Some(retention) = config(RETENTION).and_then(|ms| ms.parse().ok()).map(Duration::from_millis)
         && policy.contains("delete")
-        && retention < rule.window
+        && (retention < rule.window || rule.window_from == WindowFrom::Seen)
     {
+        let excess = if retention < rule.window {
+            "is longer than"
+        } else {
+            "is extended by each duplicate, even beyond"
+        };
         warnings.push(format!(
-            "{topic}: the window of {} is longer than its retention of {}, so a record can be dropped for a twin \
+            "{topic}: the window of {} {excess} its retention of {}, so a record can be dropped for a twin \
              that Kafka has deleted",
             duration(rule.window),
             duration(retention),

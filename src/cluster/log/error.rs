@@ -23,6 +23,8 @@ pub enum LogError {
     Truncated { topic: String, partition: i32, offset: i64 },
     #[error("partition {partition} of topic {topic:?} yields nothing at offset {offset}, before its end")]
     Stalled { topic: String, partition: i32, offset: i64 },
+    #[error("topic {0:?} has records that are not yet replicated, which may be tombstones")]
+    Unreplicated(String),
     #[error("the broker answered {error} for topic {topic:?}")]
     Broker { topic: String, error: ResponseError },
 }
@@ -46,7 +48,7 @@ impl LogError {
     pub(super) fn is_passing(&self) -> bool {
         match self {
             Self::Cluster(_) => !self.is_lack_of_access(),
-            Self::NoLeader { .. } | Self::Stalled { .. } => true,
+            Self::NoLeader { .. } | Self::Stalled { .. } | Self::Unreplicated(_) => true,
             Self::Broker { error, .. } => error.is_retriable(),
             Self::Store(_)
             | Self::Denied(_)

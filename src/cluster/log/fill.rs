@@ -21,6 +21,8 @@ use crate::store::Store;
 
 /// At 24 bytes a record, a chunk takes 6 MiB at most.
 const CHUNK_OFFSETS: i64 = 1 << 18;
+const REPLICATION_POLL: Duration = Duration::from_millis(50);
+const REPLICATION_POLLS: u32 = 40;
 const STABLE_POLL: Duration = Duration::from_secs(1);
 
 pub struct Fill {
@@ -60,6 +62,9 @@ impl Fill {
         lookback: Duration,
     ) -> Result<Self, LogError> {
         let topic = log.same_topic(&window.topic, window.topic_id).await?;
+        if rule.identity.is_key() {
+            await_replication(log, &topic).await?;
+        }
         let ended_at = store.clock().now();
         let stable = log.offsets(&topic, At::LastStable).await?;
         let ends = log.offsets(&topic, At::HighWatermark).await?;
@@ -194,6 +199,19 @@ impl Stretch {
         keep_last_words(&mut chunk.records);
         Ok(chunk)
     }
+}
+
+/// Only what is replicated can be read, and the rest may hold tombstones that have left no mark.
+async fn await_replication(log: &Log, topic: &Topic) -> Result<(), LogError> {
+    let written = log.offsets(topic, At::LeaderEnd).await?;
+    for _ in 0..REPLICATION_POLLS {
+        let readable = log.offsets(topic, At::HighWatermark).await?;
+        if written.iter().all(|(partition, &end)| readable[partition] >= end) {
+            return Ok(());
+        }
+        tokio::time::sleep(REPLICATION_POLL).await;
+    }
+    Err(LogError::Unreplicated(topic.name.clone()))
 }
 
 /// Where to start in a partition, and how to date what is there. `by_time` runs from the first

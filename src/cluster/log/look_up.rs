@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::sieve::{Dating, Sieve};
 use super::{At, Isolation, LogError};
-use crate::dedup::{Expired, Settlement, Time};
+use crate::dedup::{Expired, Settlement, Time, WindowInfo};
 use crate::rules::{Fingerprint, Identified};
 use crate::store::Store;
 
@@ -15,6 +15,8 @@ use crate::store::Store;
 const SETTLING_MAX: Duration = Duration::from_secs(2);
 /// A broker may still be working on a request whose connection is gone.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
+/// Positions are renewed more often than this, unless the window is catching up.
+const SAME_WRITE_WITHIN: Duration = Duration::from_secs(15);
 /// How far back to look when the window does not yet know where the partition ended.
 const BLIND_OFFSETS: i64 = 1 << 18;
 
@@ -40,7 +42,12 @@ struct Search<'a> {
 }
 
 /// One read serves all the claims, which are on one partition of one window.
-pub async fn look_up(store: &Store, sieve: &Sieve, claims: &[Expired]) -> Result<Vec<Verdict>, LogError> {
+pub async fn look_up(
+    store: &Store,
+    sieve: &Sieve,
+    window: &WindowInfo,
+    claims: &[Expired],
+) -> Result<Vec<Verdict>, LogError> {
     let mut search = Search {
         sieve,
         found: claims
@@ -57,6 +64,17 @@ pub async fn look_up(store: &Store, sieve: &Sieve, claims: &[Expired]) -> Result
         Some((offset, _)) => offset,
         None => (search.offset(At::HighWatermark).await? - BLIND_OFFSETS).max(0),
     };
+    let floor = match &window.forgotten {
+        None => 0,
+        Some(forgotten) => match &forgotten.floors {
+            Some(floors) if floors.topic_id != window.topic_id => 0,
+            Some(floors) => floors.offsets.get(&sieve.partition).copied().unwrap_or(0),
+            None if known.is_some_and(|(_, at)| at > forgotten.at) => 0,
+            // No offset tells the write from a copy that was forgotten.
+            None => return Ok(claims.iter().map(Verdict::unknown).collect()),
+        },
+    };
+    let from = from.max(floor);
     let (mut stable, mut complete) = search.read_on(from).await?;
     if search.found.values().any(Option::is_none) {
         sleep(SECOND_LOOK_AFTER).await;
@@ -75,12 +93,15 @@ pub async fn look_up(store: &Store, sieve: &Sieve, claims: &[Expired]) -> Result
         let unsure = (identities.len() - found.len()) as u64;
         // Unlike learning, remembering overrides the mark of a tombstone that came before the claim.
         // That takes a read from before the claim to the very end of what the leader has.
-        let settlement = if unsure == 0 && complete && known.is_some() && claim.transaction.is_none() {
-            Settlement::Remember { replicated: true, end_offset: None }
-        } else {
-            store.learn(claim.window, &found).await?;
-            Settlement::Release
-        };
+        // It also dates them by the claim, which would stretch the window of an older copy.
+        let recent = found.iter().all(|&(_, date)| claim.made_at.since(date) < SAME_WRITE_WITHIN);
+        let settlement =
+            if unsure == 0 && complete && recent && known.is_some() && claim.transaction.is_none() {
+                Settlement::Remember { replicated: true, end_offset: None }
+            } else {
+                store.learn(claim.window, &found).await?;
+                Settlement::Release
+            };
         verdicts.push(Verdict { settlement, unsure });
     }
     Ok(verdicts)

@@ -114,6 +114,7 @@ impl Warmer {
             return unknown();
         };
         let Some(rule) = self.store.history().rules().find(&first.topic).cloned() else { return unknown() };
+        let Some(window) = self.window(first.claim.window).await else { return unknown() };
         let looking = async {
             let topic = self.log.await_topic(&first.topic, first.topic_id).await?;
             let sieve = Sieve {
@@ -123,7 +124,7 @@ impl Warmer {
                 rule,
                 seed: self.store.seed(),
             };
-            look_up(&self.store, &sieve, claims).await
+            look_up(&self.store, &sieve, &window, claims).await
         };
         self.attempt(LOOK_UP_MAX, looking).await.unwrap_or_else(unknown)
     }

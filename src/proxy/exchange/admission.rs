@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::dedup::{Era, RuleHistory, Standing, Time, TopicId};
 use crate::report::{Report, TopicReport};
-use crate::rules::{Action, Rule};
+use crate::rules::Rule;
 use crate::wire::error_code::{
     INVALID_TOPIC, LEADER_NOT_AVAILABLE, NONE, TOPIC_AUTHORIZATION_FAILED, UNKNOWN_TOPIC_ID,
     UNKNOWN_TOPIC_OR_PARTITION,
@@ -79,12 +79,15 @@ pub struct Admitted {
 impl Admission {
     /// Numbers the connection's Produce requests.
     pub fn next_request(&mut self) -> u64 {
-        self.known
-            .iter_mut()
-            .filter(|known| known.len() > TOPICS_MAX)
-            .for_each(|known| *known = HashMap::default());
         self.requests += 1;
         self.requests
+    }
+
+    /// One request may name far more topics than a connection keeps. For when none awaits admission.
+    pub fn trim(&mut self) {
+        for known in self.known.iter_mut().filter(|known| known.len() > TOPICS_MAX) {
+            *known = HashMap::default();
+        }
     }
 
     pub fn latest_request(&self) -> u64 {
@@ -194,7 +197,7 @@ impl Admission {
 
 impl Topic {
     pub fn is_only_observed(&self) -> bool {
-        !self.standing.ever_dropped && self.rule.as_ref().is_some_and(|rule| rule.action == Action::Observe)
+        !self.standing.ever_dropped && self.rule.as_ref().is_some_and(|rule| !rule.enforces())
     }
 }
 

@@ -89,9 +89,7 @@ impl<S: Store> Exchange<S> {
         }
         match stage {
             Stage::Sent(Sent { kind: SentKind::Attempt(attempt), .. }) => {
-                let counts_only = write.parts[at].inspected.as_ref().is_some_and(|inspected| {
-                    inspected.rule.as_ref().is_none_or(|rule| rule.action == crate::rules::Action::Observe)
-                });
+                let counts_only = !write.parts[at].is_enforced();
                 let durability = match acks == ACKS_ALL && !leader_has_it {
                     true => Durability::Replicated,
                     false if counts_only => Durability::Unasked,
@@ -131,8 +129,9 @@ impl<S: Store> Exchange<S> {
             _ => Outcome::InDoubt,
         };
         (self.store_changed, self.claims_changed) = (true, true);
-        if let Some(inspected) = part.inspected.as_ref().filter(|_| answer.error == NONE) {
-            dedup::bury_written(&self.shared.store, &attempt.partition.topic, &inspected.contents, now)
+        // A batch in doubt may be acknowledged through a later one, and never come here again.
+        if let Some(inspected) = part.inspected.as_ref().filter(|_| outcome != Outcome::TurnedDown) {
+            dedup::bury_again(&self.shared.store, &attempt.partition.topic, &inspected.contents, None, now)
                 .await
                 .ok();
         }

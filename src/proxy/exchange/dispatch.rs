@@ -6,7 +6,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -18,7 +17,6 @@ use super::transactions::transaction_name;
 use super::write::{Part, Sent, SentKind, Stage, Write};
 use super::{Exchange, ExchangeError, Turn};
 use crate::dedup::{self, Doubts, Offer, Refusal, Step, Store, Time, TopicPartition, Unsure};
-use crate::rules::Action;
 use crate::wire::batch::Numbering;
 use crate::wire::error_code::{NOT_ENOUGH_REPLICAS, OUT_OF_ORDER_SEQUENCE_NUMBER, UNKNOWN_PRODUCER_ID};
 use crate::wire::own_requests::{self, METADATA_WITH_IDS};
@@ -27,7 +25,9 @@ use crate::wire::produce_response::Answer;
 
 /// An answer that is out of date on arrival is asked for again, but not for ever.
 const QUESTIONS_MAX: u32 = 3;
-const RESTORE_WAIT_MAX: Duration = Duration::from_secs(10);
+/// How long a write without acknowledgements may hold up those behind it, which a stop must not
+/// find still queued.
+const REPLICATION_WAIT_WITHOUT_ACKS_MS: i32 = 2000;
 /// Any other value would let clients take the error for retention, and carry on with a gap.
 const LOG_START_THAT_FORCES_AN_ABORT: i64 = -2;
 
@@ -38,6 +38,7 @@ impl<S: Store> Exchange<S> {
     /// Works on the last turn. Returns whether all of its partitions are now decided.
     pub(super) async fn dispatch_write(&mut self, now: Time) -> Result<bool, ExchangeError> {
         let Some(Turn::Write(mut write)) = self.turns.pop_back() else { return Ok(false) };
+        write.hurried = self.hurried;
         let passed = self.pass(&mut write, now).await;
         let dispatched = write.is_dispatched();
         if dispatched {
@@ -81,7 +82,7 @@ impl<S: Store> Exchange<S> {
             .for_each(|inspected| inspected.plain = None);
         if !chosen.is_empty() {
             chosen.sort_unstable();
-            let acks = upstream_acks(write, &chosen, self.hurried);
+            let acks = upstream_acks(write, &chosen);
             self.send_parts(write, chosen, acks, now).await;
         }
         if !write.is_dispatched() {
@@ -140,7 +141,7 @@ impl<S: Store> Exchange<S> {
             _ => {}
         }
         let send = |part: &mut Part, kind| part.stage = Stage::Sent(Sent { kind, rewritten: None });
-        let (Some(access), Some((_, bytes))) = (access, &part.batch) else {
+        let (Some(access), Some((header, bytes))) = (access, &part.batch) else {
             send(part, if access.is_some() { SentKind::Unadmitted } else { SentKind::Passed });
             return false;
         };
@@ -150,9 +151,11 @@ impl<S: Store> Exchange<S> {
             let unresolved = access == Access::Unknown && part.numbering().producer_id < 0;
             if unresolved || part.topic.as_ref().is_some_and(|topic| topic.is_only_observed()) {
                 send(part, SentKind::Unadmitted);
+            } else if let Access::Denied(error) = access {
+                self.setbacks.failed(part.key, part.numbering(), Failure::Refused);
+                part.stage = Stage::Answered(Answer::failure(error, None));
             } else {
-                let error = if let Access::Denied(error) = access { error } else { NOT_ENOUGH_REPLICAS };
-                self.turn_away(write, at, Answer::failure(error, None), Failure::Refused);
+                self.turn_away(write, at, Answer::failure(NOT_ENOUGH_REPLICAS, None), Failure::Refused);
             }
             return false;
         };
@@ -160,17 +163,29 @@ impl<S: Store> Exchange<S> {
             send(part, SentKind::Passed);
             return false;
         }
+        // A broker with no state for the producer would accept the gap, and librdkafka would then take
+        // the refused batch for delivered.
+        if topic.standing.dropping_since.is_none()
+            && !part.given_up_earlier
+            && self.setbacks.follows_refusal(part.key, part.numbering())
+        {
+            self.refuse(write, at, Refusal::EarlierBatch);
+            return false;
+        }
         // A restart is when producers replay, so a half restored window would let most duplicates pass.
-        let enforced = topic.rule.as_ref().is_some_and(|rule| rule.action != Action::Observe);
-        if enforced
-            && may_wait
-            && self.shared.store.is_restoring()
-            && now < write.received_at + RESTORE_WAIT_MAX
+        if may_wait
+            && topic.rule.as_ref().is_some_and(|rule| rule.enforces())
+            && self.shared.store.is_recovering(&topic.name, now)
         {
             part.stage = Stage::Waiting(None);
             return false;
         }
         if part.inspected.as_ref().is_none_or(|inspected| !inspected.is_by(topic.rule.as_ref())) {
+            // Whether a batch is read must not depend on its company, or its retry would not be recognised.
+            if (*records_left + 1..=RECORDS_A_REQUEST_MAX).contains(&(header.count as u32)) {
+                part.stage = Stage::Waiting(None);
+                return false;
+            }
             part.inspected = self.inspect(bytes, topic.rule.clone(), partition, records_left).await;
         }
         if part.inspected.is_none() {
@@ -346,6 +361,10 @@ impl<S: Store> Exchange<S> {
         if let Some(Ok(rewritten)) =
             part.batch.as_ref().filter(|_| can_go).map(|(_, bytes)| renumber(bytes, Numbering::NONE))
         {
+            // Counted now, as the broker's answer may never come.
+            if let Some((topic, (header, _))) = part.topic.as_ref().zip(part.batch.as_ref()) {
+                topic.report.unsure(Unsure::Unverified, header.count as u64);
+            }
             part.stage = Stage::Sent(Sent { kind: SentKind::Unadmitted, rewritten });
             return;
         }
@@ -367,7 +386,9 @@ impl<S: Store> Exchange<S> {
             let chosen = parts.iter().map(|&at| {
                 (&request.partitions[at], rewritten(at).unwrap_or(request.records(&request.partitions[at])))
             });
-            request.rebuild(acks, &chosen.collect::<Vec<_>>())
+            let timeout_ms =
+                if request.acks == 0 { REPLICATION_WAIT_WITHOUT_ACKS_MS } else { request.timeout_ms };
+            request.rebuild(acks, timeout_ms, &chosen.collect::<Vec<_>>())
         };
         write.upgraded_in_flight = acks != request.acks;
         if acks == 0 {
@@ -396,20 +417,18 @@ impl<S: Store> Exchange<S> {
             self.inspect(bytes, topic.rule.clone(), partition, &mut { RECORDS_A_REQUEST_MAX }).await;
         if let Some(contents) = part.inspected.as_ref().map(|inspected| &inspected.contents) {
             self.store_changed = true;
-            topic.report.unsure(Unsure::Unverified, (contents.count - contents.without_identity()).into());
+            topic.report.unsure(Unsure::Unverified, contents.may_have_twins().into());
             dedup::bury_unclaimed(&self.shared.store, &topic.name, contents, now).await.ok();
         }
     }
 }
 
 /// A twin that only a leader holds can vanish, so what may become one is sent with `acks=all`.
-fn upstream_acks(write: &Write, chosen: &[usize], hurried: bool) -> i16 {
-    let may_become_twin = !hurried || write.request.acks != 0;
+fn upstream_acks(write: &Write, chosen: &[usize]) -> i16 {
+    let may_become_twin = !write.hurried || write.request.acks != 0;
     let matters = |part: &Part| match &part.stage {
         Stage::Sent(Sent { kind: SentKind::Attempt(attempt), .. }) => {
-            let rule = part.inspected.as_ref().and_then(|inspected| inspected.rule.as_ref());
-            (may_become_twin && rule.is_some_and(|rule| rule.action != Action::Observe))
-                || (attempt.translated && write.request.acks == 0)
+            (may_become_twin && part.is_enforced()) || (attempt.translated && write.request.acks == 0)
         }
         _ => false,
     };

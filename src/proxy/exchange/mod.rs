@@ -96,6 +96,9 @@ pub struct Exchange<S> {
     store_changed: bool,
     claims_changed: bool,
     is_java: bool,
+    /// In the middle of a login a broker answers any request, with an error, before it closes. So
+    /// only the proxy's own question can show that this one has succeeded.
+    began_login: bool,
     logged_in: bool,
     client_gone: bool,
     hurried: bool,
@@ -152,6 +155,7 @@ impl<S: Store> Exchange<S> {
             store_changed: false,
             claims_changed: false,
             is_java: false,
+            began_login: false,
             logged_in: false,
             client_gone: false,
             hurried: false,
@@ -228,7 +232,7 @@ impl<S: Store> Exchange<S> {
     }
 
     pub fn response_streamed(&mut self) {
-        self.logged_in = true;
+        self.logged_in |= !self.began_login;
         self.awaited.pop_front();
         self.turns.pop_front();
     }
@@ -264,8 +268,7 @@ impl<S: Store> Exchange<S> {
     /// Whether it is worth going on after the client has gone: its retry on a new connection is
     /// the commonest duplicate there is.
     pub fn has_unsettled_writes(&self) -> bool {
-        let ends =
-            self.awaited.iter().any(|awaited| matches!(awaited, Awaited::Relayed { note: Note::End(_), .. }));
+        let ends = self.awaited.iter().any(Awaited::is_end);
         !self.requests.is_empty() || self.ending.is_some() || self.writes().next().is_some() || ends
     }
 

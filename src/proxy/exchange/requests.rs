@@ -38,6 +38,12 @@ pub enum Awaited {
     AddedPartition,
 }
 
+impl Awaited {
+    pub fn is_end(&self) -> bool {
+        matches!(self, Self::Relayed { note: Note::End(_), .. })
+    }
+}
+
 /// What to learn from a relayed response.
 pub enum Note {
     None,
@@ -106,6 +112,7 @@ impl<S: Store> Exchange<S> {
         if matches!(self.awaited.back(), Some(Awaited::Relayed { note: Note::RawSasl { .. }, .. })) {
             return Ok(false);
         }
+        self.admission.trim();
         let Some(received) = self.requests.pop_front() else { return Ok(false) };
         self.take_request(received, now).map_err(ExchangeError::ClientFrame)?;
         Ok(true)
@@ -119,6 +126,7 @@ impl<S: Store> Exchange<S> {
         }
         let header = RequestHeader::parse(&frame)?;
         let Api { key, version } = header.api;
+        self.began_login |= key == request::SASL_HANDSHAKE;
         let note = match key {
             request::PRODUCE => return self.take_produce(header, &received),
             request::END_TXN => {

@@ -30,7 +30,7 @@ impl<S: Store> Exchange<S> {
             return Ok(());
         };
         self.logged_in |= match &awaited {
-            Awaited::Relayed { api, .. } => api.needs_login(),
+            Awaited::Relayed { api, .. } => api.needs_login() && !self.began_login,
             Awaited::Topics { .. } => false,
             _ => true,
         };
@@ -39,6 +39,9 @@ impl<S: Store> Exchange<S> {
                 self.take_note(note, api, &frame, now).await?;
                 self.turns.pop_front();
                 self.to_client.push_back(Reply { api: Some(api), frame });
+                if api.needs_login() {
+                    self.prove_login();
+                }
             }
             Awaited::Partitions { parts, acks } => self.take_answers(&parts, acks, frame, now).await?,
             Awaited::Topics { topics, version, asked_at, after_request } => {

@@ -72,10 +72,18 @@ impl Setbacks {
         given_up
     }
 
-    pub fn behind(&self, key: BatchKey, batch: Numbering, given_up: bool) -> Behind {
+    /// Whether the proxy is known to have turned an earlier batch away.
+    pub fn follows_refusal(&self, key: BatchKey, batch: Numbering) -> bool {
+        self.before(key, batch).is_some_and(|setback| setback.refused)
+    }
+
+    fn before(&self, key: BatchKey, batch: Numbering) -> Option<&Setback> {
         let setback = self.by_producer.get(&(key, batch.producer_id));
-        let earlier = setback
-            .filter(|setback| setback.epoch == batch.epoch && precedes(setback.sequence, batch.sequence));
+        setback.filter(|setback| setback.epoch == batch.epoch && precedes(setback.sequence, batch.sequence))
+    }
+
+    pub fn behind(&self, key: BatchKey, batch: Numbering, given_up: bool) -> Behind {
+        let earlier = self.before(key, batch);
         Behind {
             failure: self.overflowed || earlier.is_some(),
             refusal: self.overflowed || earlier.is_some_and(|setback| setback.refused),

@@ -50,6 +50,10 @@ impl<S: Store> Exchange<S> {
         let frame = end.frame.clone();
         let request = EndTxn::parse(&frame, end.header.api.version).map_err(ExchangeError::ClientFrame)?;
         if end.sealed.is_none() {
+            // One at a time, so that requests that the broker will turn down cannot pile up seals.
+            if self.awaited.iter().any(Awaited::is_end) {
+                return Ok(false);
+            }
             let store = &self.shared.store;
             if store.history().is_blank() {
                 end.sealed = Some(Ok(Sealed::default()));

@@ -11,7 +11,6 @@ use super::admission::Topic;
 use super::inspect::Inspected;
 use super::setbacks::{BatchKey, batch_key};
 use crate::dedup::{Attempt, ClaimId, ClaimState, Time};
-use crate::rules::Action;
 use crate::wire::batch::{Batch, Header, Numbering};
 use crate::wire::produce::ProduceRequest;
 use crate::wire::produce_response::Answer;
@@ -37,6 +36,8 @@ pub struct Write {
     pub questions: u32,
     pub fresh: FreshId,
     pub upgraded_in_flight: bool,
+    /// The connection must close soon.
+    pub hurried: bool,
     pub has_tombstones: bool,
     pub throttle_ms: i32,
     /// The tagged fields of the latest response that had any.
@@ -125,6 +126,7 @@ impl Write {
             questions: 0,
             fresh: FreshId::default(),
             upgraded_in_flight: false,
+            hurried: false,
             has_tombstones: false,
             throttle_ms: 0,
             tags: Vec::new(),
@@ -143,7 +145,7 @@ impl Write {
     /// Half the timeout is left for the broker.
     pub fn may_wait(&self, now: Time) -> bool {
         match self.request.acks {
-            0 => self.waiting_since.is_none_or(|since| now < since + WAIT_WITHOUT_ACKS),
+            0 => !self.hurried && self.waiting_since.is_none_or(|since| now < since + WAIT_WITHOUT_ACKS),
             _ => now < self.received_at + (self.timeout() / 2).min(WAIT_MAX),
         }
     }
@@ -172,14 +174,18 @@ impl Part {
         matches!(self.stage, Stage::Unseen | Stage::Waiting(_))
     }
 
+    /// Whether it was read under a rule that drops or tags.
+    pub fn is_enforced(&self) -> bool {
+        self.inspected.as_ref().and_then(|read| read.rule.as_ref()).is_some_and(|rule| rule.enforces())
+    }
+
     /// Whether it is in flight with a tombstone for a key that `later` has a value for.
     pub fn is_deleting_for(&self, later: &Self) -> bool {
         let (Stage::Sent(_), Some(own), Some(other)) = (&self.stage, &self.inspected, &later.inspected)
         else {
             return false;
         };
-        let matters = other.rule.as_ref().is_some_and(|rule| rule.action != Action::Observe);
-        if own.contents.tombstones.is_empty() || self.key != later.key || !matters {
+        if own.contents.tombstones.is_empty() || self.key != later.key || !later.is_enforced() {
             return false;
         }
         let keys: HashSet<_> = own.contents.tombstones.iter().map(|(_, key)| key).collect();

@@ -49,9 +49,10 @@ pub fn replay(
 ) -> Result<Replayed, OpenError> {
     let failed = |source| OpenError::Directory { path: directory.path(""), source };
     let mut replayed = Replayed { latest: catalog.run.started_at, ..Replayed::default() };
-    let damage = replay_files(directory, catalog, memory, &mut replayed)?;
     let boot = Boot::current();
     let boots = boot.as_ref().zip(catalog.run.boot.as_ref()).filter(|(now, then)| now.id == then.id);
+    let may_lack_ends = !directory.is_whole() || (boots.is_none() && catalog.run.stopped.is_none());
+    let damage = replay_files(directory, catalog, may_lack_ends, memory, &mut replayed)?;
     let whole = if let Some((path, damage)) = damage {
         let folder =
             directory.set_aside(&directory.all_of(JOURNAL).map_err(failed)?, clock.now()).map_err(failed)?;
@@ -90,6 +91,7 @@ pub fn replay(
 fn replay_files(
     directory: &Directory,
     catalog: &Catalog,
+    may_lack_ends: bool,
     memory: &Memory,
     replayed: &mut Replayed,
 ) -> Result<Option<(PathBuf, String)>, OpenError> {
@@ -99,6 +101,10 @@ fn replay_files(
     let mut end = None;
     for number in numbers {
         let path = directory.numbered(JOURNAL, number);
+        // Its positions would hide what the file before it has lost from the log reader.
+        if end.is_some() && may_lack_ends {
+            return Ok(Some((path, "the file before it may lack its end".to_owned())));
+        }
         if end.is_some_and(|(previous, _)| previous + 1 != number) {
             return Ok(Some((path, "the file before it is missing".to_owned())));
         }

@@ -54,25 +54,21 @@ impl Memory {
         let (lenient, extend, forced) = match probe {
             Probe::Strict { extend } => (false, extend, false),
             Probe::Lenient { extend } => (true, extend, false),
-            Probe::Forced | Probe::Repeated => (false, false, true),
+            Probe::Forced => (false, false, true),
         };
         self.table.each(identities, window.id.0, now, |position, spot| {
             let mut found = |twin| findings.twins.push((position as u32, twin));
-            match spot.entry() {
-                Some(Entry { kind: Kind::Buried, .. }) if probe == Probe::Repeated => return,
-                Some(Entry { kind, date })
-                    if date >= terms.believed_from
-                        && (kind == Kind::Replicated || (lenient && kind == Kind::Unreplicated)) =>
-                {
-                    found(Twin::Written { age: now.since(date) });
-                    if extend && kind == Kind::Replicated {
-                        seen.push(identities[position]);
-                    }
-                    if !forced {
-                        return;
-                    }
+            if let Some(Entry { kind, date }) = spot.entry()
+                && date >= terms.believed_from
+                && (kind == Kind::Replicated || (lenient && kind == Kind::Unreplicated))
+            {
+                found(Twin::Written { age: now.since(date) });
+                if extend && kind == Kind::Replicated {
+                    seen.push(identities[position]);
                 }
-                _ => {}
+                if !forced {
+                    return;
+                }
             }
             let mut own = false;
             for other in spot.claims() {
@@ -217,8 +213,8 @@ impl Memory {
         now: Time,
     ) {
         let Terms { span, lane, oldest, .. } = self.terms(window, now);
-        // A transaction's records appear when it commits. Others were written no earlier than claimed.
-        let date = if claim.transaction.is_some() { now } else { claim.made_at };
+        // Not a transaction's commit, which may be a later one than its own if the store missed that.
+        let date = claim.made_at;
         let entry = Entry { kind: if replicated { Kind::Replicated } else { Kind::Unreplicated }, date };
         let (mut voided, mut replaced) = (Vec::new(), Vec::new());
         self.table.each(&identities, window.id.0, now, |position, spot| {

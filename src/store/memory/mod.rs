@@ -64,6 +64,8 @@ pub struct Memory {
     evicted: AtomicU64,
     reads_log: AtomicBool,
     restoring: AtomicBool,
+    /// Writes wait no longer than this for windows to come back.
+    awaited_until: AtomicU64,
 }
 
 impl Memory {
@@ -95,6 +97,7 @@ impl Memory {
             evicted: AtomicU64::new(0),
             reads_log: AtomicBool::new(true),
             restoring: AtomicBool::new(false),
+            awaited_until: AtomicU64::new(0),
         }
     }
 
@@ -158,8 +161,8 @@ impl dedup::Store for Memory {
         false
     }
 
-    fn is_restoring(&self) -> bool {
-        Self::is_restoring(self)
+    fn is_recovering(&self, topic: &str, now: Time) -> bool {
+        now.0 < self.awaited_until.load(Relaxed) && (self.is_restoring() || self.may_lack_tombstones(topic))
     }
 
     /// The cluster is a matter for whoever keeps the files.

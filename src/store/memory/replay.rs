@@ -1,6 +1,8 @@
 //! Brings a store back from its journal, and writes it into a new one.
 
 use std::borrow::Cow;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::Memory;
 use super::archive::Segment;
@@ -8,6 +10,8 @@ use super::frames::{self, Damage};
 use super::journal::Change;
 use crate::dedup::{ClaimState, Probe, Time};
 use crate::rules::Fingerprint;
+
+const RECOVERY_AWAITED_FOR: Duration = Duration::from_secs(10);
 
 /// What the journal said besides the store's contents.
 #[derive(Debug, Default)]
@@ -108,9 +112,12 @@ impl Memory {
             claims.retain(|&claim| self.state_of(claim) == Some(ClaimState::Joined));
             !claims.is_empty()
         });
+        // They are empty until they are restored, and would be taken for those of deleted topics.
+        self.all_windows().iter().for_each(|window| window.state.lock().used_at = now);
         self.abandon_attempts(now);
         self.doubt_claims(now);
         self.open_gaps(cold, !verdict.whole, now);
+        self.awaited_until.store((now + RECOVERY_AWAITED_FOR).0, Relaxed);
     }
 
     pub fn close_all_windows(&self) {

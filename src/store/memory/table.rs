@@ -21,7 +21,7 @@ const CAPACITY_MIN: usize = 8;
 const LOAD_FULL: usize = 800;
 const LOAD_FULL_SPREAD: usize = 50;
 /// Two thirds would be 24 bytes an identity.
-const LOAD_AFTER_EVICTION: usize = 700;
+const LOAD_AFTER_EVICTION: usize = 740;
 const SAMPLE: usize = 4096;
 /// Taking a lock waits for the page walks of earlier prefetches. So those are issued in bursts,
 /// within which they overlap.

@@ -15,7 +15,7 @@ use super::journal::Change;
 use crate::dedup::{
     Era, Forgotten, Gap, Position, RuleHistory, StoreError, Time, TopicId, Unsure, WindowId, WindowInfo,
 };
-use crate::rules::{Action, Rule};
+use crate::rules::Rule;
 use crate::store::WindowStatus;
 
 /// An empty window that nothing has asked for in this long belongs to a deleted topic.
@@ -161,6 +161,15 @@ impl Memory {
         self.by_id.get(&id).map(|window| window.clone())
     }
 
+    /// Whether the topic has saved keys that the log, once it is read, may show to be deleted.
+    pub(super) fn may_lack_tombstones(&self, topic: &str) -> bool {
+        let is_behind = |window: &Arc<Window>| {
+            let saved = &window.state.lock().saved;
+            saved.rule.identity.is_key() && matches!(saved.info.gap, Some(Gap::Since { .. }))
+        };
+        self.by_topic.get(topic).is_some_and(|windows| windows.iter().any(is_behind))
+    }
+
     pub(super) fn all_windows(&self) -> Vec<Arc<Window>> {
         let mut windows: Vec<_> = self.by_id.iter().map(|window| window.clone()).collect();
         windows.sort_unstable_by_key(|window| window.id);
@@ -197,16 +206,19 @@ impl Memory {
                 self.close_window(window.id);
                 continue;
             }
+            // Files expire by the window's length, so a tombstone would leave the disk before the value that it hides.
+            if rule.identity.is_key() && rule.window < saved.rule.window {
+                tracing::info!(topic = ?window.topic, "the topic's `key` window is shortened: it starts empty");
+                self.close_window(window.id);
+                continue;
+            }
             self.amend_window(&window, |saved| {
                 if rule.window != saved.rule.window {
                     // What had expired stays expired: the tombstones of that time may be gone.
                     saved.valid_from = saved.valid_from.max(now - saved.rule.window);
                 }
                 // What was only observed may not have been replicated, which the log can tell.
-                if saved.rule.action == Action::Observe
-                    && rule.action != Action::Observe
-                    && self.reads_log.load(Relaxed)
-                {
+                if !saved.rule.enforces() && rule.enforces() && self.reads_log.load(Relaxed) {
                     saved.info.gap = Some(Gap::Cold);
                 }
                 (saved.rule, saved.era) = (rule.clone(), history.era());

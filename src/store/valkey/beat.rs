@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use tracing::{error, info, warn};
 
-use super::catalog::{Catalog, Generation, Replica, digest};
+use super::catalog::{Catalog, Generation, Replica, Window, digest};
 use super::keys::{HOME, Lane};
 use super::link::{Fault, FaultKind};
 use super::roster::{self, Beats};
@@ -198,7 +198,10 @@ impl Valkey {
         view.catalog =
             Arc::new(Catalog { version: Vec::new(), head: catalog.head.clone(), ..Catalog::default() });
         view.doubted_history = Arc::default();
-        let hurt = |window: &&Arc<_>| self.lanes_of(window).any(|lane| kept(lane).is_none());
+        // While any primary was down, tombstones passed for every topic.
+        let hurt = |window: &&Arc<Window>| {
+            window.rule.identity.is_key() || self.lanes_of(window).any(|lane| kept(lane).is_none())
+        };
         let windows: Vec<_> = catalog.windows.values().filter(hurt).cloned().collect();
         let covered = try_join_all(windows.iter().map(|window| self.covered(view, window))).await?;
         for (window, positions) in windows.iter().zip(covered) {

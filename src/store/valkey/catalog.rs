@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::link::Fault;
 use super::{QUARANTINE, random};
 use crate::dedup::{Forgotten, Gap, Position, RuleHistory, Time, TopicId, WindowId, WindowInfo};
-use crate::rules::{Action, Rule, Rules};
+use crate::rules::{Rule, Rules};
 use crate::store::Broker;
 
 const ERA_IDS_MAX: usize = 128;
@@ -243,7 +243,7 @@ impl Catalog {
                 window.valid_from = window.valid_from.max(now - old.rule.window);
             }
             // What was only observed may not have been replicated, which the log can tell.
-            if old.rule.action == Action::Observe && rule.action != Action::Observe {
+            if !old.rule.enforces() && rule.enforces() {
                 self.open_gap(id, Positions::new(), None);
             }
         }

@@ -43,22 +43,11 @@ impl Valkey {
             return Ok(Findings { warming: true, ..Findings::default() });
         };
         let probe: &[u8] = match probe {
-            Probe::Strict { extend } => {
-                if extend {
-                    b"e"
-                } else {
-                    b""
-                }
-            }
-            Probe::Lenient { extend } => {
-                if extend {
-                    b"le"
-                } else {
-                    b"l"
-                }
-            }
+            Probe::Strict { extend: false } => b"",
+            Probe::Strict { extend: true } => b"e",
+            Probe::Lenient { extend: false } => b"l",
+            Probe::Lenient { extend: true } => b"le",
             Probe::Forced => b"f",
-            Probe::Repeated => b"fr",
         };
         let described = Described { claim: *claim, look_from: self.position(window, claim.partition) };
         let [id, made_at, description] = &described.arguments();
@@ -141,8 +130,8 @@ impl Valkey {
     ) -> Result<(), Fault> {
         let burying = async {
             loop {
-                // Burying is safe in a quarantine and at a barrier, so it waits for neither.
-                let mut view = self.session_where(|_| Ok(true)).await?;
+                // In a quarantine or at a barrier, another replica may still drop by the old primary or window.
+                let mut view = self.session().await?;
                 if claim.is_none() && !view.by_topic.contains_key(topic) {
                     // Another replica may have opened the topic's window just now.
                     let _in_order = self.amending.lock().await;

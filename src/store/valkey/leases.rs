@@ -136,12 +136,9 @@ impl Valkey {
         now: Time,
     ) -> Result<(), Fault> {
         let (claim, window) = (&place.claim, view.catalog.windows.get(&place.claim.window));
-        // A transaction's records appear when it commits. But a new date would vouch for an unsound claim.
-        let dated_anew =
-            claim.transaction.is_some() && window.is_some_and(|window| claim.made_at >= window.sound_from());
         let (action, next) = match settlement {
             Settlement::Remember { replicated: false, .. } => ("unreplicated", None),
-            Settlement::Remember { .. } => (if dated_anew { "commit" } else { "remember" }, None),
+            Settlement::Remember { .. } => ("remember", None),
             Settlement::Release => ("release", None),
             Settlement::Join { expires_at } => ("join", Some((ClaimState::Joined, expires_at))),
             Settlement::Doubt { expires_at } => ("doubt", Some((ClaimState::InDoubt, expires_at))),

@@ -105,6 +105,20 @@ fn a_copy_that_is_older_than_the_window_is_not_taken_for_the_write() {
 }
 
 #[test]
+fn a_copy_from_before_forget_is_not_taken_for_the_write() {
+    let mut scene = Scene::new(&["--warm", "false"]);
+    write(&scene.cluster.bootstrap(), &scene.topic, 0, &Batch::keys(["a"]));
+    let forget = ["forget", "--topic", &scene.topic.name, "--admin", &scene.proxy.admin()];
+    assert!(scene.proxy.cli(&forget).status.success());
+    // Another identity opens another window, which has no positions of its own yet.
+    scene.proxy.kill();
+    scene.proxy.args.extend(["--identity".into(), "key+value".into()]);
+    scene.proxy.start();
+    scene.write_and_lose(Fault::LoseRequest, &["a"]);
+    assert_eq!(scene.passed(&["a"]), ["a"]);
+}
+
+#[test]
 fn a_real_plain_producer_that_retries_adds_nothing() {
     let scene = Scene::new(&[]);
     let options = Options { client_id: Some(unique("doubt")), ..Options::default() };

@@ -273,3 +273,20 @@ fn a_journal_that_lost_a_tombstone_is_believed_only_after_the_log_is_read() {
     wait_until_warm(&proxy, &topic);
     assert_eq!(passed(&cluster, &proxy, &topic, &["kept", "deleted too", "deleted"]), ["deleted too"]);
 }
+
+#[test]
+fn after_a_restart_a_write_waits_for_the_tombstones_that_the_proxy_has_missed() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("missed", 1);
+    let mut proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]).started();
+    write(&proxy.bootstrap(), &topic, 0, &Batch::keys(["deleted", "kept"]));
+    proxy.kill();
+    write(&cluster.bootstrap(), &topic, 0, &tombstone("deleted"));
+    let slow = Fault::DelayResponse(std::time::Duration::from_secs(2));
+    let trap = cluster.relay.trap(ApiKey::ListOffsets, &topic.name, slow);
+    // Whichever of the proxy's two tasks asks first.
+    cluster.relay.trap(ApiKey::ListOffsets, &topic.name, slow);
+    proxy.spawn();
+    trap.wait();
+    assert_eq!(passed(cluster, &proxy, &topic, &["deleted", "kept"]), ["deleted"]);
+}

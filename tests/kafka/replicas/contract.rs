@@ -158,11 +158,8 @@ async fn a_tombstone_voids_claims_and_stops_learning(one: &Desk, other: &Desk) {
     assert!(one.store.learn(one.window, &log).await.unwrap());
     assert_eq!(other.written(&keys(1..6)).await, [3, 4]);
 
-    let repeat = one.new_claim();
-    one.claim(&repeat, &keys([1, 6]), Probe::Repeated).await;
-    one.settle(&repeat, REMEMBER).await;
     one.write(&keys([2])).await;
-    assert_eq!(other.written(&keys([1, 2, 6])).await, [1, 2]);
+    assert_eq!(other.written(&keys([1, 2])).await, [1]);
 }
 
 async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
@@ -180,8 +177,9 @@ async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
         let joined = Claim { state: ClaimState::Joined, expires_at, ..claims[0] };
         assert_eq!(other.twins(&keys([first])).await, [(0, Twin::Claimed(joined))]);
         other.store.finish(serial, settlement, one.now + 10 * SECOND).await.unwrap();
-        // The window runs from the commit.
-        assert_eq!(one.after(WINDOW).written(&keys(first..first + 3)).await, written);
+        // The window runs from the write, not from the commit.
+        assert_eq!(one.after(WINDOW - SECOND).written(&keys(first..first + 3)).await, written);
+        assert!(one.after(WINDOW).written(&keys(first..first + 3)).await.is_empty());
         assert_eq!(one.twins(&keys([first + 2])).await, [(0, Twin::Claimed(claims[2]))]);
     }
 }

@@ -3,7 +3,7 @@
 pub mod code;
 mod coordinator;
 pub mod frames;
-mod partition;
+pub mod partition;
 mod requests;
 
 use std::time::Duration;

@@ -8,7 +8,7 @@ use kdedup::wire::batch::Numbering;
 
 use super::code::{INVALID_PRODUCER_EPOCH, OUT_OF_ORDER_SEQUENCE_NUMBER};
 
-const BATCHES_REMEMBERED: usize = 5;
+pub const BATCHES_REMEMBERED: usize = 5;
 
 #[derive(Default)]
 pub struct Partition {

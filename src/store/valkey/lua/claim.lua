@@ -2,8 +2,7 @@
 -- Returns the twins, each as a position, a kind and a date or claim, and then those claims.
 local id, made_at, description, probe, list = unpack(ARGV, 3)
 local WRITTEN, SAME_BATCH, CLAIMED = 0, 1, 2
-local lenient, extend = find(probe, 'l'), find(probe, 'e')
-local forced, repeated = find(probe, 'f'), find(probe, 'r')
+local lenient, extend, forced = find(probe, 'l'), find(probe, 'e'), find(probe, 'f')
 
 -- Once the lease is out the claim may have been looked up in the log, and be remembered for what
 -- it held then. What it came to hold later would be remembered unseen.
@@ -19,26 +18,18 @@ local twins, reply, numbers, seen, passed_over = {}, { '' }, {}, {}, nil
 
 -- Reports the key's twins. Returns whether to hold it.
 local function weigh(index, bucket, key, at)
-  local newest, replicated, buried, claims = nil, false, false, nil
-  local overwritten = false
+  local newest, replicated, claims = nil, false, nil
   while at do
     local date, kind, claim = examine(bucket, at)
     if claim then
       claims = claims or {}
       claims[#claims + 1] = claim
-    elseif kind == BURIED then
-      buried = true
-    else
+    elseif date >= believed_from and date <= believed_until
+      and (kind == REPLICATED or lenient and kind == UNREPLICATED) then
       -- A tombstone removes all that came before it, so this came after any mark.
-      overwritten = true
-      if date >= believed_from and date <= believed_until and (kind == REPLICATED or lenient) then
-        newest, replicated = math.max(newest or 0, date), replicated or kind == REPLICATED
-      end
+      newest, replicated = math.max(newest or 0, date), replicated or kind == REPLICATED
     end
     at = seek(bucket, key, at + ENTRY)
-  end
-  if repeated and buried and not overwritten then
-    return false
   end
   if newest then
     twins[#twins + 1] = pack('>I2BI6', index - 1, WRITTEN, newest)

@@ -57,8 +57,6 @@ if action == 'release' then
   restamp('i', lists)
 elseif action == 'unreplicated' then
   restamp('i', lists, sub(stamp, 1, 6) .. pack('>I2', UNREPLICATED))
-elseif action == 'commit' then
-  restamp('i', lists, pack('>I6I2', now, REPLICATED))
 end
 drop_lists('i', lists)
 call('HDEL', SHARD, stamp, 'c' .. id)

@@ -27,6 +27,7 @@ pub struct Embedded {
     yields: bool,
     disk: Arc<Mutex<Disk>>,
     catalog: Catalog,
+    catalog_is_lost: bool,
     process: Option<Process>,
     restart_at: Time,
     booted: bool,
@@ -97,6 +98,7 @@ impl Host for Embedded {
             yields: scene.chance.one_in(4),
             disk: Arc::default(),
             catalog: Catalog { seed: scene.chance.bits(), ..Catalog::default() },
+            catalog_is_lost: false,
             process: None,
             restart_at: scene.now,
             booted: false,
@@ -175,13 +177,7 @@ impl Host for Embedded {
             }
             Trouble::LoseState => {
                 *self.disk.lock() = Disk::default();
-                // With its catalog the proxy would forget that a topic without a dropping rule once
-                // had one, and nothing could tell it that producers there are shifted.
-                let drops = |rule: &(_, Option<Action>, _)| rule.1 == Some(Action::Drop);
-                let mut topics = scene.judge.topics.iter();
-                if topics.all(|topic| topic.rules.len() == 1 || topic.rules.iter().all(drops)) {
-                    self.catalog = Catalog { seed: chance.bits(), ..Catalog::default() };
-                }
+                self.catalog_is_lost = true;
             }
         }
         // Counters are taken to have been scraped.
@@ -209,16 +205,24 @@ impl Host for Embedded {
 
 impl Embedded {
     fn boot(&mut self, scene: &mut Scene) {
+        // With its catalog the proxy would forget that a topic without a dropping rule once had one,
+        // and nothing could tell it that producers there are shifted.
+        let drops = |rule: &(_, Option<Action>, _)| rule.1 == Some(Action::Drop);
+        let mut topics = scene.judge.topics.iter();
+        if std::mem::take(&mut self.catalog_is_lost)
+            && topics.all(|topic| topic.rules.last().is_some_and(drops) || !topic.rules.iter().any(drops))
+        {
+            self.catalog = Catalog { seed: scene.chance.bits(), ..Catalog::default() };
+        }
         let (catalog, now) = (&mut self.catalog, scene.now);
         let seeds = (catalog.seed, scene.chance.bits());
         let memory = Memory::new(self.limits, seeds, catalog.forgotten.clone(), self.report.clone());
         let mut replayed = Replayed::default();
         let mut disk = self.disk.lock();
         disk.writes_left = None;
-        let intact = disk
-            .journals
-            .values()
-            .all(|file| memory.replay(file, &mut replayed).is_ok() && replayed.complete > 0);
+        let intact = disk.journals.values().enumerate().all(|(index, file)| {
+            (index == 0 || disk.whole) && memory.replay(file, &mut replayed).is_ok() && replayed.complete > 0
+        });
         let whole = intact && disk.whole;
         note!("the proxy starts; its journal is whole: {whole}");
         if !intact {

@@ -90,5 +90,4 @@ fn evict_producer(memory: &Memory, scene: &mut Scene) {
     let id = 1 + scene.chance.below(4) as i64;
     memory.evict_producer(id, scene.now);
     scene.judge.ledgers_lost = true;
-    scene.judge.evicted.push(id);
 }

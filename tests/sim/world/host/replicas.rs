@@ -334,7 +334,8 @@ impl Store for Link {
         claim: Option<&Claim>,
         now: Time,
     ) -> Result<(), StoreError> {
-        // No replica is dropping, and what the windows hold now will not be believed afterwards.
+        // As while the primary is down: no replica is dropping, and what the windows hold now will
+        // not be believed afterwards.
         if self.server.lock().quarantined_until.is_some() {
             return Ok(());
         }

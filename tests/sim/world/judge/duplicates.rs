@@ -69,6 +69,10 @@ impl Judge {
         let counts = report.topic(TOPICS[topic]);
         let unsure: u64 = Unsure::ALL.iter().map(|&reason| counts.unsure_count(reason)).sum();
         if duplicates.len() as u64 > unsure {
+            note!(
+                "unsure: {:?}",
+                Unsure::ALL.iter().map(|&why| (why, counts.unsure_count(why))).collect::<Vec<_>>()
+            );
             self.broken(
                 Promise::OncePerWindow,
                 format!("{duplicates:?} are duplicates, and {unsure} are counted"),

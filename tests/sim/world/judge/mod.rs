@@ -14,6 +14,7 @@ use super::client::habits::Delivery;
 use super::plan::Plan;
 use crate::kafka::code::{INVALID_PRODUCER_EPOCH, OUT_OF_ORDER_SEQUENCE_NUMBER, UNKNOWN_PRODUCER_ID};
 use crate::kafka::frames::Record;
+use crate::kafka::partition::{BATCHES_REMEMBERED, Partition};
 use crate::kafka::{Cluster, Entry, Fate, Place, Producer, TOPICS};
 
 /// How long the proxy may go by a topic's id, or by a client's right to write it.
@@ -40,8 +41,6 @@ pub struct Judge {
     pub topics: [History; TOPICS.len()],
     /// The proxy may have lost track of producers.
     pub ledgers_lost: bool,
-    /// Producers that were evicted while they may have been writing.
-    pub evicted: Vec<i64>,
     /// Since when a client has been denied a topic.
     pub denials: Vec<(usize, usize, Time)>,
     /// Whether anything has gone wrong that can cost a write without acknowledgements.
@@ -96,7 +95,6 @@ impl Judge {
             verdict: None,
             topics: plan.actions.map(history),
             ledgers_lost: plan.low_decompression_limit || plan.long_silences,
-            evicted: Vec::new(),
             denials: Vec::new(),
             disturbed: false,
             store_failed: Vec::new(),
@@ -157,8 +155,17 @@ impl Judge {
 
     pub fn sent(&mut self, records: &[Record], numbering: Numbering, reckless: bool, now: Time) {
         for record in records {
+            // Nobody can tell a batch that reuses a sequence for the same contents from a retry.
+            let place = self.sends[record.send].place;
+            let alike = self.sends.iter().filter(|other| {
+                reckless
+                    && numbering.producer_id >= 0
+                    && (other.numbering, other.place) == (numbering, place)
+                    && (other.record.key, other.record.value) == (record.key, record.value)
+            });
+            let first_sent = alike.map(|other| other.first_sent).fold(now, Time::min);
             let send = &mut self.sends[record.send];
-            (send.numbering, send.first_sent) = (numbering, send.first_sent.min(now));
+            (send.numbering, send.first_sent) = (numbering, send.first_sent.min(first_sent));
             send.attempts += 1;
             send.reckless |= reckless;
         }
@@ -218,16 +225,31 @@ impl Judge {
         let topic = &self.topics[place.topic];
         let producer = (batch.producer_id, batch.epoch);
         let transactional = cluster.transactionals.iter().find(|known| known.producer.0 == producer.0);
-        let openings = &cluster.topics[place.topic].partitions[place.partition].openings;
-        let opened_by_a_stray_retry = cluster
-            .swallowed
+        let Partition { openings, batches: stored, .. } =
+            &cluster.topics[place.topic].partitions[place.partition];
+        let opened_by_a_stray_retry = stored.iter().any(|stored| {
+            stored.numbering.producer_id == batch.producer_id && openings.contains(&stored.numbering)
+        });
+        // With no dropping rule a retry is the broker's to recognise, and it remembers five batches.
+        let since = stored.iter().skip_while(|stored| stored.numbering != batch);
+        let outran_the_broker =
+            since.filter(|later| later.numbering.producer_id == batch.producer_id).count()
+                > BATCHES_REMEMBERED
+                && topic.rules.iter().any(|rule| rule.1 != Some(Action::Drop));
+        // A topic that is created again takes the producer's sequence from whatever arrives first.
+        let first = stored
             .iter()
-            .any(|(retry, _)| retry.producer_id == batch.producer_id && openings.contains(retry));
+            .find(|stored| stored.numbering.producer_id == batch.producer_id && !stored.entries.is_empty());
+        let began_with_a_stray = first.zip(topic.deleted.last()).is_some_and(|(first, &deleted)| {
+            self.sends[cluster.entries[first.entries.start].record.send].first_sent <= deleted
+        });
         let explained = match error {
             OUT_OF_ORDER_SEQUENCE_NUMBER if self.broker_lost_track(place, cluster) => true,
-            OUT_OF_ORDER_SEQUENCE_NUMBER if opened_by_a_stray_retry => true,
-            // A later batch has begun the new ledger, which cannot place the retry of an earlier one.
-            OUT_OF_ORDER_SEQUENCE_NUMBER if self.evicted.contains(&batch.producer_id) => true,
+            OUT_OF_ORDER_SEQUENCE_NUMBER
+                if opened_by_a_stray_retry || outran_the_broker || began_with_a_stray =>
+            {
+                true
+            }
             OUT_OF_ORDER_SEQUENCE_NUMBER | UNKNOWN_PRODUCER_ID => {
                 transactional.is_some() && (self.ledgers_lost || !topic.deleted.is_empty())
             }
