@@ -98,7 +98,7 @@ impl Admin {
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        self.proxy.load().is_some() && !self.store.is_restoring() && self.warmer.is_ready()
+        self.proxy.load().is_some() && self.warmer.is_ready()
     }
 
     pub(super) async fn forget(&self, topic: String) -> Result<Forgotten, (StatusCode, String)> {

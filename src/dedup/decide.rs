@@ -320,21 +320,20 @@ impl<'a, S: Store> Decider<'a, S> {
         let (topic, decided) = (&offer.partition.topic, (offer.contents, verdicts));
         // The broker would acknowledge it without writing it, though a tombstone may have followed it.
         // So only the earlier attempt's claim can be remembered, which such a tombstone has voided.
-        if may_be_written && rule.identity.is_key() {
-            let first = match earlier_claims.first() {
-                Some(&first) => self.store.claim_state(first).await?,
-                None => None,
-            };
-            if first.is_none() {
-                self.doubts.add(Unsure::Replayed, verdicts.kept(offer.contents.count));
-            }
-            return twins::bury_again(self.store, topic, offer.contents, Some(&claim), self.now).await;
-        }
-        let findings = twins::claim_again(self.store, topic, &claim, decided, self.now).await?;
+        let relies_on_first = may_be_written && rule.identity.is_key();
+        let findings = match relies_on_first {
+            true => twins::look_again(self.store, topic, &claim, decided, self.now).await?,
+            false => twins::claim_again(self.store, topic, &claim, decided, self.now).await?,
+        };
+        let unclaimed = match earlier_claims.first() {
+            Some(&first) if relies_on_first => self.store.claim_state(first).await?.is_none(),
+            _ => relies_on_first,
+        };
         let foreign =
             |twin: &Twin| !matches!(twin, Twin::Claimed(other) if earlier_claims.contains(&other.id));
-        let overtaken = findings.twins.iter().filter(|(_, twin)| foreign(twin)).count();
-        self.doubts.add(Unsure::Replayed, overtaken as u32);
+        let overtaken = findings.twins.iter().filter(|(_, twin)| foreign(twin)).count() as u32;
+        self.doubts
+            .add(Unsure::Replayed, if unclaimed { verdicts.kept(offer.contents.count) } else { overtaken });
         if findings.warming {
             self.doubts.add(Unsure::Warming, verdicts.kept(offer.contents.count));
         }

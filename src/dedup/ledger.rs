@@ -402,6 +402,10 @@ impl Verdicts {
         if self.treatment == Treatment::Drop { count - self.duplicates.len() as u32 } else { count }
     }
 
+    pub fn is_duplicate(&self, index: u32) -> bool {
+        self.duplicates.binary_search_by_key(&index, |&(index, _)| index).is_ok()
+    }
+
     pub fn indexes(&self) -> impl Iterator<Item = u32> {
         self.duplicates.iter().map(|&(index, _)| index)
     }

@@ -95,16 +95,31 @@ pub async fn claim_again<S: Store>(
     (contents, verdicts): (&Contents, &Verdicts),
     now: Time,
 ) -> Result<Findings, StoreError> {
-    let kept = |index: u32| verdicts.duplicates.binary_search_by_key(&index, |&(index, _)| index).is_err();
-    if let Some(burials) = Burials::of(contents, kept) {
+    if let Some(burials) = Burials::of(contents, |index| !verdicts.is_duplicate(index)) {
         let findings = store.claim(claim, &burials.identities, Probe::Forced, now).await?;
         burials.carry_out(store, topic, claim, now).await?;
         return Ok(findings);
     }
+    store.claim(claim, &kept_identities(contents, verdicts), Probe::Forced, now).await
+}
+
+/// As `claim_again`, but the claim is left with only the batch's tombstones.
+pub async fn look_again<S: Store>(
+    store: &S,
+    topic: &str,
+    claim: &Claim,
+    (contents, verdicts): (&Contents, &Verdicts),
+    now: Time,
+) -> Result<Findings, StoreError> {
+    let findings = store.claim(claim, &kept_identities(contents, verdicts), Probe::Forced, now).await?;
+    store.settle(claim.id, Settlement::Release, now).await?;
+    bury_again(store, topic, contents, Some(claim), now).await?;
+    Ok(findings)
+}
+
+fn kept_identities(contents: &Contents, verdicts: &Verdicts) -> Vec<Fingerprint> {
     let records = contents.identities.iter().zip(&contents.indexes);
-    let identities: Vec<_> =
-        records.filter(|&(_, &index)| kept(index)).map(|(identity, _)| *identity).collect();
-    store.claim(claim, &identities, Probe::Forced, now).await
+    records.filter(|&(_, &index)| !verdicts.is_duplicate(index)).map(|(identity, _)| *identity).collect()
 }
 
 /// Forgets once more the keys that a batch leaves deleted. A record that did not wait for the

@@ -90,7 +90,7 @@ impl Warmer {
 
     /// Whether the warming at start-up has ended, has proved impossible, or has had its time.
     pub fn is_ready(&self) -> bool {
-        self.warm.load(Relaxed) || self.started.elapsed() >= READY_AFTER
+        (self.warm.load(Relaxed) && !self.store.is_restoring()) || self.started.elapsed() >= READY_AFTER
     }
 
     /// The latest warming of a topic.

@@ -106,7 +106,8 @@ impl<S: Store> Exchange<S> {
         }
         let part = &mut write.parts[at];
         if answer.error != NONE {
-            self.setbacks.failed(part.key, part.numbering(), Failure::Broker);
+            let failure = if part.has_tombstones() { Failure::Deletion } else { Failure::Broker };
+            self.setbacks.failed(part.key, part.numbering(), failure);
         }
         let unchanged = as_received == (answer.error, answer.base_offset) && answer.record_errors.is_empty();
         part.stage = Stage::Answered(answer);

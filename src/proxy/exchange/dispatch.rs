@@ -165,10 +165,12 @@ impl<S: Store> Exchange<S> {
         }
         // A broker with no state for the producer would accept the gap, and librdkafka would then take
         // the refused batch for delivered.
-        if topic.standing.dropping_since.is_none()
-            && !part.given_up_earlier
-            && self.setbacks.follows_refusal(part.key, part.numbering())
-        {
+        let would_overtake = topic.standing.dropping_since.is_none()
+            && self.setbacks.follows_refusal(part.key, part.numbering());
+        // A twin that justified a drop now would be deleted by the retry, ahead of this batch.
+        let is_too_early = topic.rule.as_ref().is_some_and(|rule| rule.enforces())
+            && self.setbacks.follows_failed_deletion(part.key, part.numbering());
+        if (would_overtake || is_too_early) && !part.given_up_earlier {
             self.refuse(write, at, Refusal::EarlierBatch);
             return false;
         }
@@ -191,20 +193,17 @@ impl<S: Store> Exchange<S> {
         if part.inspected.is_none() {
             send(part, SentKind::Passed);
         }
-        write.has_tombstones |=
-            part.inspected.as_ref().is_some_and(|read| !read.contents.tombstones.is_empty());
+        write.has_tombstones |= part.has_tombstones();
         // Until the tombstone is written, the window may hold a twin that it is about to delete.
-        if may_wait
-            && self
-                .writes()
-                .filter(|write| write.has_tombstones)
-                .flat_map(|write| &write.parts)
-                .any(|earlier| earlier.is_deleting_for(part))
-        {
-            part.stage = Stage::Waiting(None);
-            return false;
+        let deleting = self.writes().filter(|write| write.has_tombstones);
+        if !deleting.flat_map(|write| &write.parts).any(|earlier| earlier.is_deleting_for(part)) {
+            return part.inspected.is_some();
         }
-        part.inspected.is_some()
+        match may_wait {
+            true => part.stage = Stage::Waiting(None),
+            false => self.refuse(write, at, Refusal::TwinInFlight),
+        }
+        false
     }
 
     async fn decide_all(&mut self, write: &Write, offered: &[Admitted], now: Time) -> Vec<(Step, Doubts)> {

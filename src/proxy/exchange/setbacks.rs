@@ -28,6 +28,8 @@ struct Setback {
     sequence: i32,
     /// The proxy itself turned one away, so no ledger has seen that.
     refused: bool,
+    /// One has tombstones, so what follows it cannot be decided until it is written.
+    deletes: bool,
     /// The first and the last batch that were refused for the sake of an earlier one.
     held_back: Option<(i32, i32)>,
 }
@@ -44,6 +46,8 @@ pub struct Behind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Broker,
+    /// As `Broker`, of a batch with tombstones.
+    Deletion,
     Refused,
     HeldBack,
 }
@@ -77,6 +81,10 @@ impl Setbacks {
         self.before(key, batch).is_some_and(|setback| setback.refused)
     }
 
+    pub fn follows_failed_deletion(&self, key: BatchKey, batch: Numbering) -> bool {
+        self.before(key, batch).is_some_and(|setback| setback.deletes)
+    }
+
     fn before(&self, key: BatchKey, batch: Numbering) -> Option<&Setback> {
         let setback = self.by_producer.get(&(key, batch.producer_id));
         setback.filter(|setback| setback.epoch == batch.epoch && precedes(setback.sequence, batch.sequence))
@@ -99,7 +107,13 @@ impl Setbacks {
             self.overflowed = true;
             self.by_producer.clear();
         }
-        let first = Setback { epoch: batch.epoch, sequence: batch.sequence, refused: false, held_back: None };
+        let first = Setback {
+            epoch: batch.epoch,
+            sequence: batch.sequence,
+            refused: false,
+            deletes: false,
+            held_back: None,
+        };
         let setback = self.by_producer.entry((key, batch.producer_id)).or_insert(first);
         if setback.epoch != batch.epoch {
             *setback = first;
@@ -107,7 +121,8 @@ impl Setbacks {
         if precedes(batch.sequence, setback.sequence) {
             setback.sequence = batch.sequence;
         }
-        setback.refused |= failure != Failure::Broker;
+        setback.refused |= matches!(failure, Failure::Refused | Failure::HeldBack);
+        setback.deletes |= failure == Failure::Deletion;
         if failure == Failure::HeldBack {
             setback.held_back.get_or_insert((batch.sequence, batch.sequence)).1 = batch.sequence;
         }

@@ -179,6 +179,10 @@ impl Part {
         self.inspected.as_ref().and_then(|read| read.rule.as_ref()).is_some_and(|rule| rule.enforces())
     }
 
+    pub fn has_tombstones(&self) -> bool {
+        self.inspected.as_ref().is_some_and(|read| !read.contents.tombstones.is_empty())
+    }
+
     /// Whether it is in flight with a tombstone for a key that `later` has a value for.
     pub fn is_deleting_for(&self, later: &Self) -> bool {
         let (Stage::Sent(_), Some(own), Some(other)) = (&self.stage, &self.inspected, &later.inspected)

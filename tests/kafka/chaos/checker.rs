@@ -71,6 +71,8 @@ pub struct Findings {
     pub in_log: u64,
     /// Copies of a key beyond its first. Allowed as far as the proxy has counted them.
     pub duplicated: u64,
+    /// Records behind later ones of their producer that were excused: it had given up on them.
+    pub late: u64,
     /// How many of each, and the first.
     pub violations: BTreeMap<Violation, (u64, String)>,
 }
@@ -128,9 +130,10 @@ fn check_log(histories: &[History], topic: usize, log: &[Entry], copies: &[u32],
         // A request that its producer has given up on can land late, with or without the proxy.
         let may_be_late =
             send.fate == Fate::Unknown || history.kind == Kind::Plain && copies[entry.key as usize] > 1;
-        if !may_be_late
-            && latest.insert((entry.producer, entry.partition), entry.sequence) > Some(entry.sequence)
-        {
+        let lane = (entry.producer, entry.partition);
+        if may_be_late {
+            findings.late += u64::from(latest.get(&lane) > Some(&entry.sequence));
+        } else if latest.insert(lane, entry.sequence) > Some(entry.sequence) {
             findings.note(Violation::Reordered, (&history.name, entry));
         }
     }
@@ -144,8 +147,11 @@ impl Findings {
 
 impl fmt::Display for Findings {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { acknowledged, in_log, duplicated, violations } = self;
-        write!(out, "{acknowledged} acknowledged, {in_log} in the log, {duplicated} duplicated, ")?;
+        let Self { acknowledged, in_log, duplicated, late, violations } = self;
+        write!(
+            out,
+            "{acknowledged} acknowledged, {in_log} in the log, {duplicated} duplicated, {late} late, "
+        )?;
         write!(out, "violations {violations:?}")
     }
 }

@@ -33,12 +33,21 @@ impl Judge {
                 || self.sends.iter().any(believed))
         {
             self.dropped += 1;
-        } else if !send.delivery.is_numbered() || !self.broker_lost_track(send.place, cluster) {
+        } else if !self.lost_by_the_broker(send, cluster) {
             self.broken(
                 Promise::NoLoss,
                 format!("{:?} is acknowledged, and has no twin to {action:?} it for", send.record),
             );
         }
+    }
+
+    /// A broker that accepts a gap vouches for the batch in it. That can be the record's own, or its
+    /// twin's in a topic that was deleted within the time for which the proxy may go by its id.
+    fn lost_by_the_broker(&self, send: &Sent, cluster: &Cluster) -> bool {
+        let deleted =
+            self.topics[send.place.topic].deleted.iter().any(|&at| send.first_sent <= at + PROOF_LASTS);
+        (send.delivery.is_numbered() && self.broker_lost_track(send.place, cluster))
+            || (deleted && cluster.unchecked.iter().any(|place| place.topic == send.place.topic))
     }
 
     pub(super) fn are_twins(&self, a: &Sent, b: &Sent) -> bool {
