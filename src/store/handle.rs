@@ -195,6 +195,14 @@ impl Store {
         }
     }
 
+    /// Whether the gap is still this process's to fill, and as it was at `take_turn`.
+    pub fn has_turn(&self, window: WindowId) -> bool {
+        match &self.backend {
+            Backend::Embedded(_) => true,
+            Backend::Valkey(store) => store.has_turn(window),
+        }
+    }
+
     /// The window now holds the log up to `positions`.
     pub async fn close_gap(
         &self,

@@ -327,10 +327,17 @@ impl Warmer {
         }
         {
             let mut reading = std::pin::pin!(fill.read(&self.partition_turns, meter));
+            let mut progress_due = began + PROGRESS_EVERY;
             loop {
-                match timeout(PROGRESS_EVERY, &mut reading).await {
-                    Ok(read) => break read?,
-                    Err(_) => info!(?topic, percent = meter.0.lock().percent(), "warming"),
+                if let Ok(read) = timeout(GAPS_EVERY, &mut reading).await {
+                    break read?;
+                }
+                if !self.store.has_turn(id) {
+                    return Ok(None);
+                }
+                if Instant::now() >= progress_due {
+                    info!(?topic, percent = meter.0.lock().percent(), "warming");
+                    progress_due += PROGRESS_EVERY;
                 }
             }
         }

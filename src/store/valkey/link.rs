@@ -12,7 +12,7 @@ use redis::{
     RedisConnectionInfo, RedisError, RedisResult, TlsCertificates,
 };
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
 
 use super::CALL_MAX;
 use super::scripts::Script;
@@ -32,6 +32,7 @@ struct Connected {
     connection: MultiplexedConnection,
     broken: AtomicBool,
     room: Semaphore,
+    learning: Mutex<()>,
 }
 
 #[derive(Clone, Debug)]
@@ -110,6 +111,7 @@ impl Link {
             connection,
             broken: false.into(),
             room: Semaphore::new(LISTED_BYTES_IN_FLIGHT),
+            learning: Mutex::new(()),
         })))
     }
 
@@ -124,6 +126,12 @@ impl Link {
 
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// What is read from the log goes one call at a time, so that a claim waits behind no more than that.
+    /// Claims that time out open gaps, and so make more to read.
+    pub async fn turn_to_learn(&self) -> MutexGuard<'_, ()> {
+        self.0.learning.lock().await
     }
 
     /// To be held while a script works through a list of this size.

@@ -9,13 +9,14 @@ use super::catalog::{Positions, Window, decode, encode, keep_earlier};
 use super::link::Fault;
 use super::scripts::{BURY, COVER, LEARN, READ, Script};
 use super::session::View;
-use super::shards::{IDENTITIES_A_CALL, date_bytes, deal, list};
+use super::shards::{date_bytes, deal, list};
 use super::topology::primaries;
 use crate::dedup::{Floors, Forgotten, Position, Time, TopicId, WindowId, WindowInfo};
 use crate::rules::{Fingerprint, Identified, Rule};
 
 /// More spread a hot topic more evenly, and leave room to grow. Each costs a call for each batch.
 const SHARDS_A_PRIMARY: usize = 2;
+const LEARNT_A_CALL: usize = 500;
 
 /// What one replica knows of a window beyond the catalog.
 #[derive(Default)]
@@ -147,7 +148,12 @@ impl Valkey {
         .await
     }
 
-    /// Does nothing if the gap has been opened again since `take_turn`, or another replica has taken over.
+    /// False once the gap has been opened again since `take_turn`, or another replica has taken over.
+    pub fn has_turn(&self, id: WindowId) -> bool {
+        self.view.load().catalog.windows.get(&id).is_some_and(|window| window.warmer == Some(self.id))
+    }
+
+    /// Does nothing unless this replica still has its turn.
     pub async fn close_gap(&self, id: WindowId, positions: Positions) -> Result<(), Fault> {
         let view = self.session().await?;
         let Some(window) = view.catalog.windows.get(&id).filter(|window| window.warmer == Some(self.id))
@@ -206,7 +212,9 @@ impl Valkey {
         now: Time,
     ) -> Result<(), Fault> {
         let in_shard = async |(shard, positions): (usize, Vec<u32>)| {
-            for positions in positions.chunks(IDENTITIES_A_CALL) {
+            let link = &view.lanes[self.keys.shard_lane(window.info.id, shard, window.shards.into())];
+            for positions in positions.chunks(LEARNT_A_CALL) {
+                let _turn = link.turn_to_learn().await;
                 let dates: Vec<_> =
                     positions.iter().flat_map(|&at| date_bytes(records[at as usize].1)).collect();
                 let arguments = [&list(positions, |at| records[at].0)[..], &dates];

@@ -72,7 +72,9 @@ impl Workload {
         while !stop.load(SeqCst) {
             let first = history.sends.len();
             // Small rounds make batches that are wholly duplicates, and large ones fill the pipeline.
-            let count = if rng.bool() { rng.usize(1..10) } else { rng.usize(500..3_000) };
+            let hurried = self.sent() < self.due.load(SeqCst);
+            let large = if hurried { 500..3_000 } else { 50..300 };
+            let count = if rng.bool() { rng.usize(1..10) } else { rng.usize(large) };
             for sequence in first..first + count {
                 let topic = if rng.u32(0..4) == 0 { MIXED } else { kind as usize };
                 let (key, partition) =
@@ -95,8 +97,9 @@ impl Workload {
                     retry("the producer to restart", || driver.open(&self.bootstrap, &options));
                 }
             }
-            if self.sent.fetch_add(count as u64, SeqCst) > self.due.load(SeqCst) {
-                std::thread::sleep(Duration::from_millis(count as u64 / 2));
+            self.sent.fetch_add(count as u64, SeqCst);
+            if !hurried {
+                std::thread::sleep(Duration::from_millis(count as u64 * 2));
             }
         }
         history
