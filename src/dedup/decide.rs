@@ -225,7 +225,8 @@ impl<'a, S: Store> Decider<'a, S> {
             }
             // It may have started from a stray copy of an old batch, or ahead of one that is yet to be retried.
             Placement::Ahead | Placement::Stale
-                if ledger.has_just_started_over(offer.numbering.producer_id) =>
+                if ledger.has_just_started_over(offer.numbering.producer_id)
+                    && (placement == Placement::Stale || !earlier_failed()) =>
             {
                 *ledger = trust::start_over(offer)?;
                 Ok(None)

@@ -26,8 +26,8 @@ struct Setback {
     epoch: i16,
     /// Of the first batch that failed.
     sequence: i32,
-    /// The proxy itself turned one away, so no ledger has seen that.
-    refused: bool,
+    /// The latest that the proxy itself turned away, so that no ledger has seen it.
+    refused: Option<i32>,
     /// One has tombstones, so what follows it cannot be decided until it is written.
     deletes: bool,
     /// The first and the last batch that were refused for the sake of an earlier one.
@@ -70,15 +70,21 @@ impl Setbacks {
         setback.held_back = setback.held_back.filter(|&(first, _)| !precedes(batch.sequence, first));
         let given_up = setback.epoch == batch.epoch
             && setback.held_back.is_some_and(|(_, last)| !precedes(last, batch.sequence));
-        if given_up || setback.epoch != batch.epoch || !precedes(setback.sequence, batch.sequence) {
-            self.by_producer.remove(&(key, batch.producer_id));
+        let is_retry = !precedes(setback.sequence, batch.sequence);
+        match setback.refused.filter(|&refused| precedes(batch.sequence, refused)) {
+            // Java sends new batches behind a retry, before it has heard of that refusal.
+            Some(refused) if is_retry && setback.epoch == batch.epoch => setback.sequence = refused,
+            _ if is_retry || given_up || setback.epoch != batch.epoch => {
+                self.by_producer.remove(&(key, batch.producer_id));
+            }
+            _ => {}
         }
         given_up
     }
 
     /// Whether the proxy is known to have turned an earlier batch away.
     pub fn follows_refusal(&self, key: BatchKey, batch: Numbering) -> bool {
-        self.before(key, batch).is_some_and(|setback| setback.refused)
+        self.before(key, batch).is_some_and(|setback| setback.refused.is_some())
     }
 
     pub fn follows_failed_deletion(&self, key: BatchKey, batch: Numbering) -> bool {
@@ -94,7 +100,7 @@ impl Setbacks {
         let earlier = self.before(key, batch);
         Behind {
             failure: self.overflowed || earlier.is_some(),
-            refusal: self.overflowed || earlier.is_some_and(|setback| setback.refused),
+            refusal: self.overflowed || earlier.is_some_and(|setback| setback.refused.is_some()),
             given_up,
         }
     }
@@ -110,7 +116,7 @@ impl Setbacks {
         let first = Setback {
             epoch: batch.epoch,
             sequence: batch.sequence,
-            refused: false,
+            refused: None,
             deletes: false,
             held_back: None,
         };
@@ -121,7 +127,11 @@ impl Setbacks {
         if precedes(batch.sequence, setback.sequence) {
             setback.sequence = batch.sequence;
         }
-        setback.refused |= matches!(failure, Failure::Refused | Failure::HeldBack);
+        if matches!(failure, Failure::Refused | Failure::HeldBack)
+            && setback.refused.is_none_or(|refused| precedes(refused, batch.sequence))
+        {
+            setback.refused = Some(batch.sequence);
+        }
         setback.deletes |= failure == Failure::Deletion;
         if failure == Failure::HeldBack {
             setback.held_back.get_or_insert((batch.sequence, batch.sequence)).1 = batch.sequence;
