@@ -73,7 +73,9 @@ impl Setbacks {
         let is_retry = !precedes(setback.sequence, batch.sequence);
         match setback.refused.filter(|&refused| precedes(batch.sequence, refused)) {
             // Java sends new batches behind a retry, before it has heard of that refusal.
-            Some(refused) if is_retry && setback.epoch == batch.epoch => setback.sequence = refused,
+            Some(refused) if is_retry && setback.epoch == batch.epoch => {
+                (setback.sequence, setback.held_back) = (refused, None);
+            }
             _ if is_retry || given_up || setback.epoch != batch.epoch => {
                 self.by_producer.remove(&(key, batch.producer_id));
             }
