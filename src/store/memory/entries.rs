@@ -157,10 +157,11 @@ impl Memory {
             }
         });
         let mut state = window.state.lock();
-        replaced.into_iter().for_each(|date| state.census.remove(date));
         for same in dates.chunk_by(|a, b| a == b) {
             state.census.add(same[0], same.len() as u64, now);
         }
+        // Only now, as some of them have just been added.
+        replaced.into_iter().for_each(|date| state.census.remove(date));
         (applied, dates)
     }
 }
