@@ -182,3 +182,12 @@ fn a_merged_response_decodes_elsewhere_in_every_version() {
         assert_eq!(ProduceResponse::parse(&frame, version).unwrap().encode(version, 77), frame);
     }
 }
+
+#[test]
+fn a_codec_that_has_been_used_still_frames_empty_input() {
+    for plain in [&b"records"[..], b"", b"", b"more"] {
+        let mut framed = Vec::new();
+        Codec::Lz4.compress(plain, kdedup::wire::codec::Effort::Fast, &mut framed).unwrap();
+        assert_eq!(Codec::Lz4.decompress(&framed, 100).unwrap(), plain);
+    }
+}

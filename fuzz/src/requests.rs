@@ -144,7 +144,7 @@ fn describe(request: MetadataRequest, _: i16) -> MetadataResponse {
             .with_topic_id(if asked.topic_id.is_nil() { uuid::Uuid::max() } else { asked.topic_id })
             .with_topic_authorized_operations(-1)
     });
-    MetadataResponse::default().with_topics(topics.collect())
+    MetadataResponse::default().with_cluster_id(Some(text("fuzz"))).with_topics(topics.collect())
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

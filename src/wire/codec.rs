@@ -108,7 +108,9 @@ impl Codec {
                 Ok(())
             }
             Self::Lz4 => {
-                let mut encoder = contexts.lz4_out.take().unwrap_or_else(|| {
+                // An encoder that has been used begins no frame for empty input.
+                let used = contexts.lz4_out.take().filter(|_| !plain.is_empty());
+                let mut encoder = used.unwrap_or_else(|| {
                     // Kafka reads independent blocks only, which is this library's default.
                     let info =
                         lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max64KB);
