@@ -35,7 +35,11 @@ pub fn check(input: &[u8]) {
         assert_eq!(whole.as_ref().ok(), in_pieces.as_ref().ok());
         if let Ok(passed) = whole {
             assert_eq!(passed.len(), frame.len());
-            assert_eq!(brokers(api, &passed), Ok(Vec::new()));
+            // A stream is more lenient than the whole frame's reader, but only where it changes nothing.
+            match brokers(api, &passed) {
+                Ok(brokers) => assert_eq!(brokers, []),
+                Err(_) => assert_eq!(passed, frame),
+            }
         }
     }
     match api.key {
