@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Time;
-use crate::rules::{Fingerprint, Identified, Identifier, Rule};
+use crate::rules::{Fingerprint, Identifier, OldIdentified, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::Batch;
 use crate::wire::record::Records;
@@ -56,13 +56,13 @@ impl Contents {
             if index == count || record.offset_delta != index as i32 {
                 return Err(WireError::Invalid("its records are not numbered as its header says"));
             }
-            match identifier.as_mut().map(|identifier| identifier.identify(&record)) {
-                Some(Identified::Identity(fingerprint)) => {
+            match identifier.as_mut().map(|identifier| identifier.old_identify(&record)) {
+                Some(OldIdentified::Identity(fingerprint)) => {
                     contents.identities.push(fingerprint);
                     contents.indexes.push(index);
                 }
-                Some(Identified::Tombstone(key)) => contents.tombstones.push((index, key)),
-                Some(Identified::Nothing) | None => {}
+                Some(OldIdentified::Tombstone(key)) => contents.tombstones.push((index, key)),
+                Some(OldIdentified::Nothing) | None => {}
             }
             if idempotent {
                 contents.digests.push(xxh3_64_with_seed(record.content, seed));

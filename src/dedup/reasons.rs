@@ -38,6 +38,8 @@ labels! {
         UnknownProducer = "unknown_producer",
         /// A retry had to repeat its first decision, although a twin had been written since.
         Replayed = "replayed",
+        /// Its key has been deleted or set back since the twin, so a drop could leave the key wrong.
+        BelowFloor = "below_floor",
         /// The identity left the window early, at the memory limit.
         Evicted = "evicted",
         /// The window was still being restored or read from the log.

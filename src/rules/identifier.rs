@@ -2,11 +2,11 @@
 
 use super::identity::Part;
 use super::json::Canonicalizer;
-use super::{Fingerprint, Rule, Scope};
+use super::{Fingerprint, Match, Rule, Scope};
 use crate::wire::record::Record;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Identified {
+pub enum OldIdentified {
     Identity(Fingerprint),
     /// A tombstone under the `key` identity: it passes, and the window forgets this key.
     Tombstone(Fingerprint),
@@ -14,11 +14,49 @@ pub enum Identified {
     Nothing,
 }
 
+/// Keeps the fingerprints of keys apart from those of identities. It is part of the stored formats.
+const KEY_SALT: u128 = 0x6b65_795f_666c_6f6f_725f_7631;
+
+/// What a rule makes of one record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identified {
+    /// Without one the record always passes.
+    pub identity: Option<Fingerprint>,
+    /// The key as compaction compares it: its bytes alone.
+    pub key: Option<Fingerprint>,
+    pub tombstone: bool,
+}
+
+impl Identified {
+    /// The key of a record whose identity is its key and nothing else.
+    #[inline]
+    pub fn key_of(identity: Fingerprint) -> Fingerprint {
+        identity.salted(KEY_SALT)
+    }
+
+    /// If so, any two values of the key are twins, so none can set the key back.
+    #[inline]
+    pub fn is_only_its_key(&self) -> bool {
+        self.identity.is_some_and(|identity| self.key == Some(Self::key_of(identity)))
+    }
+
+    /// Whether it raises its key's floor even if the window has never seen it.
+    #[inline]
+    pub fn always_raises_floor(&self, matching: Match) -> bool {
+        self.key.is_some()
+            && match matching {
+                Match::Any => self.tombstone && self.identity.is_none(),
+                Match::Latest => !self.is_only_its_key(),
+            }
+    }
+}
+
 /// Applies one rule to the records of one partition. Make one for each batch.
 pub struct Identifier<'r> {
     parts: &'r [Part],
     /// A header names the event, so a tombstone that carries one can be a duplicate.
     tombstones_are_events: bool,
+    matching: Match,
     seed: u64,
     salt: u128,
     joined: Vec<u8>,
@@ -34,6 +72,7 @@ impl<'r> Identifier<'r> {
         Self {
             parts: rule.identity.parts(),
             tombstones_are_events: rule.identity.has_header(),
+            matching: rule.matching,
             seed,
             salt,
             joined: Vec::new(),
@@ -43,11 +82,31 @@ impl<'r> Identifier<'r> {
 
     #[inline]
     pub fn identify(&mut self, record: &Record) -> Identified {
+        let (seed, salt, parts) = (self.seed, self.salt, self.parts);
+        let fingerprint = |bytes| Fingerprint::of(bytes, seed).salted(salt);
+        let (key, tombstone) = (record.key.map(fingerprint), record.value.is_none());
+        let identity = match parts {
+            _ if tombstone && !self.tombstones_are_events => None,
+            [Part::Key] => filled(record.key).and(key),
+            [Part::Value] => filled(record.value).map(fingerprint),
+            [Part::Header(name)] => last_header(record, name).map(fingerprint),
+            _ => self.join(record).map(fingerprint),
+        };
+        let identity = match self.matching {
+            Match::Latest if identity != key => identity.zip(key).map(|(identity, key)| {
+                Fingerprint::of([*identity.as_bytes(), *key.as_bytes()].as_flattened(), seed)
+            }),
+            _ => identity,
+        };
+        Identified { identity, key: key.map(Identified::key_of), tombstone }
+    }
+
+    pub fn old_identify(&mut self, record: &Record) -> OldIdentified {
         let (seed, salt) = (self.seed, self.salt);
         let fingerprint = |identity| Fingerprint::of(identity, seed).salted(salt);
         let identity = match self.parts {
             [Part::Key] => match (filled(record.key), record.value) {
-                (Some(key), None) => return Identified::Tombstone(fingerprint(key)),
+                (Some(key), None) => return OldIdentified::Tombstone(fingerprint(key)),
                 (key, _) => key,
             },
             [Part::Value] => filled(record.value),
@@ -55,7 +114,7 @@ impl<'r> Identifier<'r> {
             _ if record.value.is_none() && !self.tombstones_are_events => None,
             _ => self.join(record),
         };
-        identity.map_or(Identified::Nothing, |identity| Identified::Identity(fingerprint(identity)))
+        identity.map_or(OldIdentified::Nothing, |identity| OldIdentified::Identity(fingerprint(identity)))
     }
 
     /// The identity for people to read: JSON in canonical form, and ` + ` between parts.

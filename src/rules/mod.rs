@@ -11,7 +11,7 @@ mod rule;
 mod tests;
 
 pub use fingerprint::Fingerprint;
-pub use identifier::{Identified, Identifier};
+pub use identifier::{Identified, Identifier, OldIdentified};
 pub use identity::{Identity, IdentityError};
 pub use pattern::Pattern;
-pub use rule::{Action, Rule, Rules, Scope, WindowFrom};
+pub use rule::{Action, Match, Rule, Rules, Scope, WindowFrom};

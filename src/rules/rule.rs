@@ -37,6 +37,8 @@ impl Rules {
 pub struct Rule {
     pub topics: Vec<Pattern>,
     pub identity: Identity,
+    #[serde(skip)]
+    pub matching: Match,
     /// At most [`Rule::WINDOW_MAX`].
     pub window: Duration,
     pub window_from: WindowFrom,
@@ -59,12 +61,24 @@ impl Default for Rule {
         Self {
             topics: Vec::new(),
             identity: Identity::default(),
+            matching: Match::Any,
             window: Duration::from_secs(600),
             window_from: WindowFrom::Written,
             scope: Scope::Topic,
             action: Action::Drop,
         }
     }
+}
+
+/// Which twins justify a drop.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Match {
+    /// One anywhere in the window.
+    #[default]
+    Any,
+    /// Only the last record of the same key.
+    Latest,
 }
 
 /// When an identity's window starts.
@@ -91,6 +105,17 @@ pub enum Action {
     Drop,
     Tag,
     Observe,
+}
+
+impl Match {
+    pub const ALL: &[Self] = &[Self::Any, Self::Latest];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Any => "any",
+            Self::Latest => "latest",
+        }
+    }
 }
 
 impl WindowFrom {

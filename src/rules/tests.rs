@@ -7,7 +7,7 @@ use crate::wire::record::{Records, encode};
 
 type Field<'a> = Option<&'a [u8]>;
 
-fn identify(identity: &str, key: Field, value: Field, headers: &[(&[u8], Field)]) -> Identified {
+fn identify(identity: &str, key: Field, value: Field, headers: &[(&[u8], Field)]) -> OldIdentified {
     let rule = Rule { identity: identity.parse().unwrap(), ..Rule::default() };
     identify_with(&mut Identifier::new(&rule, 0, 7), key, value, headers)
 }
@@ -17,15 +17,15 @@ fn identify_with(
     key: Field,
     value: Field,
     headers: &[(&[u8], Field)],
-) -> Identified {
+) -> OldIdentified {
     let mut bytes = Vec::new();
     encode(0, key, value, headers, &mut bytes);
-    identifier.identify(&Records::new(&bytes).next().unwrap().unwrap())
+    identifier.old_identify(&Records::new(&bytes).next().unwrap().unwrap())
 }
 
 fn of_value(identity: &str, value: impl AsRef<[u8]>) -> Option<Fingerprint> {
     match identify(identity, None, Some(value.as_ref()), &[]) {
-        Identified::Identity(fingerprint) => Some(fingerprint),
+        OldIdentified::Identity(fingerprint) => Some(fingerprint),
         _ => None,
     }
 }
@@ -199,7 +199,7 @@ fn the_canonical_form_reads_back_as_the_same_value() {
         let text = format!(r#"{{"z":{z:#},"x":{x},"a":{a}}}"#);
         // A value that breaks off must leave nothing behind for the next.
         let broken = &text.as_bytes()[..rng.usize(..text.len())];
-        assert_eq!(identify_with(&mut identifier, None, Some(broken), &[]), Identified::Nothing);
+        assert_eq!(identify_with(&mut identifier, None, Some(broken), &[]), OldIdentified::Nothing);
         let mut bytes = Vec::new();
         encode(0, None, Some(text.as_bytes()), &[], &mut bytes);
         let canonical = identifier.identity_bytes(&Records::new(&bytes).next().unwrap().unwrap()).unwrap();
@@ -214,7 +214,7 @@ fn bytes_cannot_move_between_parts_and_every_part_is_needed() {
     assert_ne!(both(b"ab", b"c"), both(b"a", b"bc"));
     assert_ne!(both(b"a", b"b"), both(b"b", b"a"));
     assert_ne!(both(b"a\x01\0\0\0\0\0\0\0b", b"c"), both(b"a", b"b\x01\0\0\0\0\0\0\0c"));
-    assert_eq!([both(b"", b"c"), both(b"a", b"")], [Identified::Nothing; 2]);
+    assert_eq!([both(b"", b"c"), both(b"a", b"")], [OldIdentified::Nothing; 2]);
     assert_groups("json:/a+json:/b", &[&[r#"{"a":1,"b":23}"#, r#"{"b":23,"a":1}"#], &[r#"{"a":12,"b":3}"#]]);
 }
 
@@ -227,25 +227,25 @@ fn the_last_header_of_exactly_that_name_counts() {
         with(&[(b"id", Some(b"2"))])
     );
     for last in [None, Some(&b""[..])] {
-        assert_eq!(with(&[(b"id", Some(b"1")), (b"id", last)]), Identified::Nothing);
+        assert_eq!(with(&[(b"id", Some(b"1")), (b"id", last)]), OldIdentified::Nothing);
     }
 }
 
 #[test]
 fn a_tombstone_forgets_a_key_is_an_event_with_a_header_and_otherwise_passes() {
     let record = |identity, value| identify(identity, Some(b"k"), value, &[(b"id", Some(b"1"))]);
-    let Identified::Identity(key) = record("key", Some(b"")) else {
+    let OldIdentified::Identity(key) = record("key", Some(b"")) else {
         panic!("an empty value is no tombstone")
     };
-    assert_eq!(record("key", None), Identified::Tombstone(key));
+    assert_eq!(record("key", None), OldIdentified::Tombstone(key));
     for identity in ["header:id", "key+header:id"] {
-        assert!(matches!(record(identity, None), Identified::Identity(_)));
+        assert!(matches!(record(identity, None), OldIdentified::Identity(_)));
         assert_eq!(record(identity, None), record(identity, Some(b"v")));
     }
     for identity in ["value", "key+value", "json:/id", "header:id+value"] {
-        assert_eq!(record(identity, None), Identified::Nothing, "{identity}");
+        assert_eq!(record(identity, None), OldIdentified::Nothing, "{identity}");
     }
-    assert_eq!(identify("key", Some(b""), None, &[]), Identified::Nothing);
+    assert_eq!(identify("key", Some(b""), None, &[]), OldIdentified::Nothing);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::dedup::{
     Serial, Settlement, StoreError, Time, TopicId, TopicPartition, WindowId, WindowInfo,
 };
 use crate::report::Report;
-use crate::rules::{Fingerprint, Identified, Rule, Rules};
+use crate::rules::{Fingerprint, OldIdentified, Rule, Rules};
 
 /// A window of ordinary size is back within this, and then no request meets it half restored.
 const RESTORE_AWAITED_FOR: Duration = Duration::from_millis(400);
@@ -168,7 +168,11 @@ impl Store {
     /// Takes in records from the log, each with its date. An identity never overrides a tombstone's
     /// mark, and a tombstone removes what is dated no later than itself. Returns false if the
     /// window has been closed.
-    pub async fn learn(&self, window: WindowId, records: &[(Identified, Time)]) -> Result<bool, StoreError> {
+    pub async fn learn(
+        &self,
+        window: WindowId,
+        records: &[(OldIdentified, Time)],
+    ) -> Result<bool, StoreError> {
         match &self.backend {
             Backend::Valkey(store) => Ok(store.learn(window, records).await?),
             Backend::Embedded(store) => {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use kdedup::dedup::producer::{self, EndOutcome, EndRequest};
 use kdedup::dedup::{Gap, Step, Store as _, Time};
 use kdedup::report::Report;
-use kdedup::rules::{Fingerprint, Identified, Rules};
+use kdedup::rules::{Fingerprint, OldIdentified, Rules};
 use kdedup::store::{Clock, OpenError, Store, StoreSettings};
 use kdedup::wire::batch::Numbering;
 use tempfile::TempDir;
@@ -204,7 +204,7 @@ async fn a_later_batch_of_old_records_is_no_proof_of_an_earlier_one() {
 async fn an_identity_that_the_log_has_twice_is_counted_once() {
     let running = Running::from(TempDir::new().unwrap()).await;
     running.write(&["-opens-the-window"]);
-    let (store, identity) = (&running.store, Identified::Identity(Fingerprint::from_bits(1)));
+    let (store, identity) = (&running.store, OldIdentified::Identity(Fingerprint::from_bits(1)));
     let copies = [2, 1].map(|age| (identity, running.now() - Duration::from_secs(age)));
     store.learn(store.windows().await.unwrap()[0].id, &copies).await.unwrap();
     assert_eq!(store.status().await.windows[0].keys, 1);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::first_copies::{FirstCopies, FirstCopy};
 use super::sizing::{Arrivals, Gaps};
 use crate::cluster::log::Logged;
-use crate::rules::{Fingerprint, Identified};
+use crate::rules::{Fingerprint, OldIdentified};
 
 const SHARDS: usize = 256;
 /// How many entries wait while their slots are fetched from memory.
@@ -20,7 +20,7 @@ pub struct Entry {
     pub timestamp: i64,
     offset: i64,
     value_hash: u32,
-    identified: Identified,
+    identified: OldIdentified,
 }
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ struct Shard {
 
 impl Entry {
     #[inline]
-    pub fn new(logged: &Logged, identified: Identified) -> Self {
+    pub fn new(logged: &Logged, identified: OldIdentified) -> Self {
         let value_hash = logged.record.value.map_or(0, |value| xxhash_rust::xxh3::xxh3_64(value) as u32);
         Self { timestamp: logged.timestamp, offset: logged.offset, value_hash, identified }
     }
@@ -73,7 +73,7 @@ impl Tally {
     /// The counts include the entry after the next `flush`.
     #[inline]
     pub fn add(&mut self, partition: i32, entry: &Entry) {
-        if let Identified::Identity(identity) | Identified::Tombstone(identity) = entry.identified
+        if let OldIdentified::Identity(identity) | OldIdentified::Tombstone(identity) = entry.identified
             && let Some(shard) = self.shards.get(shard_of(identity))
         {
             shard.first_copies.expect(identity);
@@ -94,14 +94,14 @@ impl Tally {
     fn take(&mut self, partition: i32, entry: &Entry) {
         self.records += 1;
         match entry.identified {
-            Identified::Nothing => self.no_identity += 1,
-            Identified::Tombstone(key) => {
+            OldIdentified::Nothing => self.no_identity += 1,
+            OldIdentified::Tombstone(key) => {
                 self.tombstones += 1;
                 if let Some(shard) = self.shards.get_mut(shard_of(key)) {
                     shard.first_copies.remove(key);
                 }
             }
-            Identified::Identity(identity) => match self.first_copy(identity, entry) {
+            OldIdentified::Identity(identity) => match self.first_copy(identity, entry) {
                 None => self.arrivals.add(entry.timestamp),
                 Some(first) => self.count(Duplicate {
                     partition,
@@ -162,13 +162,13 @@ mod tests {
         Fingerprint::of(&number.to_be_bytes(), 0)
     }
 
-    fn entry(identified: Identified, timestamp: i64, value_hash: u32) -> Entry {
+    fn entry(identified: OldIdentified, timestamp: i64, value_hash: u32) -> Entry {
         Entry { timestamp, offset: 0, value_hash, identified }
     }
 
     #[test]
     fn copies_are_compared_with_the_first_since_the_last_tombstone() {
-        let (copy, tombstone) = (Identified::Identity(key(1)), Identified::Tombstone(key(1)));
+        let (copy, tombstone) = (OldIdentified::Identity(key(1)), OldIdentified::Tombstone(key(1)));
         let mut tally = Tally::new(1 << 20, 9);
         for (identified, timestamp, value) in
             [(copy, 10, 1), (copy, 20, 2), (copy, 5, 2), (tombstone, 30, 0), (copy, 40, 3), (copy, 41, 3)]
@@ -185,7 +185,7 @@ mod tests {
     fn beyond_the_limit_a_sample_gives_an_estimate() {
         let mut tally = Tally::new(1 << 20, 0);
         for number in (0..200_000).chain(0..50_000) {
-            tally.add(0, &entry(Identified::Identity(key(number)), 0, 0));
+            tally.add(0, &entry(OldIdentified::Identity(key(number)), 0, 0));
         }
         tally.flush();
         let bytes: usize = tally.shards.iter().map(|shard| shard.first_copies.bytes()).sum();

@@ -42,6 +42,7 @@ fn changed(rule: Rule, table: &str, sources: &mut Sources) -> Rule {
     }
     let window_from = choice(WindowFrom::ALL, WindowFrom::label);
     Rule {
+        matching: rule.matching,
         topics: topics.unwrap_or(rule.topics),
         identity: sources.value(&key("identity"), identity).unwrap_or(rule.identity),
         window: sources.get(&key("window"), values::window).unwrap_or(rule.window),

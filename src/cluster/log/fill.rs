@@ -16,7 +16,7 @@ use super::progress::Meter;
 use super::sieve::{Dating, Sieve};
 use super::{At, Isolation, Log, LogError, Topic, joined};
 use crate::dedup::{Gap, Position, Store as _, Time, WindowInfo};
-use crate::rules::{Identified, Rule};
+use crate::rules::{OldIdentified, Rule};
 use crate::store::Store;
 
 /// At 24 bytes a record, a chunk takes 6 MiB at most.
@@ -49,7 +49,7 @@ struct Stretch {
 }
 
 struct Chunk {
-    records: Vec<(Identified, Time)>,
+    records: Vec<(OldIdentified, Time)>,
     voids_earlier: bool,
 }
 
@@ -190,7 +190,7 @@ impl Stretch {
             let (before, words) = (chunk.records.len(), page.words.len());
             chunk.records.extend(page.words.into_iter().filter_map(|(word, timestamp)| match word {
                 // Its timestamp may be older than a saved entry that it must remove.
-                Identified::Tombstone(_) => Some((word, self.started)),
+                OldIdentified::Tombstone(_) => Some((word, self.started)),
                 _ => Some((word, self.dating?.date(timestamp).filter(|&date| date > oldest)?)),
             }));
             meter.add_page(page.offsets, (before + words - chunk.records.len()) as u64, page.unreadable);
@@ -255,28 +255,28 @@ fn chunks(offsets: Range<i64>, isolation: Isolation) -> impl Iterator<Item = (Ra
     ends.map(move |end| (start.max(end - CHUNK_OFFSETS)..end, isolation))
 }
 
-fn is_tombstone((word, _): &(Identified, Time)) -> bool {
-    matches!(word, Identified::Tombstone(_))
+fn is_tombstone((word, _): &(OldIdentified, Time)) -> bool {
+    matches!(word, OldIdentified::Tombstone(_))
 }
 
 /// Of a key that has a tombstone, leaves only the last record.
-fn keep_last_words(records: &mut Vec<(Identified, Time)>) {
+fn keep_last_words(records: &mut Vec<(OldIdentified, Time)>) {
     let mut last = foldhash::HashMap::default();
     for (index, (word, _)) in records.iter().enumerate() {
         match word {
-            Identified::Tombstone(key) => _ = last.insert(*key, index),
-            Identified::Identity(key) => _ = last.get_mut(key).map(|last| *last = index),
-            Identified::Nothing => {}
+            OldIdentified::Tombstone(key) => _ = last.insert(*key, index),
+            OldIdentified::Identity(key) => _ = last.get_mut(key).map(|last| *last = index),
+            OldIdentified::Nothing => {}
         }
     }
     let mut indexes = 0..;
     records.retain(|(word, _)| {
         let index = indexes.next();
         match word {
-            Identified::Tombstone(key) | Identified::Identity(key) => {
+            OldIdentified::Tombstone(key) | OldIdentified::Identity(key) => {
                 last.get(key).is_none_or(|&last| Some(last) == index)
             }
-            Identified::Nothing => false,
+            OldIdentified::Nothing => false,
         }
     });
 }
@@ -345,7 +345,7 @@ mod tests {
 
     #[test]
     fn a_key_with_a_tombstone_keeps_only_its_last_word() {
-        use Identified::{Identity, Tombstone};
+        use OldIdentified::{Identity, Tombstone};
         let [a, b, c] = [1, 2, 3].map(Fingerprint::from_bits);
         let words =
             [Identity(a), Identity(b), Tombstone(a), Tombstone(b), Identity(c), Identity(b), Identity(c)];

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::sieve::{Dating, Sieve};
 use super::{At, Isolation, LogError};
 use crate::dedup::{Expired, Settlement, Time, WindowInfo};
-use crate::rules::{Fingerprint, Identified};
+use crate::rules::{Fingerprint, OldIdentified};
 use crate::store::Store;
 
 /// How long followers and transaction markers get to catch up with what the leader has.
@@ -87,8 +87,8 @@ pub async fn look_up(
     let mut verdicts = Vec::new();
     for Expired { claim, identities, .. } in claims {
         let dated =
-            |&identity| Some((Identified::Identity(identity), dating.date(search.found[&identity]?)?));
-        let mut found: Vec<(Identified, Time)> = identities.iter().filter_map(dated).collect();
+            |&identity| Some((OldIdentified::Identity(identity), dating.date(search.found[&identity]?)?));
+        let mut found: Vec<(OldIdentified, Time)> = identities.iter().filter_map(dated).collect();
         found.retain(|&(_, date)| claim.made_at.since(date) < sieve.rule.window);
         let unsure = (identities.len() - found.len()) as u64;
         // Unlike learning, remembering overrides the mark of a tombstone that came before the claim.
@@ -127,9 +127,9 @@ impl Search<'_> {
                 }
                 for (word, timestamp) in page.words {
                     let (identity, state) = match word {
-                        Identified::Identity(identity) => (identity, Some(timestamp)),
-                        Identified::Tombstone(key) => (key, None),
-                        Identified::Nothing => continue,
+                        OldIdentified::Identity(identity) => (identity, Some(timestamp)),
+                        OldIdentified::Tombstone(key) => (key, None),
+                        OldIdentified::Nothing => continue,
                     };
                     if let Some(found) = self.found.get_mut(&identity) {
                         *found = state;

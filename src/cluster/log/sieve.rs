@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{Isolation, Log, LogError, Page, Reader, Topic, joined};
 use crate::dedup::Time;
-use crate::rules::{Identified, Identifier, Rule};
+use crate::rules::{Identifier, OldIdentified, Rule};
 use crate::wire::WireError;
 
 #[derive(Clone)]
@@ -21,7 +21,7 @@ pub struct Sieve {
 /// What a page says about identities, in order.
 pub struct Sifted {
     /// Each with its record's timestamp.
-    pub words: Vec<(Identified, i64)>,
+    pub words: Vec<(OldIdentified, i64)>,
     pub offsets: u64,
     pub unreadable: Option<WireError>,
     /// A batch that could not be read may hold tombstones, so nothing before this page counts.
@@ -48,14 +48,14 @@ impl Sieve {
     fn sift_page(&self, page: &Page, isolation: Isolation) -> Sifted {
         let mut identifier = Identifier::new(&self.rule, self.partition, self.seed);
         let mut words = Vec::new();
-        let unreadable = page.visit(|logged| match identifier.identify(&logged.record) {
-            Identified::Nothing => {}
-            Identified::Identity(_) if logged.transactional && isolation == Isolation::Uncommitted => {}
+        let unreadable = page.visit(|logged| match identifier.old_identify(&logged.record) {
+            OldIdentified::Nothing => {}
+            OldIdentified::Identity(_) if logged.transactional && isolation == Isolation::Uncommitted => {}
             word => words.push((word, logged.timestamp)),
         });
         let voids_earlier = !unreadable.is_empty() && self.rule.identity.is_key();
         if voids_earlier {
-            words.retain(|(word, _)| matches!(word, Identified::Tombstone(_)));
+            words.retain(|(word, _)| matches!(word, OldIdentified::Tombstone(_)));
         }
         let unreadable = unreadable.first().map(|batch| batch.cause);
         Sifted { words, offsets: page.offset_count(), unreadable, voids_earlier }

@@ -10,7 +10,7 @@ use super::admission::Topic;
 use super::write::Write;
 use crate::dedup::{Store, Treatment, Verdicts};
 use crate::report::{Audit, AuditEntry, Outcome};
-use crate::rules::{Action, Fingerprint, Identified, Identifier, Rule};
+use crate::rules::{Action, Fingerprint, Identifier, OldIdentified, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::Batch;
 use crate::wire::record::Records;
@@ -99,8 +99,8 @@ impl Tally {
                 partition: self.partition,
                 client_id: &client_id,
                 action,
-                fingerprint: match identifier.identify(&record) {
-                    Identified::Identity(fingerprint) => fingerprint,
+                fingerprint: match identifier.old_identify(&record) {
+                    OldIdentified::Identity(fingerprint) => fingerprint,
                     _ => Fingerprint::from_bits(0),
                 },
                 twin_age: Duration::from_millis(age),

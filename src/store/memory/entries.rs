@@ -9,7 +9,7 @@ use super::shard::Kind;
 use super::table::Entry;
 use super::windows::Window;
 use crate::dedup::{Claim, Time, WindowId};
-use crate::rules::{Fingerprint, Identified};
+use crate::rules::{Fingerprint, OldIdentified};
 
 impl Memory {
     pub(super) fn bury_in_topic(&self, topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) {
@@ -57,21 +57,21 @@ impl Memory {
     /// Takes in records from the log, each with its date. An identity never overrides a tombstone's
     /// mark, and a tombstone removes what is dated no later than itself. Returns false if the
     /// window is closed.
-    pub fn learn(&self, id: WindowId, records: &[(Identified, Time)], now: Time) -> bool {
+    pub fn learn(&self, id: WindowId, records: &[(OldIdentified, Time)], now: Time) -> bool {
         let Some(window) = self.window_by_id(id) else { return false };
         let (mut identities, mut dates, mut keys, mut key_dates) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for &(identified, date) in records {
             match identified {
-                Identified::Identity(identity) if date <= now => {
+                OldIdentified::Identity(identity) if date <= now => {
                     identities.push(identity);
                     dates.push(date);
                 }
-                Identified::Tombstone(key) => {
+                OldIdentified::Tombstone(key) => {
                     keys.push(key);
                     key_dates.push(date);
                 }
-                Identified::Identity(_) | Identified::Nothing => {}
+                OldIdentified::Identity(_) | OldIdentified::Nothing => {}
             }
         }
         let (mut overruled, oldest) = (Vec::new(), self.terms(&window, now).oldest);

@@ -12,7 +12,7 @@ use super::session::View;
 use super::shards::{date_bytes, deal, list};
 use super::topology::primaries;
 use crate::dedup::{Floors, Forgotten, Position, Time, TopicId, WindowId, WindowInfo};
-use crate::rules::{Fingerprint, Identified, Rule};
+use crate::rules::{Fingerprint, OldIdentified, Rule};
 
 /// More spread a hot topic more evenly, and leave room to grow. Each costs a call for each batch.
 const SHARDS_A_PRIMARY: usize = 2;
@@ -185,17 +185,17 @@ impl Valkey {
     }
 
     /// Returns false if the window is closed.
-    pub async fn learn(&self, id: WindowId, records: &[(Identified, Time)]) -> Result<bool, Fault> {
+    pub async fn learn(&self, id: WindowId, records: &[(OldIdentified, Time)]) -> Result<bool, Fault> {
         let (view, now) = (self.session().await?, self.clock.now());
         let Some(window) = view.catalog.windows.get(&id) else { return Ok(false) };
         let (mut identities, mut keys) = (Vec::new(), Vec::new());
         for &(identified, date) in records {
             match identified {
-                Identified::Identity(identity) if (window.oldest(now)..=now).contains(&date) => {
+                OldIdentified::Identity(identity) if (window.oldest(now)..=now).contains(&date) => {
                     identities.push((identity, date));
                 }
-                Identified::Tombstone(key) => keys.push((key, date)),
-                Identified::Identity(_) | Identified::Nothing => {}
+                OldIdentified::Tombstone(key) => keys.push((key, date)),
+                OldIdentified::Identity(_) | OldIdentified::Nothing => {}
             }
         }
         self.put_dated(&view, &BURY, window, &keys, now).await?;

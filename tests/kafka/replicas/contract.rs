@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use kdedup::dedup::{Claim, ClaimState, Floors, Gap, Probe, Settlement, Store as _, TopicPartition, Twin};
 use kdedup::report::Report;
-use kdedup::rules::Identified;
+use kdedup::rules::OldIdentified;
 use kdedup::store::{Clock, Store, StoreSettings};
 
 use super::{Desk, REMEMBER, STRICT, WINDOW, eventually, join, keys, rules};
@@ -150,10 +150,11 @@ async fn a_tombstone_voids_claims_and_stops_learning(one: &Desk, other: &Desk) {
     other.settle(&grave, REMEMBER).await;
     assert_eq!(one.written(&keys(1..4)).await, [2]);
 
-    let mut log: Vec<_> = keys([1, 4]).into_iter().map(|key| (Identified::Identity(key), one.now)).collect();
+    let mut log: Vec<_> =
+        keys([1, 4]).into_iter().map(|key| (OldIdentified::Identity(key), one.now)).collect();
     log.extend([
-        (Identified::Tombstone(keys([3])[0]), one.now),
-        (Identified::Tombstone(keys([5])[0]), one.now - SECOND),
+        (OldIdentified::Tombstone(keys([3])[0]), one.now),
+        (OldIdentified::Tombstone(keys([5])[0]), one.now - SECOND),
     ]);
     assert!(one.store.learn(one.window, &log).await.unwrap());
     assert_eq!(other.written(&keys(1..6)).await, [3, 4]);
@@ -241,7 +242,7 @@ async fn forgetting_replaces_the_window(one: &Desk, other: &Desk) {
     other.settle(&in_flight, REMEMBER).await;
     assert_eq!(next.twins(&keys([1, 2])).await, []);
     assert_eq!(next.info().await.unwrap().forgotten.unwrap().floors, Some(floors));
-    assert!(!one.store.learn(one.window, &[(Identified::Identity(keys([1])[0]), one.now)]).await.unwrap());
+    assert!(!one.store.learn(one.window, &[(OldIdentified::Identity(keys([1])[0]), one.now)]).await.unwrap());
 }
 
 /// Random calls on a few keys, over several windows' time.

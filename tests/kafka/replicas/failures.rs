@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kdedup::dedup::{Claim, ClaimState, Gap, ProducerState, Settlement, Store as _, Twin};
-use kdedup::rules::Identified;
+use kdedup::rules::OldIdentified;
 use kdedup::store::Store;
 
 use super::{Desk, STRICT, WINDOW, eventually, join, keys, rules, try_join};
@@ -60,7 +60,7 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
     store.finish(9, super::REMEMBER, desk.now).await.unwrap();
     assert_eq!(desk.twins(&keys(1..4)).await, []);
     let tombstones: Vec<_> =
-        keys([1, 3]).into_iter().map(|key| (Identified::Tombstone(key), desk.now)).collect();
+        keys([1, 3]).into_iter().map(|key| (OldIdentified::Tombstone(key), desk.now)).collect();
     store.learn(desk.window, &tombstones).await.unwrap();
     desk.close_gap(900).await;
     assert_eq!(desk.written(&keys(1..4)).await, [1]);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use kdedup::dedup::{Claim, ClaimState, Ledger, Mode, Settlement, Store as _, Time, TopicPartition, Twin};
-use kdedup::rules::Identified;
+use kdedup::rules::OldIdentified;
 use kdedup::store::Store;
 use kdedup::wire::batch::Numbering;
 
@@ -85,7 +85,7 @@ async fn format_1_is_read() {
     assert_eq!((info.gap, info.positions[&0].offset, store.brokers().len()), (None, 100, 1));
     assert!(Desk::open(&store, "returns").await.info().await.unwrap().forgotten.is_some());
 
-    store.learn(desk.window, &[(Identified::Identity(keys([0])[0]), store.clock().now())]).await.unwrap();
+    store.learn(desk.window, &[(OldIdentified::Identity(keys([0])[0]), store.clock().now())]).await.unwrap();
     let mut wanted: Vec<_> =
         (1..40).map(|position| (position, Twin::Written { age: Duration::ZERO })).collect();
     wanted.push((40, Twin::Claimed(Claim { state: ClaimState::Joined, ..joined(&desk) })));
