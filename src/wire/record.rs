@@ -41,6 +41,16 @@ impl<'a> Record<'a> {
         Ok(Self { timestamp_delta, offset_delta, key, value, content, lead, headers })
     }
 
+    /// A message in format 0 or 1, which has no headers. It is for reading: it cannot be written again.
+    pub(super) fn of_message(key: Option<&'a [u8]>, value: Option<&'a [u8]>, content: &'a [u8]) -> Self {
+        Self { timestamp_delta: 0, offset_delta: 0, key, value, content, lead: &[], headers: &[0] }
+    }
+
+    #[inline]
+    pub fn has_headers(&self) -> bool {
+        self.headers != [0]
+    }
+
     /// Names and values in order, repeated names included.
     pub fn headers(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let mut fields = Reader::new(self.headers, false);
