@@ -2,7 +2,7 @@
 
 use super::identity::Part;
 use super::json::Canonicalizer;
-use super::{Fingerprint, Match, Rule, Scope};
+use super::{Fingerprint, Match, Rule, Scope, schema_headers};
 use crate::wire::record::Record;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,9 @@ pub enum OldIdentified {
 
 /// Keeps the fingerprints of keys apart from those of identities. It is part of the stored formats.
 const KEY_SALT: u128 = 0x6b65_795f_666c_6f6f_725f_7631;
+/// The same for keys under any identity but `key`. With one salt, a record whose value or header
+/// happened to equal its key would be taken for one whose identity is its key.
+const OTHER_KEY_SALT: u128 = 0x6b65_795f_6f74_6865_725f_7631;
 
 /// What a rule makes of one record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +95,34 @@ impl<'r> Identifier<'r> {
             [Part::Header(name)] => last_header(record, name).map(fingerprint),
             _ => self.join(record).map(fingerprint),
         };
+        let identity = match identity {
+            Some(identity) if record.has_headers() => Some(self.with_schemas(identity, record)),
+            identity => identity,
+        };
+        let is_key = matches!(parts, [Part::Key]);
         let identity = match self.matching {
-            Match::Latest if identity != key => identity.zip(key).map(|(identity, key)| {
+            Match::Latest if !(is_key && identity == key) => identity.zip(key).map(|(identity, key)| {
                 Fingerprint::of([*identity.as_bytes(), *key.as_bytes()].as_flattened(), seed)
             }),
             _ => identity,
         };
-        Identified { identity, key: key.map(Identified::key_of), tombstone }
+        let key = key.map(|key| if is_key { Identified::key_of(key) } else { key.salted(OTHER_KEY_SALT) });
+        Identified { identity, key, tombstone }
+    }
+
+    /// Moves the identity into a space of its own for the schemas that headers name, if they name any.
+    fn with_schemas(&mut self, identity: Fingerprint, record: &Record) -> Fingerprint {
+        let named = &mut self.joined;
+        named.clear();
+        for names in self.parts.iter().filter_map(Part::schema_headers) {
+            schema_headers::visit(record, names, |name, value| {
+                for field in [name.as_bytes(), value] {
+                    named.extend_from_slice(field);
+                    named.extend_from_slice(&(field.len() as u64).to_le_bytes());
+                }
+            });
+        }
+        if named.is_empty() { identity } else { identity.salted(Fingerprint::of(named, !self.seed).bits()) }
     }
 
     pub fn old_identify(&mut self, record: &Record) -> OldIdentified {
@@ -117,7 +141,8 @@ impl<'r> Identifier<'r> {
         identity.map_or(OldIdentified::Nothing, |identity| OldIdentified::Identity(fingerprint(identity)))
     }
 
-    /// The identity for people to read: JSON in canonical form, and ` + ` between parts.
+    /// The identity for people to read: JSON in canonical form, each part followed by the headers
+    /// that name its schema, and ` + ` between parts.
     pub fn identity_bytes(&mut self, record: &Record) -> Option<Vec<u8>> {
         let mut shown = Vec::new();
         for (index, part) in self.parts.iter().enumerate() {
@@ -125,6 +150,11 @@ impl<'r> Identifier<'r> {
                 shown.extend_from_slice(b" + ");
             }
             append_part(part, record, &mut self.json, &mut shown)?;
+            if let Some(names) = part.schema_headers() {
+                schema_headers::visit(record, names, |name, value| {
+                    shown.extend_from_slice(format!(" {name}={}", value.escape_ascii()).as_bytes());
+                });
+            }
         }
         Some(shown)
     }

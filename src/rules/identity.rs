@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::pointer::Pointer;
+use super::schema_headers;
 
 /// One or more parts, all of which must be equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -63,6 +64,19 @@ impl Identity {
 
     pub(super) fn parts(&self) -> &[Part] {
         &self.0
+    }
+}
+
+impl Part {
+    /// The headers that name the schema of what it compares, if a schema counts for it. A chosen
+    /// field is the same field under a newer schema.
+    pub(super) fn schema_headers(&self) -> Option<&'static schema_headers::Names> {
+        match self {
+            Self::Key => Some(schema_headers::OF_KEY),
+            Self::Value | Self::JsonExcept(_) => Some(schema_headers::OF_VALUE),
+            Self::Json(pointer) if pointer.0.is_empty() => Some(schema_headers::OF_VALUE),
+            Self::Json(_) | Self::Header(_) => None,
+        }
     }
 }
 

@@ -7,6 +7,9 @@ mod json;
 mod pattern;
 mod pointer;
 mod rule;
+mod schema_headers;
+#[cfg(test)]
+mod stored_tests;
 #[cfg(test)]
 mod tests;
 

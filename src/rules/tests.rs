@@ -5,29 +5,36 @@ use serde_json::{Value, json};
 use super::*;
 use crate::wire::record::{Records, encode};
 
-type Field<'a> = Option<&'a [u8]>;
+pub(super) type Field<'a> = Option<&'a [u8]>;
 
-fn identify(identity: &str, key: Field, value: Field, headers: &[(&[u8], Field)]) -> OldIdentified {
-    let rule = Rule { identity: identity.parse().unwrap(), ..Rule::default() };
+fn identify(identity: &str, key: Field, value: Field, headers: &[(&[u8], Field)]) -> Option<Fingerprint> {
+    under(Match::Any, identity, key, value, headers).identity
+}
+
+fn under(
+    matching: Match,
+    identity: &str,
+    key: Field,
+    value: Field,
+    headers: &[(&[u8], Field)],
+) -> Identified {
+    let rule = Rule { identity: identity.parse().unwrap(), matching, ..Rule::default() };
     identify_with(&mut Identifier::new(&rule, 0, 7), key, value, headers)
 }
 
-fn identify_with(
+pub(super) fn identify_with(
     identifier: &mut Identifier,
     key: Field,
     value: Field,
     headers: &[(&[u8], Field)],
-) -> OldIdentified {
+) -> Identified {
     let mut bytes = Vec::new();
     encode(0, key, value, headers, &mut bytes);
-    identifier.old_identify(&Records::new(&bytes).next().unwrap().unwrap())
+    identifier.identify(&Records::new(&bytes).next().unwrap().unwrap())
 }
 
 fn of_value(identity: &str, value: impl AsRef<[u8]>) -> Option<Fingerprint> {
-    match identify(identity, None, Some(value.as_ref()), &[]) {
-        OldIdentified::Identity(fingerprint) => Some(fingerprint),
-        _ => None,
-    }
+    identify(identity, None, Some(value.as_ref()), &[])
 }
 
 /// Values within a group are the same, and differ from those of every other group.
@@ -199,7 +206,7 @@ fn the_canonical_form_reads_back_as_the_same_value() {
         let text = format!(r#"{{"z":{z:#},"x":{x},"a":{a}}}"#);
         // A value that breaks off must leave nothing behind for the next.
         let broken = &text.as_bytes()[..rng.usize(..text.len())];
-        assert_eq!(identify_with(&mut identifier, None, Some(broken), &[]), OldIdentified::Nothing);
+        assert_eq!(identify_with(&mut identifier, None, Some(broken), &[]).identity, None);
         let mut bytes = Vec::new();
         encode(0, None, Some(text.as_bytes()), &[], &mut bytes);
         let canonical = identifier.identity_bytes(&Records::new(&bytes).next().unwrap().unwrap()).unwrap();
@@ -214,7 +221,7 @@ fn bytes_cannot_move_between_parts_and_every_part_is_needed() {
     assert_ne!(both(b"ab", b"c"), both(b"a", b"bc"));
     assert_ne!(both(b"a", b"b"), both(b"b", b"a"));
     assert_ne!(both(b"a\x01\0\0\0\0\0\0\0b", b"c"), both(b"a", b"b\x01\0\0\0\0\0\0\0c"));
-    assert_eq!([both(b"", b"c"), both(b"a", b"")], [OldIdentified::Nothing; 2]);
+    assert_eq!([both(b"", b"c"), both(b"a", b"")], [None; 2]);
     assert_groups("json:/a+json:/b", &[&[r#"{"a":1,"b":23}"#, r#"{"b":23,"a":1}"#], &[r#"{"a":12,"b":3}"#]]);
 }
 
@@ -227,25 +234,104 @@ fn the_last_header_of_exactly_that_name_counts() {
         with(&[(b"id", Some(b"2"))])
     );
     for last in [None, Some(&b""[..])] {
-        assert_eq!(with(&[(b"id", Some(b"1")), (b"id", last)]), OldIdentified::Nothing);
+        assert_eq!(with(&[(b"id", Some(b"1")), (b"id", last)]), None);
     }
 }
 
 #[test]
-fn a_tombstone_forgets_a_key_is_an_event_with_a_header_and_otherwise_passes() {
-    let record = |identity, value| identify(identity, Some(b"k"), value, &[(b"id", Some(b"1"))]);
-    let OldIdentified::Identity(key) = record("key", Some(b"")) else {
-        panic!("an empty value is no tombstone")
+fn a_tombstone_has_an_identity_only_by_a_header_and_always_has_its_key() {
+    for &matching in Match::ALL {
+        let record = |identity, value| under(matching, identity, Some(b"k"), value, &[(b"id", Some(b"1"))]);
+        assert!(record("key", Some(b"")).is_only_its_key(), "an empty value is no tombstone");
+        for identity in ["header:id", "key+header:id"] {
+            assert!(record(identity, None).identity.is_some());
+            assert_eq!(
+                record(identity, None),
+                Identified { tombstone: true, ..record(identity, Some(b"v")) }
+            );
+        }
+        for identity in ["key", "value", "key+value", "json:/id", "header:id+value", "header:other"] {
+            let key = record(identity, Some(b"v")).key;
+            assert_eq!(
+                record(identity, None),
+                Identified { identity: None, key, tombstone: true },
+                "{identity}"
+            );
+            assert!(record(identity, None).always_raises_floor(matching), "{identity}");
+        }
+    }
+    assert_eq!(identify("key", Some(b""), Some(b"v"), &[]), None);
+}
+
+#[test]
+fn under_latest_an_identity_belongs_to_its_key() {
+    let of = |key| under(Match::Latest, "value", key, Some(b"v"), &[]).identity;
+    assert_ne!(of(Some(b"a")).unwrap(), of(Some(b"b")).unwrap());
+    assert_eq!(of(None), None);
+}
+
+#[test]
+fn a_value_or_header_that_equals_the_key_is_not_the_key() {
+    for identity in ["value", "header:id"] {
+        let record = |matching| under(matching, identity, Some(b"1"), Some(b"1"), &[(b"id", Some(b"1"))]);
+        assert!(!record(Match::Any).is_only_its_key(), "{identity}");
+        assert!(record(Match::Latest).always_raises_floor(Match::Latest), "{identity}");
+    }
+}
+
+#[test]
+fn a_schema_named_in_a_header_counts_wherever_a_prefix_does() {
+    let (of_key, of_value) = (
+        ["__key_schema_id", "apicurio.key.globalId"],
+        [
+            "__value_schema_id",
+            "apicurio.value.globalId",
+            "apicurio.value.contentId",
+            "apicurio.value.artifactId",
+            "apicurio.value.msgType",
+        ],
+    );
+    for (identity, key_counts, value_counts) in [
+        ("key", true, false),
+        ("value", false, true),
+        ("json-except:/x", false, true),
+        ("json:", false, true),
+        ("json:/id", false, false),
+        ("header:id", false, false),
+        ("key+json:/id", true, false),
+        ("key+value", true, true),
+    ] {
+        let names = of_key.map(|name| (name, key_counts)).into_iter();
+        for (name, counts) in names.chain(of_value.map(|name| (name, value_counts))) {
+            for &matching in Match::ALL {
+                let [absent, frozen, again, unfrozen] =
+                    [&b""[..], b"\x01a", b"\x01a", b"\x01b"].map(|schema| {
+                        let headers: [(&[u8], Field); 2] =
+                            [(b"id", Some(b"1")), (name.as_bytes(), Some(schema))];
+                        let headers = &headers[..if schema.is_empty() { 1 } else { 2 }];
+                        under(matching, identity, Some(b"k"), Some(br#"{"id":1}"#), headers)
+                    });
+                assert!(frozen.identity.is_some() && frozen == again, "{identity}, {name}");
+                assert_eq!(frozen.identity != unfrozen.identity, counts, "{identity}, {name}");
+                assert_eq!(frozen.identity != absent.identity, counts, "{identity}, {name}");
+                assert_eq!(frozen.key, absent.key, "compaction compares a key's bytes alone");
+            }
+        }
+    }
+}
+
+#[test]
+fn of_schema_headers_the_last_of_each_name_counts_in_any_order() {
+    let with = |headers: &[(&str, &str)]| {
+        let headers = headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
+        identify("value", None, Some(b"v"), &headers.collect::<Vec<_>>())
     };
-    assert_eq!(record("key", None), OldIdentified::Tombstone(key));
-    for identity in ["header:id", "key+header:id"] {
-        assert!(matches!(record(identity, None), OldIdentified::Identity(_)));
-        assert_eq!(record(identity, None), record(identity, Some(b"v")));
-    }
-    for identity in ["value", "key+value", "json:/id", "header:id+value"] {
-        assert_eq!(record(identity, None), OldIdentified::Nothing, "{identity}");
-    }
-    assert_eq!(identify("key", Some(b""), None, &[]), OldIdentified::Nothing);
+    let (artifact, version) = ("apicurio.value.artifactId", "apicurio.value.version");
+    let first = with(&[(artifact, "a"), (version, "1")]);
+    assert_eq!(first, with(&[(version, "2"), (version, "1"), ("__op", "c"), (artifact, "a")]));
+    assert_ne!(first, with(&[(artifact, "1"), (version, "a")]));
+    assert_ne!(first, with(&[(artifact, "a"), (version, "2")]));
+    assert_eq!(with(&[(artifact, ""), ("__op", "c")]), with(&[]));
 }
 
 #[test]
