@@ -107,7 +107,7 @@ impl Admin {
         if held.is_none() && self.rules.load().find(&topic).is_none() {
             return Err((StatusCode::NOT_FOUND, format!("no rule matches {topic:?}, so it has no window")));
         }
-        let saved = self.store.forget(&topic, self.warmer.floors(&topic).await).await;
+        let saved = self.store.forget(&topic, self.warmer.ends(&topic).await).await;
         saved
             .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("cannot save the change: {error}")))?;
         info!(?topic, "the window was emptied on request");

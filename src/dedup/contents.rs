@@ -3,10 +3,10 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Time;
-use crate::rules::{Fingerprint, Identifier, OldIdentified, Rule};
-use crate::wire::WireError;
+use crate::rules::{Fingerprint, Identified, Identifier, Match, Rule};
 use crate::wire::batch::Batch;
-use crate::wire::record::Records;
+use crate::wire::record::{Record, Records};
+use crate::wire::{WireError, message_set};
 
 #[derive(Debug, Default)]
 pub struct Contents {
@@ -15,14 +15,19 @@ pub struct Contents {
     pub identities: Vec<Fingerprint>,
     /// The index in the batch of each of `identities`.
     pub indexes: Vec<u32>,
-    /// Keys to forget, each with its record's index.
-    pub tombstones: Vec<(u32, Fingerprint)>,
+    /// One for each record, if there is a rule.
+    pub keys: Vec<Option<Fingerprint>>,
+    /// The indexes of the tombstones, ascending.
+    pub tombstones: Vec<u32>,
+    pub matching: Match,
     /// For an idempotent batch, a hash of each record's key, value and headers. A retry is
     /// recognised by these: clients encode it anew, and a reload may change the identity.
     pub digests: Vec<u64>,
     /// The whole batch's.
     pub digest: u64,
     pub readable: bool,
+    /// It is in message format 0 or 1, which is read but never rewritten.
+    pub old_format: bool,
     /// The latest of the timestamps that the client gave.
     pub newest: Time,
 }
@@ -45,6 +50,8 @@ impl Contents {
             count,
             identities: Vec::with_capacity(capacity),
             indexes: Vec::with_capacity(capacity),
+            keys: Vec::with_capacity(capacity),
+            matching: rule.map_or(Match::Any, |rule| rule.matching),
             digests: Vec::with_capacity(if idempotent { capacity } else { 0 }),
             readable: true,
             newest: newest_in(batch),
@@ -56,13 +63,8 @@ impl Contents {
             if index == count || record.offset_delta != index as i32 {
                 return Err(WireError::Invalid("its records are not numbered as its header says"));
             }
-            match identifier.as_mut().map(|identifier| identifier.old_identify(&record)) {
-                Some(OldIdentified::Identity(fingerprint)) => {
-                    contents.identities.push(fingerprint);
-                    contents.indexes.push(index);
-                }
-                Some(OldIdentified::Tombstone(key)) => contents.tombstones.push((index, key)),
-                Some(OldIdentified::Nothing) | None => {}
+            if let Some(identifier) = &mut identifier {
+                contents.push(identifier, &record);
             }
             if idempotent {
                 contents.digests.push(xxh3_64_with_seed(record.content, seed));
@@ -76,10 +78,62 @@ impl Contents {
         Ok(contents)
     }
 
+    /// `limit` bounds decompression, and `count_max` the number of records.
+    pub fn read_message_set(
+        set: &[u8],
+        (rule, partition, seed): (&Rule, i32, u64),
+        (limit, count_max): (usize, u32),
+    ) -> Result<Self, WireError> {
+        let mut identifier = Identifier::new(rule, partition, seed);
+        let mut contents =
+            Self { matching: rule.matching, readable: true, old_format: true, ..Self::default() };
+        message_set::visit(set, limit, |record| {
+            contents.count += 1;
+            if contents.count <= count_max {
+                contents.push(&mut identifier, record);
+            }
+        })?;
+        Ok(if contents.count <= count_max { contents } else { Self::unread(contents.count) })
+    }
+
+    #[inline]
+    fn push(&mut self, identifier: &mut Identifier<'_>, record: &Record<'_>) {
+        let (index, identified) = (self.keys.len() as u32, identifier.identify(record));
+        if let Some(identity) = identified.identity {
+            self.identities.push(identity);
+            self.indexes.push(index);
+        }
+        if identified.tombstone {
+            self.tombstones.push(index);
+        }
+        self.keys.push(identified.key);
+    }
+
     /// For a batch whose records all pass unread.
     pub fn unreadable(batch: &Batch<'_>, seed: u64) -> Self {
         let digest = xxh3_64_with_seed(batch.payload(), seed);
-        Self { count: batch.header.count as u32, digest, newest: newest_in(batch), ..Self::default() }
+        Self { digest, newest: newest_in(batch), ..Self::unread(batch.header.count as u32) }
+    }
+
+    pub fn unread(count: u32) -> Self {
+        Self { count, ..Self::default() }
+    }
+
+    /// Each record's index, its position among the identities, and whether it always raises its key's floor.
+    #[inline]
+    pub fn records(&self) -> impl Iterator<Item = (u32, Option<u32>, Identified, bool)> {
+        let mut identities = (0..).zip(&self.indexes).peekable();
+        let mut tombstones = self.tombstones.iter().peekable();
+        (0..).zip(&self.keys).map(move |(index, &key)| {
+            let position = identities.next_if(|&(_, &at)| at == index).map(|(position, _)| position);
+            let identity = position.map(|position: u32| self.identities[position as usize]);
+            let record = Identified { identity, key, tombstone: tombstones.next_if_eq(&&index).is_some() };
+            (index, position, record, record.always_raises_floor(self.matching))
+        })
+    }
+
+    pub fn identity(&self, index: u32) -> Option<Fingerprint> {
+        self.indexes.binary_search(&index).ok().map(|position| self.identities[position])
     }
 
     /// How many records have an identity, or may have one.
@@ -87,8 +141,10 @@ impl Contents {
         if self.readable { self.identities.len() as u32 } else { self.count }
     }
 
-    pub fn without_identity(&self) -> u32 {
-        if self.readable { self.count - (self.identities.len() + self.tombstones.len()) as u32 } else { 0 }
+    /// A tombstone under the `key` identity does its job, so it does not count as lacking one.
+    pub fn without_identity(&self, rule: &Rule) -> u32 {
+        let has_key = |index: &&u32| rule.identity.is_key() && self.keys[**index as usize].is_some();
+        self.count - self.may_have_twins() - self.tombstones.iter().filter(has_key).count() as u32
     }
 }
 

@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::ledger::Placement;
 use super::producer::{RACES_MAX, contended};
 use super::trust::{self, Course};
-use super::twins::{self, Asker, Doubts, InFlight, Judgement};
+use super::twins::{Claimant, Delay, Latitude};
 use super::{
-    Claim, ClaimId, ClaimState, Contents, Ledger, Mode, Probe, ProducerState, Refusal, Serial, Settlement,
-    Standing, Store, StoreError, Time, TopicId, TopicPartition, Treatment, Twin, Unsure, Verdicts,
+    Claim, ClaimId, ClaimState, Claimed, Contents, Doubts, Ledger, Mode, ProducerState, Refusal, Serial,
+    Settlement, Standing, Store, StoreError, Time, TopicId, TopicPartition, Treatment, Unsure, Verdicts,
+    writing,
 };
-use crate::rules::{Action, Rule, WindowFrom};
+use crate::rules::{Action, Rule};
 use crate::wire::batch::Numbering;
 use crate::wire::error_code::OUT_OF_ORDER_SEQUENCE_NUMBER;
 
@@ -71,7 +72,8 @@ pub struct Attempt {
     pub upstream: Numbering,
     pub verdicts: Arc<Verdicts>,
     pub kept: u32,
-    pub claim: Option<ClaimId>,
+    /// `None` if the batch goes without the window.
+    pub claimed: Option<Claimed>,
     /// The decision in the producer's ledger.
     pub decision: Option<u64>,
     /// Whether the client's sequences depend on the ledger.
@@ -83,7 +85,7 @@ pub struct Attempt {
 
 /// Adds to `doubts` only if the batch is to be sent.
 pub async fn decide<S: Store>(store: &S, offer: &Offer<'_>, doubts: &mut Doubts, now: Time) -> Step {
-    let mut decider = Decider { store, offer, doubts: Doubts::default(), claimed: None, now };
+    let mut decider = Decider { store, offer, doubts: Doubts::default(), claim: None, claimed: None, now };
     let decided = match offer.numbering.producer_id {
         ..0 => decider.plain().await,
         _ => decider.idempotent().await,
@@ -102,8 +104,9 @@ struct Decider<'a, S> {
     store: &'a S,
     offer: &'a Offer<'a>,
     doubts: Doubts,
-    /// The claim that this decision has made so far.
-    claimed: Option<ClaimId>,
+    /// The claim that this decision has begun to make, and what came of it.
+    claim: Option<ClaimId>,
+    claimed: Option<Claimed>,
     now: Time,
 }
 
@@ -205,9 +208,8 @@ impl<'a, S: Store> Decider<'a, S> {
             Placement::Done(_) if context.followed => Err(Step::Pass(offer.numbering)),
             Placement::Done(at) => Err(repeat_acknowledgement(ledger, at, offer)),
             Placement::New if context.followed => {
-                // It may be the retry of a batch that a tombstone has followed.
-                let by_key = offer.rule.is_some_and(|rule| rule.enforces() && rule.identity.is_key());
-                context.may_be_swallowed = ledger.inherited > 0 && by_key;
+                // It may be the retry of a batch that has since fallen below a floor.
+                context.may_be_swallowed = ledger.inherited > 0 && offer.rule.is_some_and(Rule::enforces);
                 Ok(None)
             }
             _ if context.followed => {
@@ -239,12 +241,12 @@ impl<'a, S: Store> Decider<'a, S> {
         }
     }
 
-    fn begin_attempt(&self, state: &mut ProducerState, at: usize) -> Step {
+    fn begin_attempt(&mut self, state: &mut ProducerState, at: usize) -> Step {
         let offer = self.offer;
         let ledger = state.ledgers.get(offer.numbering.epoch).expect("the decision is in this ledger");
         let decision = &mut ledger.decisions[at];
         if decision.kept > 0 {
-            decision.attempts.begin(self.claimed, self.now + offer.lease);
+            decision.attempts.begin(self.claim, self.now + offer.lease);
         } else if let Some(transaction) = &mut state.producer.transaction
             && offer.joins_by_writing
             && transaction.answered.as_ref().is_none_or(|(epoch, _)| *epoch != offer.numbering.epoch)
@@ -257,14 +259,14 @@ impl<'a, S: Store> Decider<'a, S> {
         Step::Go(Attempt { decision: Some(decision.id), translated, ..self.attempt(verdicts, upstream) })
     }
 
-    fn attempt(&self, verdicts: Arc<Verdicts>, upstream: Numbering) -> Attempt {
+    fn attempt(&mut self, verdicts: Arc<Verdicts>, upstream: Numbering) -> Attempt {
         Attempt {
             partition: self.offer.partition.clone(),
             client: self.offer.numbering,
             upstream,
             kept: verdicts.kept(self.offer.contents.count),
             verdicts,
-            claim: self.claimed,
+            claimed: self.claimed.take(),
             decision: None,
             translated: false,
             backdated: self.offer.transactional.is_none()
@@ -276,25 +278,25 @@ impl<'a, S: Store> Decider<'a, S> {
     async fn judge(&mut self, context: Context) -> Result<Result<Verdicts, Step>, StoreError> {
         let offer = self.offer;
         let mut verdicts = Verdicts { digests: offer.contents.digests.clone(), ..Verdicts::default() };
-        let Some((claim, rule)) = self.open_claim(context).await? else { return Ok(Ok(verdicts)) };
-        let cannot_drop = context.followed && rule.action == Action::Drop;
-        let extend = rule.window_from == WindowFrom::Seen;
-        let (probe, in_flight) = match rule.action {
-            Action::Observe => (Probe::Lenient { extend }, InFlight::TakeAsWritten),
-            _ if offer.must_go || cannot_drop => (Probe::Strict { extend }, InFlight::Forward),
-            _ => (Probe::Strict { extend }, InFlight::Wait),
-        };
-        let Context { transaction_open, holds_doubts, .. } = context;
-        let asker = Asker { claim, probe, window: rule.window, in_flight, transaction_open, holds_doubts };
-        let topic = &offer.partition.topic;
-        match twins::judge(self.store, topic, &asker, offer.contents, &mut self.doubts, self.now).await? {
-            Judgement::Decided(duplicates) if cannot_drop => {
-                self.doubts.add(Unsure::UnknownProducer, duplicates.len() as u32);
-            }
-            Judgement::Decided(duplicates) => verdicts.duplicates = duplicates,
-            Judgement::Wait(claim) => return Ok(Err(Step::Wait(Refusal::TwinInFlight, Some(claim)))),
-            Judgement::Refuse => return Ok(Err(Step::Refuse(Refusal::TwinInFlight))),
+        let Some(mut claimant) = self.claimant(context).await? else { return Ok(Ok(verdicts)) };
+        let rule = claimant.rule;
+        if context.followed && rule.action == Action::Drop {
+            claimant.latitude = Latitude::KeepsAll;
         }
+        let (claimed, judgement) =
+            match writing::claim(self.store, &claimant, offer.contents, self.now).await? {
+                Ok(decided) => decided,
+                Err(delay) => {
+                    self.release().await?;
+                    return Ok(Err(match delay {
+                        Delay::Claim(claim) => Step::Wait(Refusal::TwinInFlight, Some(claim)),
+                        Delay::Log => Step::Wait(Refusal::TwinInFlight, None),
+                        Delay::Refuse => Step::Refuse(Refusal::TwinInFlight),
+                    }));
+                }
+            };
+        (self.claimed, self.doubts, verdicts.duplicates) =
+            (Some(claimed), judgement.doubts, judgement.duplicates);
         verdicts.treatment = match rule.action {
             Action::Drop => Treatment::Drop,
             Action::Tag => Treatment::Tag,
@@ -317,37 +319,20 @@ impl<'a, S: Store> Decider<'a, S> {
         if verdicts.kept(offer.contents.count) == 0 {
             return Ok(());
         }
-        let Some((claim, rule)) = self.open_claim(context).await? else { return Ok(()) };
-        let (topic, decided) = (&offer.partition.topic, (offer.contents, verdicts));
-        // The broker would acknowledge it without writing it, though a tombstone may have followed it.
-        // So only the earlier attempt's claim can be remembered, which such a tombstone has voided.
-        let relies_on_first = may_be_written && rule.identity.is_key();
-        let findings = match relies_on_first {
-            true => twins::look_again(self.store, topic, &claim, decided, self.now).await?,
-            false => twins::claim_again(self.store, topic, &claim, decided, self.now).await?,
-        };
-        let unclaimed = match earlier_claims.first() {
-            Some(&first) if relies_on_first => self.store.claim_state(first).await?.is_none(),
-            _ => relies_on_first,
-        };
-        let foreign =
-            |twin: &Twin| !matches!(twin, Twin::Claimed(other) if earlier_claims.contains(&other.id));
-        let overtaken = findings.twins.iter().filter(|(_, twin)| foreign(twin)).count() as u32;
-        self.doubts
-            .add(Unsure::Replayed, if unclaimed { verdicts.kept(offer.contents.count) } else { overtaken });
-        if findings.warming {
-            self.doubts.add(Unsure::Warming, verdicts.kept(offer.contents.count));
-        }
-        self.doubts.add(Unsure::Evicted, findings.unheld);
+        let Some(claimant) = self.claimant(context).await? else { return Ok(()) };
+        let claimant = Claimant { latitude: Latitude::Decided(verdicts, earlier_claims), ..claimant };
+        let (claimed, judgement) =
+            writing::claim_again(self.store, &claimant, offer.contents, may_be_written, self.now).await?;
+        (self.claimed, self.doubts) = (Some(claimed), judgement.doubts);
         Ok(())
     }
 
-    /// `None` if the batch goes without the window. Its tombstones count even then.
-    async fn open_claim(&mut self, context: Context) -> Result<Option<(Claim, &'a Rule)>, StoreError> {
+    /// `None` if the batch goes without a claim. It raises its keys' floors even then.
+    async fn claimant(&mut self, context: Context) -> Result<Option<Claimant<'a>>, StoreError> {
         let (offer, now) = (self.offer, self.now);
         let Some(rule) = offer.rule else { return Ok(None) };
         let topic_id = match offer.proof {
-            _ if !offer.contents.readable => Err(Unsure::Unreadable),
+            _ if !offer.contents.readable || offer.contents.old_format => Err(Unsure::Unreadable),
             _ if context.may_be_swallowed => Err(Unsure::UnknownProducer),
             proof => proof.ok_or(Unsure::Unverified),
         };
@@ -355,7 +340,7 @@ impl<'a, S: Store> Decider<'a, S> {
             Ok(topic_id) => topic_id,
             Err(reason) => {
                 self.doubts.add(reason, offer.contents.may_have_twins());
-                bury_unclaimed(self.store, &offer.partition.topic, offer.contents, now).await?;
+                self.pass_unclaimed(false).await?;
                 return Ok(None);
             }
         };
@@ -370,8 +355,15 @@ impl<'a, S: Store> Decider<'a, S> {
             state: ClaimState::InFlight,
             expires_at: now + offer.lease,
         };
-        self.claimed = Some(claim.id);
-        Ok(Some((claim, rule)))
+        self.claim = Some(claim.id);
+        let latitude = if offer.must_go { Latitude::MustGo } else { Latitude::MayWait };
+        let Context { transaction_open, holds_doubts, .. } = context;
+        Ok(Some(Claimant { claim, rule, transaction_open, holds_doubts, latitude }))
+    }
+
+    async fn pass_unclaimed(&self, goes_anyway: bool) -> Result<(), StoreError> {
+        let Offer { partition: TopicPartition { topic, partition }, contents, .. } = self.offer;
+        writing::pass_unclaimed(self.store, (topic, *partition), contents, goes_anyway, self.now).await
     }
 
     /// Where nothing was ever dropped no sequence is shifted, and the broker can judge for itself.
@@ -380,7 +372,7 @@ impl<'a, S: Store> Decider<'a, S> {
         if offer.standing.ever_dropped {
             return Ok(step);
         }
-        bury_unclaimed(self.store, &offer.partition.topic, offer.contents, self.now).await?;
+        self.pass_unclaimed(false).await?;
         Ok(Step::Pass(offer.numbering))
     }
 
@@ -393,10 +385,10 @@ impl<'a, S: Store> Decider<'a, S> {
         if may_be_shifted || (self.store.refuses_when_away() && !offer.must_go && !only_observed) {
             return Step::Refuse(Refusal::Store);
         }
-        // A replica that can reach the store would drop the next record of a key that is not buried.
-        let buried = bury_unclaimed(self.store, &offer.partition.topic, offer.contents, self.now).await;
-        if buried.is_err() && !offer.must_go && !only_observed {
-            return Step::Refuse(Refusal::Store);
+        // A replica that can reach the store could drop a record that should follow one of these.
+        let goes_anyway = offer.must_go || only_observed;
+        if self.pass_unclaimed(goes_anyway).await.is_err() && !goes_anyway {
+            return Step::Wait(Refusal::Store, None);
         }
         self.doubts.add(Unsure::StoreAway, offer.contents.may_have_twins());
         Step::Go(self.attempt(Arc::default(), offer.numbering))
@@ -408,25 +400,12 @@ impl<'a, S: Store> Decider<'a, S> {
     }
 
     async fn release(&mut self) -> Result<(), StoreError> {
-        match self.claimed.take() {
+        self.claimed = None;
+        match self.claim.take() {
             Some(claim) => self.store.settle(claim, Settlement::Release, self.now).await,
             None => Ok(()),
         }
     }
-}
-
-/// Forgets the keys of a batch that is written without a claim.
-pub async fn bury_unclaimed<S: Store>(
-    store: &S,
-    topic: &str,
-    contents: &Contents,
-    now: Time,
-) -> Result<(), StoreError> {
-    if contents.tombstones.is_empty() {
-        return Ok(());
-    }
-    let keys: Vec<_> = contents.tombstones.iter().map(|&(_, key)| key).collect();
-    store.bury(topic, &keys, None, now).await
 }
 
 /// The proxy answers by itself only a client that may write the topic.

@@ -1,7 +1,5 @@
 //! The rules in force, and what earlier rules mean for producers that are still running.
 
-use serde::{Deserialize, Serialize};
-
 use crate::rules::{Action, Rule, Rules};
 
 const ERAS_MAX: usize = 128;
@@ -10,16 +8,15 @@ const RETIRED_MAX: usize = 4096;
 /// Numbers the sets of rules, in the order in which they came into force.
 pub type Era = u64;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RuleHistory {
-    current: Rules,
-    era: Era,
+    pub(crate) current: Rules,
+    pub(crate) era: Era,
     /// The eras just before the current one, oldest first.
-    earlier: Vec<Rules>,
+    pub(crate) earlier: Vec<Rules>,
     /// The dropping rules of eras before those.
-    retired: Vec<Rule>,
-    #[serde(skip)]
-    doubted: bool,
+    pub(crate) retired: Vec<Rule>,
+    pub(crate) doubted: bool,
 }
 
 /// What the history says about one topic.
@@ -84,12 +81,10 @@ impl RuleHistory {
     }
 
     /// The topic's rule, if every rule that it has had since `era` has the same idea of a twin.
-    /// Otherwise what was remembered in that era means something else, or has missed tombstones.
+    /// Otherwise what was remembered in that era means something else, or has missed what raised floors.
     pub fn rule_unchanged_since(&self, topic: &str, era: Era) -> Option<&Rule> {
         let rule = self.current.find(topic)?;
-        let same = |rules: &&Rules| {
-            rules.find(topic).is_some_and(|old| old.identity == rule.identity && old.scope == rule.scope)
-        };
+        let same = |rules: &&Rules| rules.find(topic).is_some_and(|old| old.has_same_twins_as(rule));
         let unbroken = self.newest_first().take_while(same).count() as u64;
         (era <= self.era && self.era - era < unbroken).then_some(rule)
     }

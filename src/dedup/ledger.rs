@@ -7,8 +7,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::contents::digest_of;
 use super::{ClaimId, Contents, Safeguard, Serial, Time, TopicId};
 use crate::wire::batch::Numbering;
@@ -21,14 +19,14 @@ const CLAIMS_MAX: usize = 8;
 const CONFIRMATION_LASTS: Duration = Duration::from_secs(60);
 
 /// A producer's ledgers for one partition, by ascending epoch.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledgers {
     pub by_epoch: Vec<Ledger>,
     /// Epochs below this one are over.
     pub floor: i16,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ledger {
     pub epoch: i16,
     pub mode: Mode,
@@ -44,7 +42,7 @@ pub struct Ledger {
     pub decisions: Vec<Decision>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Translating,
     /// The client's numbering reaches the broker as it is. The ledger only recognises retries.
@@ -53,7 +51,7 @@ pub enum Mode {
     Lost,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Decision {
     pub id: u64,
     pub sequence: i32,
@@ -70,7 +68,7 @@ pub struct Decision {
     pub verdicts: Option<Arc<Verdicts>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Attempts {
     pub open: u32,
     /// After this, open attempts count as in doubt: whoever made them may have died.
@@ -80,16 +78,15 @@ pub struct Attempts {
 }
 
 /// What was decided about each record of a batch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Verdicts {
     /// Indexes into the batch, ascending, each with its twin's age in milliseconds.
     pub duplicates: Vec<(u32, u64)>,
     pub treatment: Treatment,
-    #[serde(with = "crate::dedup::packed")]
     pub digests: Vec<u64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Treatment {
     Drop,
     Tag,

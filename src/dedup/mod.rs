@@ -1,10 +1,11 @@
 //! The decisions: which records to drop, and which sequence numbers the broker sees.
 
+mod claim;
 mod contents;
 mod decide;
+pub mod floor;
 mod history;
 mod ledger;
-mod packed;
 pub mod producer;
 mod reasons;
 mod safeguard;
@@ -13,16 +14,20 @@ mod store;
 mod time;
 mod trust;
 mod twins;
+mod window;
+mod writing;
 
+pub use claim::{Claim, ClaimId, ClaimState, Expired, Findings, Known, Probe, Settlement, Twin};
 pub use contents::Contents;
-pub use decide::{Attempt, Offer, Step, bury_unclaimed, decide};
+pub use decide::{Attempt, Offer, Step, decide};
 pub use history::{Era, RuleHistory, Standing};
 pub use ledger::{Attempts, Decision, Ledger, Ledgers, Mode, Treatment, Verdicts};
 pub use producer::Producer;
 pub(crate) use reasons::labels;
-pub use reasons::{Refusal, Unsure};
+pub use reasons::{Doubts, Refusal, Unsure};
 pub use safeguard::Safeguard;
-pub use settle::{Durability, Outcome, RETRY_EXPECTED_WITHIN, answer_dropped, settle};
+pub use settle::{Durability, Outcome, RETRY_EXPECTED_WITHIN, Settled, answer_dropped, settle};
 pub use store::*;
 pub use time::Time;
-pub use twins::{Doubts, bury_again};
+pub use window::{Coverage, Ends, Forgotten, Gap, Position, Positions, Window, WindowId, keep_earlier};
+pub use writing::{Claimed, give_up, pass_unclaimed};

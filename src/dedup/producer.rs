@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Era, Safeguard, Serial, Settlement, Store, StoreError, Time, TopicPartition};
 
 /// How long an abort that was never answered may still reach the broker, and take the producer's
@@ -16,7 +14,7 @@ const ENDINGS_MAX: usize = 16;
 /// How often a change is tried again after losing a race.
 pub(super) const RACES_MAX: usize = 32;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Producer {
     /// The rules in force when the proxy saw `epoch` issued. `None` if it did not see that, and
     /// then a missing ledger proves nothing.
@@ -29,7 +27,7 @@ pub struct Producer {
     pub client_id: Option<Arc<str>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Transaction {
     /// A hash of the transactional id.
     pub name: u64,
@@ -43,13 +41,13 @@ pub struct Transaction {
 }
 
 /// One EndTxn request. While it is listed, the transaction's claims are sealed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ending {
-    id: u64,
-    serial: Serial,
-    commit: bool,
+    pub(crate) id: u64,
+    pub(crate) serial: Serial,
+    pub(crate) commit: bool,
     /// Until then it may still be on its way to the broker.
-    travels_until: Time,
+    pub(crate) travels_until: Time,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -63,3 +63,17 @@ labels! {
         Store = "store",
     }
 }
+
+/// Counts of records for which a duplicate may pass.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Doubts(pub Vec<(Unsure, u32)>);
+
+impl Doubts {
+    pub fn add(&mut self, reason: Unsure, records: u32) {
+        match self.0.iter_mut().find(|(other, _)| *other == reason) {
+            Some((_, count)) => *count += records,
+            None if records > 0 => self.0.push((reason, records)),
+            None => {}
+        }
+    }
+}

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::producer::{RACES_MAX, contended};
-use super::{Attempt, Decision, ProducerState, Serial, Settlement, Store, StoreError, Time};
+use super::{
+    Attempt, ClaimId, Contents, Decision, ProducerState, Serial, Settlement, Store, StoreError, Time, writing,
+};
 
 /// How long a batch in doubt keeps its claims for its producer's retry. Twins wait meanwhile, and
 /// most clients let a request wait for fifteen seconds.
@@ -31,13 +33,13 @@ pub struct Settled {
     pub first: bool,
     /// Earlier decisions that the acknowledgement covers.
     pub covered: Vec<u64>,
-    /// The records are written, but their identities were let go.
+    /// The records are written, but will justify no drop.
     pub unremembered: bool,
 }
 
 pub async fn settle<S: Store>(
     store: &S,
-    attempt: &Attempt,
+    (attempt, contents): (&Attempt, &Contents),
     transactional: bool,
     outcome: Outcome,
     now: Time,
@@ -56,43 +58,72 @@ pub async fn settle<S: Store>(
         }
     }
     let Recorded { acknowledged, open_transaction, retried } = recorded;
-    let written = |transaction: Option<Serial>, end_offset| match outcome {
-        Outcome::Written { durability: Durability::LeaderOnly, .. } => Settlement::Release,
-        _ if transactional => match open_transaction {
-            Some((serial, expires_at)) if transaction == Some(serial) => Settlement::Join { expires_at },
-            _ => Settlement::Release,
-        },
-        Outcome::Written { durability: Durability::Unasked, .. } => {
-            Settlement::Remember { replicated: false, end_offset: None }
+    let claim = attempt.claimed.as_ref().map(|claimed| claimed.claim.id);
+    let Outcome::Written { base_offset, durability } = outcome else {
+        let settlement = match outcome {
+            Outcome::TurnedDown if !retried => Settlement::Release,
+            _ if attempt.decision.is_some() => Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN },
+            _ => Settlement::Doubt { expires_at: now },
+        };
+        if let Some(claim) = claim {
+            // Here and below: a claim that cannot be settled runs out, and is looked up then.
+            store.settle(claim, settlement, now).await.ok();
         }
-        _ => Settlement::Remember { replicated: true, end_offset },
+        return Ok(settled);
+    };
+    let replicated = durability == Durability::Replicated;
+    let placed = match &attempt.claimed {
+        Some(claimed) => {
+            let placing =
+                writing::place(store, claimed, (contents, &attempt.verdicts), (base_offset, replicated), now);
+            placing.await.is_ok() || claimed.raising.is_empty()
+        }
+        None => {
+            // The floors rose before it was sent, but perhaps not as far as its answer took.
+            let at = (&*attempt.partition.topic, attempt.partition.partition);
+            writing::pass_unclaimed(store, at, contents, true, now).await.ok();
+            false
+        }
+    };
+    let written = |transaction: Option<Serial>, end_offset| match (durability, open_transaction) {
+        (Durability::LeaderOnly, _) => Settlement::UNPROVEN,
+        (_, Some((serial, expires_at))) if transactional && transaction == Some(serial) => {
+            Settlement::Join { expires_at, end_offset }
+        }
+        _ if transactional => Settlement::UNPROVEN,
+        _ => Settlement::Remember { replicated, end_offset },
     };
     let own = acknowledged.iter().find(|other| Some(other.id) == attempt.decision);
-    let settlement = match outcome {
-        Outcome::Written { base_offset, .. } => {
-            let end_offset = (base_offset >= 0).then(|| base_offset.saturating_add(attempt.kept.into()));
-            written(own.and_then(|decision| decision.transaction), end_offset)
-        }
-        Outcome::TurnedDown if !retried => Settlement::Release,
-        _ if attempt.decision.is_some() => Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN },
-        _ => Settlement::Doubt { expires_at: now },
-    };
-    settled.unremembered = settled.first && attempt.claim.is_some() && settlement == Settlement::Release;
-    // A claim that cannot be settled runs out, and is counted then.
+    let end_offset = (base_offset >= 0).then(|| base_offset.saturating_add(attempt.kept.into()));
+    let settlement = written(own.and_then(|decision| decision.transaction), end_offset);
+    let unproven = settlement == Settlement::UNPROVEN && durability != Durability::Unasked;
+    settled.unremembered = settled.first && claim.is_some() && unproven;
     for decision in &acknowledged {
-        for &claim in decision.attempts.claims.iter().filter(|&&claim| Some(claim) != attempt.claim) {
-            store.settle(claim, written(decision.transaction, None), now).await.ok();
+        let is_own = Some(decision.id) == attempt.decision;
+        for &other in decision.attempts.claims.iter().filter(|&&other| Some(other) != claim) {
+            end_claim(store, other, written(decision.transaction, None), placed && is_own, now).await.ok();
         }
-        if Some(decision.id) != attempt.decision {
-            settled.covered.push(decision.id);
-        }
+        settled.covered.extend((!is_own).then_some(decision.id));
     }
     // If another attempt was acknowledged first, it has settled this one's claim, or will.
-    let overtaken = matches!(outcome, Outcome::Written { .. }) && !settled.first && transactional;
-    if let Some(claim) = attempt.claim.filter(|_| !overtaken) {
-        store.settle(claim, settlement, now).await.ok();
+    if let Some(claim) = claim.filter(|_| settled.first || !transactional) {
+        end_claim(store, claim, settlement, placed, now).await.ok();
     }
     Ok(settled)
+}
+
+/// A written batch lets go of its keys only once their floors have risen.
+async fn end_claim<S: Store>(
+    store: &S,
+    claim: ClaimId,
+    settlement: Settlement,
+    placed: bool,
+    now: Time,
+) -> Result<(), StoreError> {
+    if !placed {
+        store.settle(claim, Settlement::Unplaced, now).await?;
+    }
+    store.settle(claim, settlement, now).await
 }
 
 #[derive(Default)]
@@ -126,7 +157,8 @@ fn record(
             attempts.in_doubt = true;
             state.producer.in_doubt_until = now + RETRY_EXPECTED_WITHIN;
         } else {
-            attempts.claims.retain(|&claim| Some(claim) != attempt.claim);
+            let own = attempt.claimed.as_ref().map(|claimed| claimed.claim.id);
+            attempts.claims.retain(|&claim| Some(claim) != own);
         }
     }
     let open = state.producer.transaction.as_ref().filter(|transaction| transaction.is_open(now));

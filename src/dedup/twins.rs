@@ -1,270 +1,309 @@
-//! Claims a batch's identities, and judges the twins that this turns up.
+//! Judges a batch's records by their twins and their keys' floors. It is given all that it needs,
+//! and changes nothing.
 
-use std::collections::HashMap;
-use std::time::Duration;
+use foldhash::{HashMap, HashSet};
 
+use super::floor::{Below, KeyState, Marking, WRITE_MAY_LINGER};
 use super::{
-    Claim, ClaimId, ClaimState, Contents, Findings, Probe, Safeguard, Settlement, Store, StoreError, Time,
-    Twin, Unsure, Verdicts,
+    Claim, ClaimId, ClaimState, Contents, Doubts, Findings, Safeguard, Time, Twin, Unsure, Verdicts,
 };
-use crate::rules::Fingerprint;
+use crate::rules::{Action, Fingerprint, Identified, Match, Rule};
 
-/// Who asks, which decides what another's claim means.
+/// The batch that is judged, and what may be done with it.
 #[derive(Clone, Copy, Debug)]
-pub struct Asker {
+pub struct Claimant<'a> {
     pub claim: Claim,
-    pub probe: Probe,
-    pub window: Duration,
-    /// Whether the claims of the asker's own transaction justify drops.
+    pub rule: &'a Rule,
+    /// Whether the claims of its own transaction justify drops.
     pub transaction_open: bool,
-    pub in_flight: InFlight,
-    /// The asker's own retry, which may be queued behind this batch, could be what a twin awaits.
+    /// Its own retry, which may be queued behind this batch, could be what a twin awaits.
     pub holds_doubts: bool,
+    pub latitude: Latitude<'a>,
 }
 
-/// What to do about a twin in flight.
+#[derive(Clone, Copy, Debug)]
+pub enum Latitude<'a> {
+    MayWait,
+    MustGo,
+    /// Its producer's sequences must reach the broker unshifted, so nothing is dropped.
+    KeepsAll,
+    /// It is a retry, and repeats these verdicts. The claims are those of its earlier attempts.
+    Decided(&'a Verdicts, &'a [ClaimId]),
+}
+
+/// What the window has said about a batch.
+#[derive(Debug, Default)]
+pub struct Evidence {
+    pub findings: Findings,
+    /// By the record's index, ascending. Missing where a key has no floor or does not matter.
+    pub keys: Vec<(u32, KeyState)>,
+    /// Records of the partition whose keys could not be read may have been written until then.
+    pub unread_until: Option<Time>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Judgement {
+    /// As in `Verdicts`.
+    pub duplicates: Vec<(u32, u64)>,
+    /// The indexes of the records that raise their key's floor, ascending.
+    pub raising: Vec<u32>,
+    /// Identities that are written again, although the window has them.
+    pub written_again: Vec<Fingerprint>,
+    /// Due before the batch is sent.
+    pub markings: Vec<Marking>,
+    pub doubts: Doubts,
+}
+
+/// Why a batch cannot be judged yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InFlight {
-    Wait,
-    Forward,
-    /// For counting only: it will most likely be written.
-    TakeAsWritten,
-}
-
-#[derive(Debug)]
-pub enum Judgement {
-    /// The duplicates, as in `Verdicts`. The claim holds the rest.
-    Decided(Vec<(u32, u64)>),
-    /// The claim has been released.
-    Wait(ClaimId),
+pub enum Delay {
+    Claim(ClaimId),
+    Log,
+    /// Waiting could hold up the very retry that it waits for.
     Refuse,
 }
 
-/// Counts of records for which a duplicate may pass.
-#[derive(Clone, Debug, Default)]
-pub struct Doubts(pub Vec<(Unsure, u32)>);
-
-impl Doubts {
-    pub fn add(&mut self, reason: Unsure, records: u32) {
-        match self.0.iter_mut().find(|(other, _)| *other == reason) {
-            Some((_, count)) => *count += records,
-            None if records > 0 => self.0.push((reason, records)),
-            None => {}
-        }
-    }
+enum Verdict {
+    /// With the date of its twin.
+    Duplicate(Time),
+    New,
+    /// It has a twin, and is written all the same. With no reason, it is no duplicate.
+    Pass(Option<Unsure>),
 }
 
-pub async fn judge<S: Store>(
-    store: &S,
-    topic: &str,
-    asker: &Asker,
+/// One record that has an identity, with all that is known of it.
+struct Case<'a> {
+    record: Identified,
+    identity: Fingerprint,
+    twins: &'a [(u32, Twin)],
+    key: &'a KeyState,
+    /// An earlier record of the batch raises its key's floor.
+    raised_in_batch: bool,
+}
+
+pub fn judge(
+    claimant: &Claimant<'_>,
     contents: &Contents,
-    doubts: &mut Doubts,
+    evidence: &Evidence,
     now: Time,
-) -> Result<Judgement, StoreError> {
-    let burials = Burials::of(contents, |_| true);
-    let (identities, indexes) = match &burials {
-        Some(burials) => (&burials.identities, &burials.indexes),
-        None => (&contents.identities, &contents.indexes),
-    };
-    let findings = store.claim(&asker.claim, identities, asker.probe, now).await?;
-    let mut duplicates = match weigh(asker, &findings, indexes, doubts, now) {
-        Judgement::Decided(duplicates) => duplicates,
-        held_up => {
-            store.settle(asker.claim.id, Settlement::Release, now).await?;
-            return Ok(held_up);
-        }
-    };
-    if findings.warming {
-        doubts.add(Unsure::Warming, (identities.len() - duplicates.len()) as u32);
-    }
-    doubts.add(Unsure::Evicted, findings.unheld);
-    if let Some(burials) = burials {
-        burials.carry_out(store, topic, &asker.claim, now).await?;
-        duplicates.extend(burials.copies.iter().map(|&index| (index, 0)));
-        duplicates.sort_unstable();
-    }
-    Ok(Judgement::Decided(duplicates))
-}
-
-/// Claims the records that an earlier decision kept, for another attempt at it.
-pub async fn claim_again<S: Store>(
-    store: &S,
-    topic: &str,
-    claim: &Claim,
-    (contents, verdicts): (&Contents, &Verdicts),
-    now: Time,
-) -> Result<Findings, StoreError> {
-    if let Some(burials) = Burials::of(contents, |index| !verdicts.is_duplicate(index)) {
-        let findings = store.claim(claim, &burials.identities, Probe::Forced, now).await?;
-        burials.carry_out(store, topic, claim, now).await?;
-        return Ok(findings);
-    }
-    store.claim(claim, &kept_identities(contents, verdicts), Probe::Forced, now).await
-}
-
-/// As `claim_again`, but the claim is left with only the batch's tombstones.
-pub async fn look_again<S: Store>(
-    store: &S,
-    topic: &str,
-    claim: &Claim,
-    (contents, verdicts): (&Contents, &Verdicts),
-    now: Time,
-) -> Result<Findings, StoreError> {
-    let findings = store.claim(claim, &kept_identities(contents, verdicts), Probe::Forced, now).await?;
-    store.settle(claim.id, Settlement::Release, now).await?;
-    bury_again(store, topic, contents, Some(claim), now).await?;
-    Ok(findings)
-}
-
-fn kept_identities(contents: &Contents, verdicts: &Verdicts) -> Vec<Fingerprint> {
-    let records = contents.identities.iter().zip(&contents.indexes);
-    records.filter(|&(_, &index)| !verdicts.is_duplicate(index)).map(|(identity, _)| *identity).collect()
-}
-
-/// Forgets once more the keys that a batch leaves deleted. A record that did not wait for the
-/// tombstone may have got into the log ahead of it.
-pub async fn bury_again<S: Store>(
-    store: &S,
-    topic: &str,
-    contents: &Contents,
-    claim: Option<&Claim>,
-    now: Time,
-) -> Result<(), StoreError> {
-    match Burials::of(contents, |_| true).filter(|burials| !burials.dead.is_empty()) {
-        Some(burials) => store.bury(topic, &burials.dead, claim, now).await,
-        None => Ok(()),
-    }
-}
-
-fn weigh(asker: &Asker, findings: &Findings, indexes: &[u32], doubts: &mut Doubts, now: Time) -> Judgement {
-    let mut duplicates = Vec::with_capacity(findings.twins.len());
-    for twins in findings.twins.chunk_by(|a, b| a.0 == b.0) {
-        let meaning = twins.iter().map(|(_, twin)| asker.meaning(twin, now)).min_by_key(Meaning::rank);
-        match meaning {
-            Some(Meaning::Duplicate(age)) => {
-                duplicates.push((indexes[twins[0].0 as usize], (Time(0) + age).0))
+) -> Result<Judgement, Delay> {
+    let mut judge = Judge { claimant, evidence, now, judgement: Judgement::default() };
+    let (mut twins, mut keys) = (evidence.findings.twins.as_slice(), evidence.keys.iter().peekable());
+    let (coverage, no_floor) = (evidence.findings.coverage, KeyState::default());
+    let is_whole = coverage.lacks.is_none() || coverage.awaits_log;
+    // For each key whose floor the batch has raised so far, that record; and what has followed it.
+    let (mut floors, mut above_floor) = (HashMap::default(), HashSet::default());
+    for (index, position, record, always_raises) in contents.records() {
+        let count = twins.iter().take_while(|twin| Some(twin.0) == position).count();
+        let own_twins = twins.split_off(..count).unwrap_or_default();
+        let key = keys.next_if(|(at, _)| *at == index).map_or(&no_floor, |(_, key)| key);
+        let floor = record.key.and_then(|key| floors.get(&key).copied());
+        let mut raises = always_raises || claimant.held_before(key);
+        if let Some(identity) = record.identity {
+            let case = Case { record, identity, twins: own_twins, key, raised_in_batch: floor.is_some() };
+            let repeats_in_batch = floor.is_some_and(|floor| above_floor.contains(&(floor, identity)));
+            match judge.verdict(index, &case, repeats_in_batch)? {
+                Verdict::Duplicate(date) => {
+                    judge.note_duplicate(index, &case, date);
+                    continue;
+                }
+                Verdict::New => raises |= !is_whole && !record.is_only_its_key(),
+                Verdict::Pass(reason) => {
+                    judge.note_pass(&case, reason);
+                    raises = true;
+                }
             }
-            Some(Meaning::Wait(claim)) => return Judgement::Wait(claim),
-            Some(Meaning::Refuse) => return Judgement::Refuse,
-            Some(Meaning::Pass(reason)) => doubts.add(reason, 1),
-            Some(Meaning::Expired) | None => {}
         }
-    }
-    Judgement::Decided(duplicates)
-}
-
-enum Meaning {
-    Duplicate(Duration),
-    Refuse,
-    Wait(ClaimId),
-    Pass(Unsure),
-    /// The twin has left the window, though its transaction is still open.
-    Expired,
-}
-
-impl Meaning {
-    /// Of several twins of one record, the lowest decides.
-    fn rank(&self) -> u8 {
-        match self {
-            Self::Duplicate(_) => 0,
-            Self::Refuse => 1,
-            Self::Wait(_) => 2,
-            Self::Pass(_) => 3,
-            Self::Expired => 4,
+        if let Some(key) = record.key.filter(|_| raises) {
+            floors.insert(key, index);
+            judge.judgement.raising.push(index);
         }
+        above_floor.extend(record.key.and_then(|key| floors.get(&key).copied()).zip(record.identity));
     }
+    Ok(judge.judgement)
 }
 
-impl Asker {
-    fn meaning(&self, twin: &Twin, now: Time) -> Meaning {
-        let other = match *twin {
-            Twin::Written { age } => return Meaning::Duplicate(age),
-            Twin::SameBatch => return Meaning::Duplicate(Duration::ZERO),
-            Twin::Claimed(other) => other,
+struct Judge<'a> {
+    claimant: &'a Claimant<'a>,
+    evidence: &'a Evidence,
+    now: Time,
+    judgement: Judgement,
+}
+
+impl Judge<'_> {
+    #[inline]
+    fn verdict(&mut self, index: u32, case: &Case<'_>, repeats_in_batch: bool) -> Result<Verdict, Delay> {
+        let found = match case.twins {
+            _ if repeats_in_batch => Verdict::Duplicate(self.now),
+            [] => Verdict::New,
+            _ => self.weigh(case)?,
         };
-        let age = now.since(other.made_at);
+        Ok(match (self.claimant.latitude, found) {
+            (Latitude::Decided(verdicts, _), _) if verdicts.is_duplicate(index) => {
+                Verdict::Duplicate(self.now)
+            }
+            (Latitude::Decided(..), Verdict::Duplicate(_) | Verdict::Pass(Some(_))) => {
+                Verdict::Pass(Some(Unsure::Replayed))
+            }
+            (Latitude::KeepsAll, Verdict::Duplicate(_)) => Verdict::Pass(Some(Unsure::UnknownProducer)),
+            (_, found) => found,
+        })
+    }
+
+    fn weigh(&mut self, case: &Case<'_>) -> Result<Verdict, Delay> {
+        let claimant = self.claimant;
+        let is_pending = |other: &&Claim| !claimant.has_joined(other) && !claimant.is_earlier_attempt(other);
+        let claims = || case.twins.iter().filter_map(|(_, twin)| twin.claim()).filter(is_pending);
+        let holder = case.key.holders.iter().filter(is_pending).max_by_key(|last| (last.made_at, last.id));
+        // Whatever becomes of its twins, another record of the key comes between them and this one.
+        let superseded =
+            case.raised_in_batch || holder.is_some_and(|holder| claims().all(|other| other.id != holder.id));
+        if !case.raised_in_batch && case.twins.iter().any(|(_, twin)| *twin == Twin::SameBatch) {
+            return Ok(Verdict::Duplicate(self.now));
+        }
+        let written = case.twins.iter().filter_map(|(_, twin)| claimant.date_of(twin, self.now)).max();
+        let mut verdict = match written {
+            Some(date) if !superseded && holder.is_none() => match self.check_floor(case, date)? {
+                Verdict::Duplicate(date) => return Ok(Verdict::Duplicate(date)),
+                verdict => verdict,
+            },
+            _ if case.twins.iter().all(|(_, twin)| claimant.is_no_twin(twin, self.now)) => Verdict::New,
+            _ if superseded => Verdict::Pass(self.below(case, Below::Record)),
+            // One that is not replicated was counted when it was written.
+            _ => Verdict::Pass(None),
+        };
+        let (mut delay, mut lingers) = (None, false);
+        for other in claims() {
+            let raises_floor = case.key.holders.iter().any(|holder| holder.id == other.id);
+            match claimant.meet(other) {
+                _ if raises_floor && superseded => {}
+                Ok(None) if superseded => {}
+                Ok(None) => return Ok(Verdict::Duplicate(other.made_at)),
+                Ok(reason) => {
+                    // That copy was taken for new, so it raises no floor even if it lands after this one.
+                    lingers |= !raises_floor && other.state != ClaimState::Joined;
+                    verdict = Verdict::Pass(reason);
+                }
+                Err(next) if delay != Some(Delay::Refuse) => delay = Some(next),
+                Err(_) => {}
+            }
+        }
+        let key = case.record.key.filter(|_| lingers);
+        self.judgement.markings.extend(key.map(|key| Marking::unplaced(key, self.now + WRITE_MAY_LINGER)));
+        delay.map_or(Ok(verdict), Err)
+    }
+
+    /// What a written twin of this date means, if nothing in flight raises the key's floor.
+    fn check_floor(&self, case: &Case<'_>, date: Time) -> Result<Verdict, Delay> {
+        let (action, coverage) = (self.claimant.rule.action, self.evidence.findings.coverage);
+        if case.record.key.is_none() {
+            return Ok(Verdict::Duplicate(date));
+        }
+        let checked = case.key.check_order(case.identity, date).and_then(|()| match action {
+            // Nothing is at stake, so it counts what is most likely a duplicate.
+            Action::Observe => Ok(()),
+            _ if self.evidence.unread_until >= Some(date) => Err(Below::Unplaced),
+            _ => case.key.check_dates(case.identity, date, action == Action::Drop),
+        });
+        Ok(match checked {
+            Ok(()) if date >= coverage.floor || action == Action::Observe => Verdict::Duplicate(date),
+            _ if coverage.awaits_log && self.claimant.may_wait() => return Err(Delay::Log),
+            Ok(()) => Verdict::Pass(Some(coverage.lacks.unwrap_or(Unsure::BelowFloor))),
+            Err(below) => Verdict::Pass(self.below(case, below)),
+        })
+    }
+
+    /// Where only a key's last record is a twin, one that another has followed is none at all.
+    fn below(&self, case: &Case<'_>, below: Below) -> Option<Unsure> {
+        let only_last = self.claimant.rule.matching == Match::Latest || case.record.is_only_its_key();
+        match below {
+            Below::Record if only_last => None,
+            Below::Record | Below::Race => Some(Unsure::BelowFloor),
+            Below::Unplaced => Some(Unsure::InDoubt),
+        }
+    }
+
+    fn note_duplicate(&mut self, index: u32, case: &Case<'_>, date: Time) {
+        self.judgement.duplicates.push((index, self.now.0.saturating_sub(date.0)));
+        let is_written = self.claimant.rule.action != Action::Drop;
+        if let Some(key) = case.record.key.filter(|_| is_written && !case.record.is_only_its_key()) {
+            self.judgement.markings.push(Marking::repeat(key, case.identity, self.now));
+        }
+    }
+
+    fn note_pass(&mut self, case: &Case<'_>, reason: Option<Unsure>) {
+        reason.into_iter().for_each(|reason| self.judgement.doubts.add(reason, 1));
+        if case.twins.iter().any(|(_, twin)| matches!(twin, Twin::Written { .. })) {
+            self.judgement.written_again.push(case.identity);
+        }
+    }
+}
+
+impl Twin {
+    pub fn claim(&self) -> Option<&Claim> {
+        if let Self::Claimed(claim) = self { Some(claim) } else { None }
+    }
+}
+
+impl Claimant<'_> {
+    pub fn may_wait(&self) -> bool {
+        matches!(self.latitude, Latitude::MayWait) && self.rule.enforces()
+    }
+
+    /// Whether the claim is acknowledged, in this batch's own open transaction.
+    fn has_joined(&self, other: &Claim) -> bool {
+        other.state == ClaimState::Joined
+            && self.transaction_open
+            && other.transaction == self.claim.transaction
+    }
+
+    pub fn is_earlier_attempt(&self, other: &Claim) -> bool {
+        matches!(self.latitude, Latitude::Decided(_, earlier) if earlier.contains(&other.id))
+    }
+
+    /// A retry raises the floors that its first attempt did, whose reasons may have passed.
+    #[inline]
+    fn held_before(&self, key: &KeyState) -> bool {
+        key.holders.iter().any(|holder| self.is_earlier_attempt(holder))
+    }
+
+    /// The date of a twin that can justify a drop.
+    fn date_of(&self, twin: &Twin, now: Time) -> Option<Time> {
+        match twin {
+            Twin::Written { date, replicated } if *replicated || !self.rule.enforces() => Some(*date),
+            Twin::Claimed(other) if self.has_joined(other) && !self.is_no_twin(twin, now) => {
+                Some(other.made_at)
+            }
+            _ => None,
+        }
+    }
+
+    /// The batch itself, or a record that has left the window though its transaction is still open.
+    fn is_no_twin(&self, twin: &Twin, now: Time) -> bool {
+        twin.claim().is_some_and(|other| {
+            self.is_earlier_attempt(other)
+                || (self.has_joined(other) && now.since(other.made_at) >= self.rule.window)
+        })
+    }
+
+    /// What to do about a twin whose outcome is open: pass for a reason, or with none take it as written.
+    fn meet(&self, other: &Claim) -> Result<Option<Unsure>, Delay> {
+        if other.transaction.is_some()
+            && (!self.transaction_open || other.transaction != self.claim.transaction)
+        {
+            return Ok(Some(Unsure::OpenTransaction));
+        }
+        if !self.rule.enforces() || !Safeguard::CommittedTwin.holds() {
+            return Ok((other.state != ClaimState::InFlight).then_some(Unsure::InDoubt));
+        }
         let own = self.claim.owner.zip(other.owner).filter(|(ours, theirs)| ours.0 == theirs.0);
-        if other.transaction.is_some() {
-            if !self.transaction_open || other.transaction != self.claim.transaction {
-                return Meaning::Pass(Unsure::OpenTransaction);
-            }
-            if other.state == ClaimState::Joined {
-                return if age < self.window { Meaning::Duplicate(age) } else { Meaning::Expired };
-            }
-        }
-        if self.in_flight == InFlight::TakeAsWritten || !Safeguard::CommittedTwin.holds() {
-            return match other.state {
-                ClaimState::InFlight => Meaning::Duplicate(age),
-                _ => Meaning::Pass(Unsure::InDoubt),
-            };
-        }
-        // A producer that has taken a new epoch will never retry what it sent under the old one.
-        if own.is_some_and(|(ours, theirs)| theirs.1 < ours.1) {
-            return Meaning::Pass(Unsure::InDoubt);
-        }
         let awaits_a_retry = other.state == ClaimState::InDoubt && other.owner.is_some();
-        match self.in_flight {
-            InFlight::Forward => Meaning::Pass(Unsure::TwinInFlight),
-            _ if awaits_a_retry && (self.holds_doubts || own.is_some()) => Meaning::Refuse,
-            _ => Meaning::Wait(other.id),
+        match own {
+            // A producer that has taken a new epoch will never retry what it sent under the old one.
+            Some((ours, theirs)) if theirs.1 < ours.1 => Ok(Some(Unsure::InDoubt)),
+            _ if !self.may_wait() => Ok(Some(Unsure::TwinInFlight)),
+            _ if awaits_a_retry && (self.holds_doubts || own.is_some()) => Err(Delay::Refuse),
+            _ => Err(Delay::Claim(other.id)),
         }
-    }
-}
-
-/// A batch with tombstones, each of which cuts its key off from all that came before.
-struct Burials {
-    /// The records that no tombstone of their key precedes, which the window is asked about.
-    identities: Vec<Fingerprint>,
-    indexes: Vec<u32>,
-    /// Records that repeat one that came after their key's last tombstone so far.
-    copies: Vec<u32>,
-    /// Keys whose last record is a tombstone, and keys that have a value again.
-    dead: Vec<Fingerprint>,
-    revived: Vec<Fingerprint>,
-}
-
-impl Burials {
-    fn of(contents: &Contents, included: impl Fn(u32) -> bool) -> Option<Self> {
-        if contents.tombstones.is_empty() {
-            return None;
-        }
-        let values =
-            contents.indexes.iter().zip(&contents.identities).map(|(&index, &key)| (index, key, true));
-        let tombstones = contents.tombstones.iter().map(|&(index, key)| (index, key, false));
-        let mut records: Vec<_> = values.filter(|record| included(record.0)).chain(tombstones).collect();
-        records.sort_unstable();
-        let (mut identities, mut indexes, mut copies) = (Vec::new(), Vec::new(), Vec::new());
-        let mut alive = HashMap::new();
-        for (index, key, has_value) in records {
-            if has_value && !alive.contains_key(&key) {
-                identities.push(key);
-                indexes.push(index);
-            } else if alive.insert(key, has_value) == Some(true) && has_value {
-                copies.push(index);
-            }
-        }
-        let mut keys: Vec<_> = contents.tombstones.iter().map(|&(_, key)| key).collect();
-        keys.sort_unstable();
-        keys.dedup();
-        let (revived, dead) = keys.into_iter().partition(|key| alive[key]);
-        Some(Self { identities, indexes, copies, dead, revived })
-    }
-
-    async fn carry_out<S: Store>(
-        &self,
-        store: &S,
-        topic: &str,
-        claim: &Claim,
-        now: Time,
-    ) -> Result<(), StoreError> {
-        if !self.dead.is_empty() {
-            store.bury(topic, &self.dead, Some(claim), now).await?;
-        }
-        if !self.revived.is_empty() {
-            store.bury(topic, &self.revived, None, now).await?;
-            store.claim(claim, &self.revived, Probe::Forced, now).await?;
-        }
-        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use super::exchange::Reply;
 use super::failure::Failure;
 use super::relay::Relay;
 use crate::cluster::{Address, ClusterError};
-use crate::dedup::Store as _;
+use crate::dedup::Catalog as _;
 use crate::wire::addresses::Addressed;
 use crate::wire::request::API_VERSIONS;
 use crate::wire::versions;

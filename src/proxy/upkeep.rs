@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::exchange::Shared;
 use crate::cluster::log::Warmer;
-use crate::dedup::{Expired, Store as _, Unsure};
+use crate::dedup::{Expired, Unsure};
 use crate::report::Outcome;
 use crate::store::Store;
 
@@ -27,14 +27,14 @@ pub async fn run(shared: Arc<Shared<Store>>, warmer: Arc<Warmer>) {
 
 async fn settle(shared: Arc<Shared<Store>>, warmer: Arc<Warmer>, claims: Vec<Expired>) {
     let store = &shared.store;
-    for (expired, verdict) in claims.iter().zip(warmer.look_up(&claims).await) {
+    let found = warmer.look_up(&claims).await;
+    for (expired, unsure) in claims.iter().zip(found.settle(store, &claims, store.clock().now()).await) {
         let report = shared.report.topic(&expired.topic);
-        report.unsure(Unsure::InDoubt, verdict.unsure);
+        report.unsure(Unsure::InDoubt, unsure);
         // An idempotent batch is counted when its retry is acknowledged, but a plain one has none.
         if expired.claim.owner.is_none() {
-            report.records(Outcome::Forwarded, expired.identities.len() as u64 - verdict.unsure);
+            report.records(Outcome::Forwarded, expired.identities.len() as u64 - unsure);
         }
-        store.settle(expired.claim.id, verdict.settlement, store.clock().now()).await.ok();
     }
     shared.claims_settled();
 }

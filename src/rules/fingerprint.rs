@@ -4,7 +4,7 @@ use std::fmt;
 
 /// 96 bits of seeded xxh3. Two identities that share one are taken to be the same, so it is never
 /// shortened: among ten billion identities a new one collides with a chance of about 10^-19.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Fingerprint([u8; Self::LEN]);
 
 impl Fingerprint {

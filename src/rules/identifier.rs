@@ -5,15 +5,6 @@ use super::json::Canonicalizer;
 use super::{Fingerprint, Match, Rule, Scope, schema_headers};
 use crate::wire::record::Record;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OldIdentified {
-    Identity(Fingerprint),
-    /// A tombstone under the `key` identity: it passes, and the window forgets this key.
-    Tombstone(Fingerprint),
-    /// The record always passes.
-    Nothing,
-}
-
 /// Keeps the fingerprints of keys apart from those of identities. It is part of the stored formats.
 const KEY_SALT: u128 = 0x6b65_795f_666c_6f6f_725f_7631;
 /// The same for keys under any identity but `key`. With one salt, a record whose value or header
@@ -46,11 +37,7 @@ impl Identified {
     /// Whether it raises its key's floor even if the window has never seen it.
     #[inline]
     pub fn always_raises_floor(&self, matching: Match) -> bool {
-        self.key.is_some()
-            && match matching {
-                Match::Any => self.tombstone && self.identity.is_none(),
-                Match::Latest => !self.is_only_its_key(),
-            }
+        self.key.is_some() && (matching == Match::Latest || (self.tombstone && self.identity.is_none()))
     }
 }
 
@@ -123,22 +110,6 @@ impl<'r> Identifier<'r> {
             });
         }
         if named.is_empty() { identity } else { identity.salted(Fingerprint::of(named, !self.seed).bits()) }
-    }
-
-    pub fn old_identify(&mut self, record: &Record) -> OldIdentified {
-        let (seed, salt) = (self.seed, self.salt);
-        let fingerprint = |identity| Fingerprint::of(identity, seed).salted(salt);
-        let identity = match self.parts {
-            [Part::Key] => match (filled(record.key), record.value) {
-                (Some(key), None) => return OldIdentified::Tombstone(fingerprint(key)),
-                (key, _) => key,
-            },
-            [Part::Value] => filled(record.value),
-            [Part::Header(name)] => last_header(record, name),
-            _ if record.value.is_none() && !self.tombstones_are_events => None,
-            _ => self.join(record),
-        };
-        identity.map_or(OldIdentified::Nothing, |identity| OldIdentified::Identity(fingerprint(identity)))
     }
 
     /// The identity for people to read: JSON in canonical form, each part followed by the headers

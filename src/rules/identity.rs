@@ -3,14 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use super::pointer::Pointer;
 use super::schema_headers;
 
 /// One or more parts, all of which must be equal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Identity(Vec<Part>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -155,20 +152,6 @@ impl fmt::Display for Part {
                 )
             }
         }
-    }
-}
-
-impl TryFrom<String> for Identity {
-    type Error = IdentityError;
-
-    fn try_from(text: String) -> Result<Self, IdentityError> {
-        text.parse()
-    }
-}
-
-impl From<Identity> for String {
-    fn from(identity: Identity) -> Self {
-        identity.to_string()
     }
 }
 

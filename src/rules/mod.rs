@@ -14,7 +14,7 @@ mod stored_tests;
 mod tests;
 
 pub use fingerprint::Fingerprint;
-pub use identifier::{Identified, Identifier, OldIdentified};
+pub use identifier::{Identified, Identifier};
 pub use identity::{Identity, IdentityError};
 pub use pattern::Pattern;
 pub use rule::{Action, Match, Rule, Rules, Scope, WindowFrom};

@@ -3,14 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 /// Kafka's limit on a topic's name.
 const NAME_LEN_MAX: usize = 249;
 
 /// A topic's name, in which `*` stands for any run of characters. A dot is only a dot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pattern(String);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,20 +55,6 @@ impl FromStr for Pattern {
             None if text.len() > NAME_LEN_MAX => Err(PatternError::TooLong),
             None => Ok(Self(text.to_owned())),
         }
-    }
-}
-
-impl TryFrom<String> for Pattern {
-    type Error = PatternError;
-
-    fn try_from(text: String) -> Result<Self, PatternError> {
-        text.parse()
-    }
-}
-
-impl From<Pattern> for String {
-    fn from(pattern: Pattern) -> Self {
-        pattern.0
     }
 }
 

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Identity, Pattern};
 
 /// The first rule that matches a topic wins.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rules(Vec<Arc<Rule>>);
 
 impl Rules {
@@ -33,11 +31,10 @@ impl Rules {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub topics: Vec<Pattern>,
     pub identity: Identity,
-    #[serde(skip)]
     pub matching: Match,
     /// At most [`Rule::WINDOW_MAX`].
     pub window: Duration,
@@ -48,6 +45,16 @@ pub struct Rule {
 
 impl Rule {
     pub const WINDOW_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    /// Whether a window that was filled under one means the same under the other.
+    pub fn has_same_twins_as(&self, other: &Self) -> bool {
+        (&self.identity, self.matching, self.scope) == (&other.identity, other.matching, other.scope)
+    }
+
+    /// Under the `key` identity all values of a key are twins, so only a tombstone raises its floor.
+    pub fn values_can_set_keys_back(&self) -> bool {
+        !self.identity.is_key() || self.matching == Match::Latest
+    }
 
     /// Whether it drops or tags duplicates, rather than only counts them.
     pub fn enforces(&self) -> bool {
@@ -71,8 +78,7 @@ impl Default for Rule {
 }
 
 /// Which twins justify a drop.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Match {
     /// One anywhere in the window.
     #[default]
@@ -82,8 +88,7 @@ pub enum Match {
 }
 
 /// When an identity's window starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WindowFrom {
     Written,
     /// Each duplicate extends the window.
@@ -91,16 +96,14 @@ pub enum WindowFrom {
 }
 
 /// Where a record's twin may be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Topic,
     Partition,
 }
 
 /// What happens to a duplicate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     Drop,
     Tag,
@@ -166,12 +169,5 @@ mod tests {
         assert_eq!(rules.find("orders").unwrap().identity.to_string(), "value");
         assert_eq!(rules.find("other").unwrap().identity.to_string(), "key");
         assert!(rules.find("__consumer_offsets").is_none());
-    }
-
-    #[test]
-    fn rules_survive_being_stored() {
-        let rules = Rules::new(vec![rule("a.*", r"header:a\+b+json-except:/x~1y,/z"), rule("b", "key")]);
-        let stored = postcard::to_stdvec(&rules).unwrap();
-        assert_eq!(postcard::from_bytes::<Rules>(&stored).unwrap(), rules);
     }
 }

@@ -1,6 +1,5 @@
 //! The store that the process was started with.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,12 +8,14 @@ use futures_util::future::BoxFuture;
 use super::embedded::Embedded;
 use super::valkey::{Applicant, Valkey, ValkeySettings};
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
+use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    self, Claim, ClaimId, ClaimState, Expired, Findings, Floors, Position, Probe, ProducerState, RuleHistory,
-    Serial, Settlement, StoreError, Time, TopicId, TopicPartition, WindowId, WindowInfo,
+    Catalog, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe, ProducerState,
+    Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, Window,
+    WindowId, Windows,
 };
 use crate::report::Report;
-use crate::rules::{Fingerprint, OldIdentified, Rule, Rules};
+use crate::rules::{Fingerprint, Rule, Rules};
 
 /// A window of ordinary size is back within this, and then no request meets it half restored.
 const RESTORE_AWAITED_FOR: Duration = Duration::from_millis(400);
@@ -101,12 +102,12 @@ impl Store {
         Ok(())
     }
 
-    /// Empties a topic's window for good. `floors` are where its partitions end now.
-    pub async fn forget(&self, topic: &str, floors: Option<Floors>) -> Result<(), StoreError> {
+    /// Empties a topic's window for good. `ends` are where its partitions end now.
+    pub async fn forget(&self, topic: &str, ends: Option<Ends>) -> Result<(), StoreError> {
         let topic = topic.to_owned();
         match &self.backend {
-            Backend::Valkey(store) => Ok(store.forget(&topic, floors).await?),
-            Backend::Embedded(store) => on_files(store, move |store| store.forget(&topic, floors)).await,
+            Backend::Valkey(store) => Ok(store.forget(&topic, ends).await?),
+            Backend::Embedded(store) => on_files(store, move |store| store.forget(&topic, ends)).await,
         }
     }
 
@@ -158,36 +159,10 @@ impl Store {
         }
     }
 
-    pub async fn windows(&self) -> Result<Vec<WindowInfo>, StoreError> {
+    pub async fn windows(&self) -> Result<Vec<Window>, StoreError> {
         match &self.backend {
             Backend::Valkey(store) => Ok(store.windows().await?),
             Backend::Embedded(store) => Ok(store.memory.windows()),
-        }
-    }
-
-    /// Takes in records from the log, each with its date. An identity never overrides a tombstone's
-    /// mark, and a tombstone removes what is dated no later than itself. Returns false if the
-    /// window has been closed.
-    pub async fn learn(
-        &self,
-        window: WindowId,
-        records: &[(OldIdentified, Time)],
-    ) -> Result<bool, StoreError> {
-        match &self.backend {
-            Backend::Valkey(store) => Ok(store.learn(window, records).await?),
-            Backend::Embedded(store) => {
-                // In pieces, so that no tombstone or other task waits long.
-                for records in records.chunks(4096) {
-                    if !store.memory.learn(window, records, self.clock.now()) {
-                        return Ok(false);
-                    }
-                    if store.memory.archive.queued_bytes() > LEARNT_BYTES_QUEUED_MAX {
-                        on_files(store, Embedded::save_learnt).await.ok();
-                    }
-                    tokio::task::yield_now().await;
-                }
-                Ok(true)
-            }
         }
     }
 
@@ -208,11 +183,7 @@ impl Store {
     }
 
     /// The window now holds the log up to `positions`.
-    pub async fn close_gap(
-        &self,
-        window: WindowId,
-        positions: BTreeMap<i32, Position>,
-    ) -> Result<(), StoreError> {
+    pub async fn close_gap(&self, window: WindowId, positions: Positions) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Valkey(store) => Ok(store.close_gap(window, positions).await?),
             Backend::Embedded(store) => {
@@ -225,11 +196,7 @@ impl Store {
     }
 
     /// Moves a window's positions forward, unless it has a gap.
-    pub async fn advance(
-        &self,
-        window: WindowId,
-        positions: BTreeMap<i32, Position>,
-    ) -> Result<(), StoreError> {
+    pub async fn advance(&self, window: WindowId, positions: Positions) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Valkey(store) => store.advance(window, positions).await?,
             Backend::Embedded(store) => store.memory.advance(window, &positions, false),
@@ -237,7 +204,7 @@ impl Store {
         Ok(())
     }
 
-    /// This window's log cannot be read. What might have missed a tombstone is void.
+    /// This window's log cannot be read.
     pub async fn leave_gap(&self, window: WindowId) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Valkey(store) => store.leave_gap(window).await?,
@@ -255,7 +222,7 @@ impl Store {
         Ok(())
     }
 
-    /// Hands each expired claim over once. The caller settles it with `Release`.
+    /// Hands each expired claim over once. The caller settles it.
     pub async fn take_expired(&self) -> Result<Vec<Expired>, StoreError> {
         match &self.backend {
             Backend::Valkey(store) => Ok(store.take_expired().await?),
@@ -269,41 +236,37 @@ fn boxed<'a, T>(call: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {
     Box::pin(call)
 }
 
-/// Calls the same method of whichever backend is in use.
+/// Implements methods by calling the same one of whichever backend is in use.
 macro_rules! delegate {
-    ($this:ident.$method:ident($($argument:expr),*)) => {
-        match &$this.backend {
-            Backend::Embedded(store) => store.memory.$method($($argument),*),
-            Backend::Valkey(store) => store.$method($($argument),*),
+    ($(fn $method:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
+        fn $method(&self, $($argument: $kind),*) -> $value {
+            match &self.backend {
+                Backend::Embedded(store) => store.memory.$method($($argument),*),
+                Backend::Valkey(store) => store.$method($($argument),*),
+            }
         }
-    };
-    ($this:ident.$method:ident($($argument:expr),*).await) => {
-        match &$this.backend {
-            Backend::Embedded(store) => store.memory.$method($($argument),*).await,
-            Backend::Valkey(store) => boxed(store.$method($($argument),*)).await,
+    )*};
+    ($(async fn $method:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
+        async fn $method(&self, $($argument: $kind),*) -> Result<$value, StoreError> {
+            match &self.backend {
+                Backend::Embedded(store) => store.memory.$method($($argument),*).await,
+                Backend::Valkey(store) => boxed(store.$method($($argument),*)).await,
+            }
         }
-    };
+    )*};
 }
 
-impl dedup::Store for Store {
-    fn seed(&self) -> u64 {
-        delegate!(self.seed())
+impl Catalog for Store {
+    delegate! {
+        fn seed() -> u64;
+        fn unique() -> u64;
+        fn history() -> Arc<RuleHistory>;
+        fn refuses_when_away() -> bool;
+        fn is_recovering(topic: &str, now: Time) -> bool;
+        fn flush() -> Result<(), StoreError>;
     }
-
-    fn unique(&self) -> u64 {
-        delegate!(self.unique())
-    }
-
-    fn history(&self) -> Arc<RuleHistory> {
-        delegate!(self.history())
-    }
-
-    fn refuses_when_away(&self) -> bool {
-        delegate!(self.refuses_when_away())
-    }
-
-    fn is_recovering(&self, topic: &str, now: Time) -> bool {
-        delegate!(self.is_recovering(topic, now))
+    delegate! {
+        async fn window(topic: &str, id: TopicId, rule: &Rule, now: Time) -> WindowId;
     }
 
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {
@@ -317,63 +280,48 @@ impl dedup::Store for Store {
         }
         Ok(())
     }
+}
 
-    fn flush(&self) -> Result<(), StoreError> {
-        delegate!(self.flush())
+impl Producers for Store {
+    delegate! {
+        async fn load(id: i64, partition: Option<&TopicPartition>, now: Time) -> ProducerState;
+        async fn save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, now: Time) -> bool;
+    }
+}
+
+impl Windows for Store {
+    delegate! {
+        fn may_have_floors(window: WindowId) -> bool;
+    }
+    delegate! {
+        async fn claim(claim: &Claim, identities: &[Fingerprint], probe: Probe, now: Time) -> Findings;
+        async fn hold_keys(claim: &Claim, keys: &[Fingerprint], now: Time) -> ();
+        async fn claim_state(claim: ClaimId) -> Option<ClaimState>;
+        async fn settle(claim: ClaimId, settlement: Settlement, now: Time) -> ();
+        async fn finish(transaction: Serial, settlement: Settlement, now: Time) -> ();
+        async fn extend(window: WindowId, identities: &[Fingerprint], now: Time) -> ();
+        async fn key_states(window: WindowId, records: &[(Fingerprint, Fingerprint)], now: Time) -> Vec<KeyState>;
+        async fn mark(window: WindowId, markings: &[Marking], now: Time) -> ();
+        async fn note_unclaimed(topic: &str, batch: &Unclaimed, now: Time) -> ();
     }
 
-    async fn load(
+    async fn learn(
         &self,
-        id: i64,
-        partition: Option<&TopicPartition>,
+        window: WindowId,
+        identities: &[(Fingerprint, Time)],
+        replicated: bool,
         now: Time,
-    ) -> Result<ProducerState, StoreError> {
-        delegate!(self.load(id, partition, now).await)
-    }
-
-    async fn save(
-        &self,
-        id: i64,
-        partition: Option<&TopicPartition>,
-        state: ProducerState,
-        now: Time,
-    ) -> Result<bool, StoreError> {
-        delegate!(self.save(id, partition, state, now).await)
-    }
-
-    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
-        delegate!(self.window(topic, id, rule, now).await)
-    }
-
-    async fn claim(
-        &self,
-        claim: &Claim,
-        identities: &[Fingerprint],
-        probe: Probe,
-        now: Time,
-    ) -> Result<Findings, StoreError> {
-        delegate!(self.claim(claim, identities, probe, now).await)
-    }
-
-    async fn bury(
-        &self,
-        topic: &str,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
-        now: Time,
-    ) -> Result<(), StoreError> {
-        delegate!(self.bury(topic, keys, claim, now).await)
-    }
-
-    async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
-        delegate!(self.claim_state(claim).await)
-    }
-
-    async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
-        delegate!(self.settle(claim, settlement, now).await)
-    }
-
-    async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
-        delegate!(self.finish(transaction, settlement, now).await)
+    ) -> Result<Vec<Known>, StoreError> {
+        match &self.backend {
+            Backend::Valkey(store) => boxed(store.learn(window, identities, replicated, now)).await,
+            Backend::Embedded(store) => {
+                if store.memory.archive.queued_bytes() > LEARNT_BYTES_QUEUED_MAX {
+                    on_files(store, Embedded::save_learnt).await.ok();
+                }
+                // The log reader never waits for this store, and would keep its thread from connections.
+                tokio::task::yield_now().await;
+                store.memory.learn(window, identities, replicated, now).await
+            }
+        }
     }
 }

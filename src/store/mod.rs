@@ -2,6 +2,7 @@
 
 mod clock;
 mod embedded;
+pub mod format;
 mod handle;
 pub mod memory;
 mod status;
@@ -11,13 +12,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use clock::Clock;
+pub use format::directory::Broker;
 pub use handle::{Store, joined};
 pub use status::{ShiftedProducer, StoreStatus, WindowStatus};
 
 use crate::dedup::StoreError;
-
-/// A broker's id, and its own host and port.
-pub type Broker = (i32, String, u16);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoreSettings {
@@ -35,7 +34,7 @@ pub enum OpenError {
     #[error("cannot use {path:?} for state: {source}")]
     Directory { path: PathBuf, source: std::io::Error },
     #[error("cannot read {path:?}: {damage}. Run the newer kdedup, or choose another --state-dir")]
-    Format { path: PathBuf, damage: memory::frames::Damage },
+    Format { path: PathBuf, damage: format::frames::Damage },
     #[error(transparent)]
     Store(StoreError),
 }

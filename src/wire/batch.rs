@@ -2,8 +2,6 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize};
-
 use super::WireError;
 use super::codec::{Codec, Effort};
 use super::read::Reader;
@@ -49,7 +47,7 @@ pub struct Header {
 }
 
 /// The fields by which a broker recognises a producer's batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Numbering {
     /// Negative if the producer is not idempotent.
     pub producer_id: i64,
@@ -69,6 +67,18 @@ pub enum Edit {
 }
 
 impl Header {
+    /// Stands for the header that records in message format 0 or 1 do not have.
+    pub const OF_MESSAGE_SET: Self = Self {
+        base_offset: 0,
+        crc: 0,
+        attributes: 0,
+        last_offset_delta: 0,
+        base_timestamp: -1,
+        max_timestamp: -1,
+        numbering: Numbering::NONE,
+        count: 1,
+    };
+
     pub fn is_transactional(&self) -> bool {
         self.attributes & TRANSACTIONAL != 0
     }

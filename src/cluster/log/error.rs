@@ -23,7 +23,7 @@ pub enum LogError {
     Truncated { topic: String, partition: i32, offset: i64 },
     #[error("partition {partition} of topic {topic:?} yields nothing at offset {offset}, before its end")]
     Stalled { topic: String, partition: i32, offset: i64 },
-    #[error("topic {0:?} has records that are not yet replicated, which may be tombstones")]
+    #[error("topic {0:?} has records that are not yet replicated, which may raise floors")]
     Unreplicated(String),
     #[error("the broker answered {error} for topic {topic:?}")]
     Broker { topic: String, error: ResponseError },

@@ -1,15 +1,16 @@
-//! Finds out from the log whether writes in doubt happened.
+//! Finds out from the log whether writes in doubt happened, and settles their claims.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use foldhash::HashMap;
-use tokio::time::{Instant, sleep};
+use foldhash::{HashMap, HashSet};
+use futures_util::TryStreamExt;
 
-use super::sieve::{Dating, Sieve};
-use super::{At, Isolation, LogError};
-use crate::dedup::{Expired, Settlement, Time, WindowInfo};
-use crate::rules::{Fingerprint, OldIdentified};
-use crate::store::Store;
+use super::dating::Dating;
+use super::{At, Isolation, LogError, Seen, Source};
+use crate::dedup::floor::{Marking, partition_key};
+use crate::dedup::{self, Expired, Settlement, Time, Window, Windows};
+use crate::rules::Fingerprint;
 
 /// How long followers and transaction markers get to catch up with what the leader has.
 const SETTLING_MAX: Duration = Duration::from_secs(2);
@@ -20,43 +21,40 @@ const SAME_WRITE_WITHIN: Duration = Duration::from_secs(15);
 /// How far back to look when the window does not yet know where the partition ended.
 const BLIND_OFFSETS: i64 = 1 << 18;
 
-/// What to do with a claim.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Verdict {
-    pub settlement: Settlement,
-    /// How many of its identities were not found.
-    pub unsure: u64,
+/// What the log has of some claims' batches.
+#[derive(Default)]
+pub struct Found {
+    /// Of each identity that is committed, if its age is known.
+    dates: HashMap<Fingerprint, Time>,
+    markings: Vec<Marking>,
+    /// The keys whose floors rise by those.
+    raised: HashSet<Fingerprint>,
+    /// The read began before the writes, and reached the very end of what the leader has.
+    complete: bool,
 }
 
-impl Verdict {
-    pub fn unknown(expired: &Expired) -> Self {
-        Self { settlement: Settlement::Release, unsure: expired.identities.len() as u64 }
-    }
+struct Search<'a, L> {
+    source: &'a L,
+    window: &'a Window,
+    partition: i32,
+    /// Each with its latest committed record.
+    identities: HashMap<Fingerprint, Option<Seen>>,
+    /// Those that the claims hold, and those of the records found, each with the last record that raises its floor.
+    keys: HashMap<Fingerprint, Option<Seen>>,
+    held: HashSet<Fingerprint>,
+    met_unreadable: bool,
 }
 
-struct Search<'a> {
-    sieve: &'a Sieve,
-    /// The timestamp of each identity that is in the log, with no tombstone after it.
-    found: HashMap<Fingerprint, Option<i64>>,
-    awaits_commit: bool,
-}
-
-/// One read serves all the claims, which are on one partition of one window.
-pub async fn look_up(
-    store: &Store,
-    sieve: &Sieve,
-    window: &WindowInfo,
-    claims: &[Expired],
-) -> Result<Vec<Verdict>, LogError> {
-    let mut search = Search {
-        sieve,
-        found: claims
-            .iter()
-            .flat_map(|expired| &expired.identities)
-            .map(|&identity| (identity, None))
-            .collect(),
-        awaits_commit: claims.iter().any(|expired| expired.claim.transaction.is_some()),
+/// One read serves all the claims, which are on one partition of the window.
+pub async fn look_up(source: &impl Source, window: &Window, claims: &[Expired]) -> Result<Found, LogError> {
+    let Some(partition) = claims.first().map(|first| first.claim.partition) else {
+        return Ok(Found::default());
     };
+    let held: HashSet<_> = claims.iter().flat_map(|expired| expired.keys.iter().copied()).collect();
+    let identities =
+        claims.iter().flat_map(|expired| &expired.identities).map(|&identity| (identity, None)).collect();
+    let keys = held.iter().map(|&key| (key, None)).collect();
+    let mut search = Search { source, window, partition, identities, keys, held, met_unreadable: false };
     // Positions only advance, so the lowest offset and the earliest time belong together.
     let known =
         claims.iter().map(|expired| expired.look_from.map(|from| (from.offset, from.at))).min().flatten();
@@ -64,85 +62,133 @@ pub async fn look_up(
         Some((offset, _)) => offset,
         None => (search.offset(At::HighWatermark).await? - BLIND_OFFSETS).max(0),
     };
-    let floor = match &window.forgotten {
+    let forgotten_until = match &window.forgotten {
         None => 0,
-        Some(forgotten) => match &forgotten.floors {
-            Some(floors) if floors.topic_id != window.topic_id => 0,
-            Some(floors) => floors.offsets.get(&sieve.partition).copied().unwrap_or(0),
+        Some(forgotten) => match &forgotten.ends {
+            Some(ends) if ends.topic_id != window.topic_id => 0,
+            Some(ends) => ends.offsets.get(&partition).copied().unwrap_or(0),
             None if known.is_some_and(|(_, at)| at > forgotten.at) => 0,
             // No offset tells the write from a copy that was forgotten.
-            None => return Ok(claims.iter().map(Verdict::unknown).collect()),
+            None => return Ok(Found::default()),
         },
     };
-    let from = from.max(floor);
-    let (mut stable, mut complete) = search.read_on(from).await?;
-    if search.found.values().any(Option::is_none) {
-        sleep(SECOND_LOOK_AFTER).await;
-        (stable, complete) = search.read_on(stable).await?;
+    let from = from.max(forgotten_until);
+    let awaits_commit = claims.iter().any(|expired| expired.claim.transaction.is_some());
+    let awaited = if awaits_commit { At::LastStable } else { At::HighWatermark };
+    let (mut stable, mut complete) = search.read_on(from, awaited).await?;
+    if search.identities.values().any(Option::is_none)
+        || search.held.iter().any(|key| search.keys[key].is_none())
+    {
+        source.pause(SECOND_LOOK_AFTER).await;
+        (stable, complete) = search.read_on(stable, awaited).await?;
     }
-    tracing::debug!(topic = ?sieve.topic.name, sieve.partition, from, stable, complete, "looked for writes in doubt");
-
-    let dating =
-        Dating { not_before: known.map(|(_, at)| at), ..Dating::new(store.clock().now(), Duration::ZERO) };
-    let mut verdicts = Vec::new();
-    for Expired { claim, identities, .. } in claims {
-        let dated =
-            |&identity| Some((OldIdentified::Identity(identity), dating.date(search.found[&identity]?)?));
-        let mut found: Vec<(OldIdentified, Time)> = identities.iter().filter_map(dated).collect();
-        found.retain(|&(_, date)| claim.made_at.since(date) < sieve.rule.window);
-        let unsure = (identities.len() - found.len()) as u64;
-        // Unlike learning, remembering overrides the mark of a tombstone that came before the claim.
-        // That takes a read from before the claim to the very end of what the leader has.
-        // It also dates them by the claim, which would stretch the window of an older copy.
-        let recent = found.iter().all(|&(_, date)| claim.made_at.since(date) < SAME_WRITE_WITHIN);
-        let settlement =
-            if unsure == 0 && complete && recent && known.is_some() && claim.transaction.is_none() {
-                Settlement::Remember { replicated: true, end_offset: None }
-            } else {
-                store.learn(claim.window, &found).await?;
-                Settlement::Release
-            };
-        verdicts.push(Verdict { settlement, unsure });
-    }
-    Ok(verdicts)
+    tracing::debug!(topic = ?window.topic, partition, from, stable, complete, "looked for writes in doubt");
+    let dating = Dating { not_before: known.map(|(_, at)| at), ..Dating::new(source, Duration::ZERO) };
+    Ok(Found { complete: complete && known.is_some(), ..search.conclude(dating) })
 }
 
-impl Search<'_> {
+impl<L: Source> Search<'_, L> {
     /// Reads to the high watermark. Returns the last stable offset, and whether the leader had no more.
-    async fn read_on(&mut self, from: i64) -> Result<(i64, bool), LogError> {
-        let written = self.offset(At::LeaderEnd).await?;
-        let awaited = if self.awaits_commit { At::LastStable } else { At::HighWatermark };
-        let deadline = Instant::now() + SETTLING_MAX;
-        while self.offset(awaited).await? < written && Instant::now() < deadline {
-            sleep(Duration::from_millis(50)).await;
+    async fn read_on(&mut self, from: i64, awaited: At) -> Result<(i64, bool), LogError> {
+        let (source, written) = (self.source, self.offset(At::LeaderEnd).await?);
+        let deadline = source.now() + SETTLING_MAX;
+        while self.offset(awaited).await? < written && source.now() < deadline {
+            source.pause(Duration::from_millis(50)).await;
         }
         let stable = self.offset(At::LastStable).await?.max(from);
         let end = self.offset(At::HighWatermark).await?;
         for (offsets, isolation) in
             [(from..stable, Isolation::Committed), (stable..end, Isolation::Uncommitted)]
         {
-            let sifting = self.sieve.sift(offsets, isolation, |page| {
-                if page.voids_earlier {
-                    self.found.values_mut().for_each(|found| *found = None);
-                }
-                for (word, timestamp) in page.words {
-                    let (identity, state) = match word {
-                        OldIdentified::Identity(identity) => (identity, Some(timestamp)),
-                        OldIdentified::Tombstone(key) => (key, None),
-                        OldIdentified::Nothing => continue,
-                    };
-                    if let Some(found) = self.found.get_mut(&identity) {
-                        *found = state;
-                    }
-                }
-            });
-            sifting.await?;
+            let mut pages = pin!(source.pages(self.partition, offsets, isolation));
+            while let Some(page) = pages.try_next().await? {
+                self.met_unreadable |= page.unreadable.is_some();
+                page.records.into_iter().for_each(|seen| self.take(seen));
+            }
         }
         Ok((stable, end >= written))
     }
 
+    fn take(&mut self, seen: Seen) {
+        let wanted = seen.record.identity.and_then(|identity| self.identities.get_mut(&identity));
+        let is_wanted = wanted.is_some();
+        if let Some(found) = wanted.filter(|_| seen.committed) {
+            *found = Some(seen);
+        }
+        let Some(key) = seen.record.key.filter(|key| is_wanted || self.keys.contains_key(key)) else {
+            return;
+        };
+        let raises = seen.record.always_raises_floor(self.window.rule.matching)
+            || (is_wanted && self.held.contains(&key));
+        let last = self.keys.entry(key).or_default();
+        *last = raises.then_some(seen).or(*last);
+    }
+
+    fn conclude(self, dating: Dating) -> Found {
+        let (mut found, now) = (Found::default(), dating.now);
+        let marking =
+            |seen: &Seen, raises| seen.marking(self.partition, dating.date(seen.timestamp), raises, now);
+        for (&key, seen) in self.keys.iter().filter_map(|(key, seen)| Some((key, seen.as_ref()?))) {
+            found.markings.extend(marking(seen, true));
+            found.raised.insert(key);
+        }
+        for (&identity, seen) in
+            self.identities.iter().filter_map(|(identity, seen)| Some((identity, seen.as_ref()?)))
+        {
+            found.markings.extend(marking(seen, false));
+            found.dates.extend(dating.date(seen.timestamp).map(|date| (identity, date)));
+        }
+        // Floors first, as places need them; and in one order, so that a simulated run repeats.
+        found.markings.sort_by_key(|marking| (marking.needs_floor, marking.at));
+        found
+            .markings
+            .extend(self.met_unreadable.then(|| Marking::unplaced(partition_key(self.partition), now)));
+        found
+    }
+
     async fn offset(&self, at: At) -> Result<i64, LogError> {
-        let Sieve { log, topic, partition, .. } = self.sieve;
-        Ok(log.offset(topic, *partition, at).await?.unwrap_or(0))
+        Ok(self.source.offset(self.partition, at).await?.unwrap_or(0))
+    }
+}
+
+impl Found {
+    /// Ends the claims. Returns, for each, how many of its identities were not found.
+    /// A claim that the store fails to end is handed over again.
+    pub async fn settle(mut self, store: &impl Windows, claims: &[Expired], now: Time) -> Vec<u64> {
+        if let Some(first) = claims.first().filter(|_| !self.markings.is_empty())
+            && store.mark(first.claim.window, &self.markings, now).await.is_err()
+        {
+            self = Self::default();
+        }
+        let mut unsure = Vec::new();
+        for expired @ Expired { claim, identities, keys, .. } in claims {
+            let found: Vec<_> = identities
+                .iter()
+                .filter_map(|identity| Some((*identity, *self.dates.get(identity)?)))
+                .collect();
+            let has_landed = self.complete
+                && found.len() == identities.len()
+                && keys.iter().all(|key| self.raised.contains(key));
+            // Remembering dates them by the claim, which would stretch the window of an older copy.
+            // And a transaction's own copy may be aborted, although another is committed.
+            let is_recent = found.iter().all(|&(_, date)| claim.made_at.since(date) < SAME_WRITE_WITHIN);
+            let settling = async {
+                if has_landed && is_recent && claim.transaction.is_none() {
+                    return store
+                        .settle(claim.id, Settlement::Remember { replicated: true, end_offset: None }, now)
+                        .await;
+                }
+                if !found.is_empty() {
+                    store.learn(claim.window, &found, true, now).await.ok();
+                }
+                match has_landed {
+                    true => store.settle(claim.id, Settlement::UNPROVEN, now).await,
+                    false => dedup::give_up(store, expired, now).await,
+                }
+            };
+            settling.await.ok();
+            unsure.push((identities.len() - found.len()) as u64);
+        }
+        unsure
     }
 }

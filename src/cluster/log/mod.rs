@@ -1,7 +1,9 @@
 //! Reading the log with the proxy's own credentials: for `scan`, to warm the window, and to learn
 //! what became of a write in doubt. It joins no group and commits no offset.
 
+mod absorb;
 mod access;
+mod dating;
 mod error;
 mod fill;
 mod look_up;
@@ -9,14 +11,17 @@ mod page;
 mod progress;
 mod reader;
 mod sieve;
+mod source;
 mod warmer;
 
 pub use access::{At, Isolation, Log, Topic};
 pub use error::LogError;
-pub use look_up::Verdict;
+pub use fill::Fill;
+pub use look_up::{Found, look_up};
 pub use page::{Logged, Page, Unreadable};
-pub use progress::Progress;
+pub use progress::{Meter, Progress};
 pub use reader::Reader;
+pub use source::{Seen, Sifted, Source};
 pub use warmer::Warmer;
 
 /// A task's result. Its panic becomes the caller's.

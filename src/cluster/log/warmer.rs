@@ -13,20 +13,17 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
-use super::fill::Fill;
-use super::look_up::look_up;
-use super::progress::Meter;
 use super::sieve::Sieve;
-use super::{At, Log, LogError, Progress, Topic, Verdict};
+use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
 use crate::cluster::{ClusterError, Dialer};
-use crate::dedup::{Era, Expired, Floors, Gap, Position, Store as _, WindowId, WindowInfo};
+use crate::dedup::{Catalog as _, Ends, Era, Expired, Position, Window, WindowId};
 use crate::store::Store;
 
 /// The proxy calls itself ready after this long, whether or not warming has ended.
 const READY_AFTER: Duration = Duration::from_secs(30);
 /// Long enough for a cluster to replace a dead leader. Twins wait meanwhile.
 const LOOK_UP_MAX: Duration = Duration::from_secs(15);
-const FLOORS_MAX: Duration = Duration::from_secs(5);
+const ENDS_MAX: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
 const GAPS_EVERY: Duration = Duration::from_millis(100);
 const POSITIONS_EVERY: Duration = Duration::from_secs(10);
@@ -99,34 +96,29 @@ impl Warmer {
     }
 
     /// Where a topic's partitions end, for `forget`. `None` if the log cannot be read.
-    pub async fn floors(&self, name: &str) -> Option<Floors> {
-        let floors = async {
+    pub async fn ends(&self, name: &str) -> Option<Ends> {
+        let ends = async {
             let topic = self.log.topic(name).await?;
-            Ok(Floors { topic_id: topic.id, offsets: self.log.offsets(&topic, At::LeaderEnd).await? })
+            Ok(Ends { topic_id: topic.id, offsets: self.log.offsets(&topic, At::LeaderEnd).await? })
         };
-        self.attempt(FLOORS_MAX, floors).await
+        self.attempt(ENDS_MAX, ends).await
     }
 
-    /// A verdict for each claim. They must be on one partition of one window.
-    pub async fn look_up(&self, claims: &[Expired]) -> Vec<Verdict> {
-        let unknown = || claims.iter().map(Verdict::unknown).collect();
-        let Some(first) = claims.iter().find(|expired| !expired.identities.is_empty()) else {
-            return unknown();
-        };
-        let Some(rule) = self.store.history().rules().find(&first.topic).cloned() else { return unknown() };
-        let Some(window) = self.window(first.claim.window).await else { return unknown() };
+    /// The claims must be on one partition of one window. Nothing is found if the log cannot be read.
+    pub async fn look_up(&self, claims: &[Expired]) -> Found {
+        let holds_anything = |expired: &&Expired| !expired.identities.is_empty() || !expired.keys.is_empty();
+        let Some(first) = claims.iter().find(holds_anything) else { return Found::default() };
+        let Some(window) = self.window(first.claim.window).await else { return Found::default() };
         let looking = async {
-            let topic = self.log.await_topic(&first.topic, first.topic_id).await?;
-            let sieve = Sieve {
-                log: self.log.clone(),
-                topic,
-                partition: first.claim.partition,
-                rule,
-                seed: self.store.seed(),
-            };
-            look_up(&self.store, &sieve, &window, claims).await
+            let topic = self.log.await_topic(&window.topic, window.topic_id).await?;
+            look_up(&self.sieve(topic, &window), &window, claims).await
         };
-        self.attempt(LOOK_UP_MAX, looking).await.unwrap_or_else(unknown)
+        self.attempt(LOOK_UP_MAX, looking).await.unwrap_or_default()
+    }
+
+    fn sieve(&self, topic: Arc<Topic>, window: &Window) -> Sieve {
+        let (seed, clock) = (self.store.seed(), self.store.clock().clone());
+        Sieve { log: self.log.clone(), topic, rule: Arc::new(window.rule.clone()), seed, clock }
     }
 
     async fn attempt<T>(
@@ -189,7 +181,7 @@ impl Warmer {
             }
             if Instant::now() >= positions_due {
                 for (window, topic) in &topics {
-                    self.attempt(FLOORS_MAX, self.advance(*window, topic)).await;
+                    self.attempt(ENDS_MAX, self.advance(*window, topic)).await;
                 }
                 positions_due = Instant::now() + POSITIONS_EVERY;
             }
@@ -277,6 +269,9 @@ impl Warmer {
                 std::mem::replace(&mut *meter.0.lock(), Progress { active: true, ..Progress::default() });
             match self.read_gap(window, lookback, &meter).await {
                 Ok(fill) => filled = fill,
+                Err(_)
+                    if self.store.windows().await.is_ok_and(|all| all.iter().all(|other| other.id != id)) => {
+                }
                 Err(error) => {
                     meter.0.lock().problem = Some(error.to_string());
                     self.gap_failed(id, &topic, &error, earlier.problem.is_none()).await;
@@ -290,7 +285,7 @@ impl Warmer {
             self.wake.notify_one();
         }
         if let Some(fill) = filled
-            && let Err(error) = fill.follow_transactions(&self.log, &self.partition_turns).await
+            && let Err(error) = fill.follow_transactions(&self.store, &self.partition_turns).await
         {
             self.note(&error);
         }
@@ -310,23 +305,23 @@ impl Warmer {
 
     async fn read_gap(
         &self,
-        window: WindowInfo,
+        window: Window,
         lookback: Duration,
         meter: &Arc<Meter>,
-    ) -> Result<Option<Fill>, LogError> {
+    ) -> Result<Option<Fill<Sieve>>, LogError> {
         let (id, topic, gap, began) = (window.id, window.topic.clone(), window.gap, Instant::now());
-        let rule = self.store.history().rules().find(&topic).cloned();
-        let Some(rule) = rule.filter(|_| !self.locked_out.load(Relaxed)) else {
+        if self.locked_out.load(Relaxed) {
             return Ok(self.store.leave_gap(id).await.map(|()| None)?);
-        };
-        let fill = Fill::plan(&self.log, &self.store, window, rule, lookback).await?;
+        }
+        let source = self.sieve(self.log.same_topic(&topic, window.topic_id).await?, &window);
+        let fill = Fill::plan(source, window, lookback).await?;
         let offsets = fill.offsets();
         meter.0.lock().offsets = offsets;
         if offsets > 0 {
             info!(?topic, offsets, "warming the window from the log");
         }
         {
-            let mut reading = std::pin::pin!(fill.read(&self.partition_turns, meter));
+            let mut reading = std::pin::pin!(fill.read(&self.store, &self.partition_turns, meter));
             let mut progress_due = began + PROGRESS_EVERY;
             loop {
                 if let Ok(read) = timeout(GAPS_EVERY, &mut reading).await {
@@ -359,7 +354,10 @@ impl Warmer {
                 "the window is warm"
             );
         }
-        if gap == Some(Gap::Cold) && lookback.is_zero() && (passed_over > 0 || fill.leaves_older_records) {
+        if gap.is_some_and(|gap| gap.cold)
+            && lookback.is_zero()
+            && (passed_over > 0 || fill.leaves_older_records)
+        {
             info!(
                 ?topic,
                 "records with timestamps outside the window were left out. If producers write old timestamps, \
@@ -369,7 +367,7 @@ impl Warmer {
         Ok(Some(fill))
     }
 
-    async fn window(&self, id: WindowId) -> Option<WindowInfo> {
+    async fn window(&self, id: WindowId) -> Option<Window> {
         self.store.windows().await.ok()?.into_iter().find(|window| window.id == id)
     }
 }

@@ -87,8 +87,12 @@ impl<S: Store> Exchange<S> {
         if leader_has_it {
             answer = self.success(-1);
         }
+        let mut failure = Failure::Broker;
         match stage {
             Stage::Sent(Sent { kind: SentKind::Attempt(attempt), .. }) => {
+                if attempt.claimed.as_ref().is_none_or(|claimed| !claimed.raising.is_empty()) {
+                    failure = Failure::RaisesFloors;
+                }
                 let counts_only = !write.parts[at].is_enforced();
                 let durability = match acks == ACKS_ALL && !leader_has_it {
                     true => Durability::Replicated,
@@ -106,7 +110,6 @@ impl<S: Store> Exchange<S> {
         }
         let part = &mut write.parts[at];
         if answer.error != NONE {
-            let failure = if part.has_tombstones() { Failure::Deletion } else { Failure::Broker };
             self.setbacks.failed(part.key, part.numbering(), failure);
         }
         let unchanged = as_received == (answer.error, answer.base_offset) && answer.record_errors.is_empty();
@@ -130,13 +133,7 @@ impl<S: Store> Exchange<S> {
             _ => Outcome::InDoubt,
         };
         (self.store_changed, self.claims_changed) = (true, true);
-        // A batch in doubt may be acknowledged through a later one, and never come here again.
-        if let Some(inspected) = part.inspected.as_ref().filter(|_| outcome != Outcome::TurnedDown) {
-            dedup::bury_again(&self.shared.store, &attempt.partition.topic, &inspected.contents, None, now)
-                .await
-                .ok();
-        }
-        let settled = dedup::settle(&self.shared.store, attempt, part.is_transactional(), outcome, now).await;
+        let settled = part.settle(&self.shared.store, attempt, outcome, now).await;
         let tally = Tally::of(write, at, attempt.verdicts.clone());
         match settled {
             Ok(settled) if answer.error == NONE => {
@@ -221,9 +218,7 @@ impl<S: Store> Exchange<S> {
         for part in &write.parts {
             if let Stage::Sent(Sent { kind: SentKind::Attempt(attempt), .. }) = &part.stage {
                 (self.store_changed, self.claims_changed) = (true, true);
-                dedup::settle(&self.shared.store, attempt, part.is_transactional(), Outcome::InDoubt, now)
-                    .await
-                    .ok();
+                part.settle(&self.shared.store, attempt, Outcome::InDoubt, now).await.ok();
             }
         }
     }

@@ -16,7 +16,7 @@ use super::setbacks::Failure;
 use super::transactions::transaction_name;
 use super::write::{Part, Sent, SentKind, Stage, Write};
 use super::{Exchange, ExchangeError, Turn};
-use crate::dedup::{self, Doubts, Offer, Refusal, Step, Store, Time, TopicPartition, Unsure};
+use crate::dedup::{self, Contents, Doubts, Offer, Refusal, Step, Store, Time, TopicPartition, Unsure};
 use crate::wire::batch::Numbering;
 use crate::wire::error_code::{NOT_ENOUGH_REPLICAS, OUT_OF_ORDER_SEQUENCE_NUMBER, UNKNOWN_PRODUCER_ID};
 use crate::wire::own_requests::{self, METADATA_WITH_IDS};
@@ -167,9 +167,9 @@ impl<S: Store> Exchange<S> {
         // the refused batch for delivered.
         let would_overtake = topic.standing.dropping_since.is_none()
             && self.setbacks.follows_refusal(part.key, part.numbering());
-        // A twin that justified a drop now would be deleted by the retry, ahead of this batch.
+        // A twin that justified a drop now would be put below its floor by the retry, ahead of this batch.
         let is_too_early = topic.rule.as_ref().is_some_and(|rule| rule.enforces())
-            && self.setbacks.follows_failed_deletion(part.key, part.numbering());
+            && self.setbacks.follows_failed_raise(part.key, part.numbering());
         if (would_overtake || is_too_early) && !part.given_up_earlier {
             self.refuse(write, at, Refusal::EarlierBatch);
             return false;
@@ -193,17 +193,7 @@ impl<S: Store> Exchange<S> {
         if part.inspected.is_none() {
             send(part, SentKind::Passed);
         }
-        write.has_tombstones |= part.has_tombstones();
-        // Until the tombstone is written, the window may hold a twin that it is about to delete.
-        let deleting = self.writes().filter(|write| write.has_tombstones);
-        if !deleting.flat_map(|write| &write.parts).any(|earlier| earlier.is_deleting_for(part)) {
-            return part.inspected.is_some();
-        }
-        match may_wait {
-            true => part.stage = Stage::Waiting(None),
-            false => self.refuse(write, at, Refusal::TwinInFlight),
-        }
-        false
+        part.inspected.is_some()
     }
 
     async fn decide_all(&mut self, write: &Write, offered: &[Admitted], now: Time) -> Vec<(Step, Doubts)> {
@@ -411,14 +401,18 @@ impl<S: Store> Exchange<S> {
         // The write has confirmed the topic's name.
         let topic = Arc::new(Topic { report: self.shared.report.topic(&topic.name), ..topic.clone() });
         part.topic = Some(topic.clone());
-        let Some((_, bytes)) = &part.batch else { return topic.report.unsure(Unsure::Unreadable, 1) };
-        part.inspected =
-            self.inspect(bytes, topic.rule.clone(), partition, &mut { RECORDS_A_REQUEST_MAX }).await;
-        if let Some(contents) = part.inspected.as_ref().map(|inspected| &inspected.contents) {
-            self.store_changed = true;
-            topic.report.unsure(Unsure::Unverified, contents.may_have_twins().into());
-            dedup::bury_unclaimed(&self.shared.store, &topic.name, contents, now).await.ok();
+        if let Some((_, bytes)) = &part.batch {
+            let mut records_left = RECORDS_A_REQUEST_MAX;
+            part.inspected = self.inspect(bytes, topic.rule.clone(), partition, &mut records_left).await;
         }
+        let unread = Contents::unread(1);
+        let (contents, reason) = match &part.inspected {
+            Some(inspected) => (&inspected.contents, Unsure::Unverified),
+            None => (&unread, Unsure::Unreadable),
+        };
+        self.store_changed = true;
+        topic.report.unsure(reason, contents.may_have_twins().into());
+        dedup::pass_unclaimed(&self.shared.store, (&topic.name, partition), contents, true, now).await.ok();
     }
 }
 

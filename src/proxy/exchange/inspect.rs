@@ -11,6 +11,7 @@ use crate::report::Limit;
 use crate::rules::Rule;
 use crate::wire::WireError;
 use crate::wire::batch::{Batch, Edit, Numbering};
+use crate::wire::message_set::is_message_set;
 
 /// A record costs more to track than a small one does to send.
 pub const RECORDS_A_REQUEST_MAX: u32 = 1_000_000;
@@ -25,8 +26,8 @@ pub struct Inspected {
 
 impl Inspected {
     pub fn bytes(&self) -> usize {
-        self.contents.identities.len() * 16
-            + (self.contents.digests.len() + self.contents.tombstones.len() * 2) * 8
+        let Contents { identities, keys, digests, .. } = &self.contents;
+        (identities.len() + keys.len()) * 16 + digests.len() * 8
     }
 
     pub fn is_by(&self, rule: Option<&Arc<Rule>>) -> bool {
@@ -43,8 +44,16 @@ impl<S: Store> Exchange<S> {
         partition: i32,
         records_left: &mut u32,
     ) -> Option<Inspected> {
-        let batch = Batch::parse(bytes).ok().filter(Batch::crc_matches)?;
         let (seed, limit) = (self.shared.store.seed(), self.shared.limits.decompressed_bytes);
+        if is_message_set(bytes) {
+            let (set, by, limits) = (bytes.clone(), rule.clone()?, (limit, *records_left));
+            let job = move || Contents::read_message_set(&set, (&by, partition, seed), limits);
+            // Nothing tells how large it is before it is read.
+            let contents = self.shared.run(true, job).await.unwrap_or_else(|_| Contents::unread(1));
+            *records_left -= contents.keys.len() as u32;
+            return Some(Inspected { rule, contents, plain: None, heavy: false });
+        }
+        let batch = Batch::parse(bytes).ok().filter(Batch::crc_matches)?;
         let inline_limit = limit.min(self.inline_bytes_left);
         let too_large = Err(WireError::TooLarge { limit });
         let allowed =
@@ -117,6 +126,9 @@ impl<S> Shared<S> {
 }
 
 pub fn renumber(bytes: &[u8], numbering: Numbering) -> Result<Option<Vec<u8>>, WireError> {
+    if is_message_set(bytes) {
+        return Ok(None);
+    }
     let batch = Batch::parse(bytes)?;
     Ok((batch.header.numbering != numbering).then(|| {
         let mut out = Vec::new();

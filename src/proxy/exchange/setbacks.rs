@@ -28,8 +28,8 @@ struct Setback {
     sequence: i32,
     /// The latest that the proxy itself turned away, so that no ledger has seen it.
     refused: Option<i32>,
-    /// One has tombstones, so what follows it cannot be decided until it is written.
-    deletes: bool,
+    /// One raises floors, so what follows it cannot be decided until it is written.
+    raises_floors: bool,
     /// The first and the last batch that were refused for the sake of an earlier one.
     held_back: Option<(i32, i32)>,
 }
@@ -46,8 +46,8 @@ pub struct Behind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Broker,
-    /// As `Broker`, of a batch with tombstones.
-    Deletion,
+    /// As `Broker`, of a batch that raises floors.
+    RaisesFloors,
     Refused,
     HeldBack,
 }
@@ -89,8 +89,8 @@ impl Setbacks {
         self.before(key, batch).is_some_and(|setback| setback.refused.is_some())
     }
 
-    pub fn follows_failed_deletion(&self, key: BatchKey, batch: Numbering) -> bool {
-        self.before(key, batch).is_some_and(|setback| setback.deletes)
+    pub fn follows_failed_raise(&self, key: BatchKey, batch: Numbering) -> bool {
+        self.before(key, batch).is_some_and(|setback| setback.raises_floors)
     }
 
     fn before(&self, key: BatchKey, batch: Numbering) -> Option<&Setback> {
@@ -119,7 +119,7 @@ impl Setbacks {
             epoch: batch.epoch,
             sequence: batch.sequence,
             refused: None,
-            deletes: false,
+            raises_floors: false,
             held_back: None,
         };
         let setback = self.by_producer.entry((key, batch.producer_id)).or_insert(first);
@@ -134,7 +134,7 @@ impl Setbacks {
         {
             setback.refused = Some(batch.sequence);
         }
-        setback.deletes |= failure == Failure::Deletion;
+        setback.raises_floors |= failure == Failure::RaisesFloors;
         if failure == Failure::HeldBack {
             setback.held_back.get_or_insert((batch.sequence, batch.sequence)).1 = batch.sequence;
         }

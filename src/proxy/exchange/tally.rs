@@ -10,7 +10,7 @@ use super::admission::Topic;
 use super::write::Write;
 use crate::dedup::{Store, Treatment, Verdicts};
 use crate::report::{Audit, AuditEntry, Outcome};
-use crate::rules::{Action, Fingerprint, Identifier, OldIdentified, Rule};
+use crate::rules::{Action, Fingerprint, Identifier, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::Batch;
 use crate::wire::record::Records;
@@ -35,7 +35,7 @@ impl Tally {
             part.inspected.as_ref().filter(|read| read.rule.is_some() || !verdicts.duplicates.is_empty())?;
         let (count, duplicates) = (inspected.contents.count, verdicts.duplicates.len() as u32);
         let without_identity =
-            if inspected.rule.is_some() { inspected.contents.without_identity() } else { 0 };
+            inspected.rule.as_ref().map_or(0, |rule| inspected.contents.without_identity(rule));
         Some(Self {
             topic: part.topic.clone()?,
             rule: inspected.rule.clone(),
@@ -99,10 +99,7 @@ impl Tally {
                 partition: self.partition,
                 client_id: &client_id,
                 action,
-                fingerprint: match identifier.old_identify(&record) {
-                    OldIdentified::Identity(fingerprint) => fingerprint,
-                    _ => Fingerprint::from_bits(0),
-                },
+                fingerprint: identifier.identify(&record).identity.unwrap_or(Fingerprint::from_bits(0)),
                 twin_age: Duration::from_millis(age),
                 timestamp: batch.header.base_timestamp.wrapping_add(record.timestamp_delta),
                 record: &record,

@@ -1,6 +1,5 @@
 //! A Produce request that the proxy has a say in, and how far each of its partitions has come.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,8 +9,9 @@ use super::Received;
 use super::admission::Topic;
 use super::inspect::Inspected;
 use super::setbacks::{BatchKey, batch_key};
-use crate::dedup::{Attempt, ClaimId, ClaimState, Time};
+use crate::dedup::{self, Attempt, ClaimId, ClaimState, Outcome, Settled, Store, StoreError, Time};
 use crate::wire::batch::{Batch, Header, Numbering};
+use crate::wire::message_set::is_message_set;
 use crate::wire::produce::ProduceRequest;
 use crate::wire::produce_response::Answer;
 use crate::wire::request::RequestHeader;
@@ -38,7 +38,6 @@ pub struct Write {
     pub upgraded_in_flight: bool,
     /// The connection must close soon.
     pub hurried: bool,
-    pub has_tombstones: bool,
     pub throttle_ms: i32,
     /// The tagged fields of the latest response that had any.
     pub tags: Vec<u8>,
@@ -127,7 +126,6 @@ impl Write {
             fresh: FreshId::default(),
             upgraded_in_flight: false,
             hurried: false,
-            has_tombstones: false,
             throttle_ms: 0,
             tags: Vec::new(),
             verbatim: None,
@@ -179,21 +177,15 @@ impl Part {
         self.inspected.as_ref().and_then(|read| read.rule.as_ref()).is_some_and(|rule| rule.enforces())
     }
 
-    pub fn has_tombstones(&self) -> bool {
-        self.inspected.as_ref().is_some_and(|read| !read.contents.tombstones.is_empty())
-    }
-
-    /// Whether it is in flight with a tombstone for a key that `later` has a value for.
-    pub fn is_deleting_for(&self, later: &Self) -> bool {
-        let (Stage::Sent(_), Some(own), Some(other)) = (&self.stage, &self.inspected, &later.inspected)
-        else {
-            return false;
-        };
-        if own.contents.tombstones.is_empty() || self.key != later.key || !later.is_enforced() {
-            return false;
-        }
-        let keys: HashSet<_> = own.contents.tombstones.iter().map(|(_, key)| key).collect();
-        other.contents.identities.iter().any(|identity| keys.contains(identity))
+    pub async fn settle(
+        &self,
+        store: &impl Store,
+        attempt: &Attempt,
+        outcome: Outcome,
+        now: Time,
+    ) -> Result<Settled, StoreError> {
+        let contents = &self.inspected.as_ref().expect("a batch is read before it is attempted").contents;
+        dedup::settle(store, (attempt, contents), self.is_transactional(), outcome, now).await
     }
 
     pub fn numbering(&self) -> Numbering {
@@ -207,6 +199,9 @@ impl Part {
 
 /// A broker takes one batch for a partition, and ignores bytes after it that are less than another.
 fn acceptable_batch(records: &[u8]) -> Option<Batch<'_>> {
+    if is_message_set(records) {
+        return Some(Batch { header: Header::OF_MESSAGE_SET, bytes: records });
+    }
     let (bytes, _) = Batch::split(records).filter(|(_, rest)| Batch::split(rest).is_none())?;
     Batch::parse(bytes).ok().filter(|Batch { header, .. }| {
         let numbered = header.numbering.producer_id < 0 || header.numbering.sequence >= 0;

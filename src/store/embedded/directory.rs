@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::dedup::Time;
 use crate::store::OpenError;
-use crate::store::memory::frames;
+use crate::store::format::frames;
 use crate::store::memory::journal::Sink;
 
 pub const CATALOG: &str = "catalog";

@@ -13,14 +13,13 @@ use std::{fs, io, thread};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use self::catalog::{Boot, Catalog, Run};
 use self::directory::{ARCHIVE, Directory, JOURNAL};
 use self::segments::Segments;
-use super::memory::archive::Segment;
+use super::format::directory::{Boot, Catalog, Run, Segment};
 use super::memory::replay::Replayed;
 use super::memory::{Memory, MemoryLimits};
 use super::{Broker, Clock, OpenError, StoreSettings};
-use crate::dedup::{Floors, Forgotten, StoreError};
+use crate::dedup::{Ends, Forgotten, Gap, StoreError};
 use crate::report::Report;
 use crate::rules::Rules;
 
@@ -72,15 +71,17 @@ impl Embedded {
             None => Replayed::default(),
         };
         catalog.history.advance(rules);
+        let mut segments = Segments::adopt(&directory, replayed.segments, false).map_err(failed)?;
+        segments.keep_for(memory.lengthens_to(&catalog.history).unwrap_or_default());
+        let unrestored = segments.listed.clone();
         memory.set_history(catalog.history.clone(), clock.now());
         catalog.run = Run { boot: Boot::current(), started_at: clock.now(), stopped: None };
-        let segments = Segments::adopt(&directory, replayed.segments.clone(), false).map_err(failed)?;
         memory
             .journal
             .flush()
             .and_then(|()| memory.journal.switch_to(directory.sink(None)))
             .map_err(OpenError::Store)?;
-        memory.set_restoring(!replayed.segments.is_empty());
+        memory.set_restoring(!unrestored.is_empty());
         let store = Arc::new(Self {
             memory,
             directory,
@@ -96,14 +97,13 @@ impl Embedded {
         let (restorer, keeper) = (store.clone(), Arc::downgrade(&store));
         thread::Builder::new()
             .name("restore".into())
-            .spawn(move || restorer.restore(&replayed.segments))
+            .spawn(move || restorer.restore(&unrestored))
             .map_err(failed)?;
         thread::Builder::new().name("upkeep".into()).spawn(move || keep_up(&keeper)).map_err(failed)?;
         Ok(store)
     }
 
-    /// Newest first, so that a tombstone is met before what it hides. Nothing older than a damaged
-    /// segment is believed, because that may have held tombstones.
+    /// Newest first. A damaged segment may have held floors, so the windows then start over from the log.
     fn restore(&self, segments: &[Segment]) {
         let started = self.clock.now();
         for segment in segments.iter().rev().take_while(|_| !self.closed.load(Ordering::Relaxed)) {
@@ -114,15 +114,16 @@ impl Embedded {
                 continue;
             };
             let mut files = self.files.lock();
-            if files.segments.listed.contains(segment) {
+            if files.segments.listed.iter().any(|listed| listed.number == segment.number) {
                 let path = self.directory.numbered(ARCHIVE, segment.number);
                 let folder = self.directory.set_aside(std::slice::from_ref(&path), self.clock.now()).ok();
                 tracing::error!(
                     ?path,
                     ?folder,
-                    "a window file is damaged ({error}) and is set aside; older identities are forgotten"
+                    "a window file is damaged ({error}) and is set aside; the windows are read from the log again"
                 );
-                self.memory.open_gaps(true, false, self.clock.now());
+                let now = self.clock.now();
+                self.memory.open_gaps(Gap { cold: true, ..Gap::after_positions(true, now) }, now);
                 let deleted =
                     files.segments.delete(&self.directory, &self.memory, |old| old.number <= segment.number);
                 self.check(deleted).ok();
@@ -264,17 +265,18 @@ impl Embedded {
         if history.advance(rules) {
             self.amend_catalog(&mut files, |catalog| catalog.history = history.clone()).ok();
             self.check(files.segments.write(&self.directory, &self.memory, self.clock.now())).ok();
-            files.segments.close_open();
+            files.segments.keep_for(self.memory.lengthens_to(&history).unwrap_or_default());
+            self.check(files.segments.note(&self.memory)).ok();
             self.memory.set_history(history, self.clock.now());
             self.memory.journal.flush().ok();
         }
     }
 
-    pub fn forget(&self, topic: &str, floors: Option<Floors>) -> Result<(), StoreError> {
+    pub fn forget(&self, topic: &str, ends: Option<Ends>) -> Result<(), StoreError> {
         let mut files = self.files.lock();
         let previous =
             self.catalog.load().forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
-        let record = Forgotten { at: self.clock.now().max(previous.unwrap_or_default()), floors };
+        let record = Forgotten { at: self.clock.now().max(previous.unwrap_or_default()), ends };
         let saved = self.amend_catalog(&mut files, |catalog| {
             drop(catalog.forgotten.insert(topic.to_owned(), record.clone()))
         });

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::catalog::{Boot, Catalog};
 use super::directory::{ARCHIVE, CATALOG, Directory, JOURNAL};
 use crate::dedup::Time;
+use crate::store::format::directory::{Boot, Catalog};
+use crate::store::format::frames::Damage;
 use crate::store::memory::Memory;
-use crate::store::memory::frames::Damage;
 use crate::store::memory::replay::{Replayed, Verdict};
 use crate::store::{Clock, OpenError};
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::directory::{ARCHIVE, Directory, ignore_missing};
 use crate::dedup::Time;
 use crate::store::Clock;
+use crate::store::format::directory::{Fact, Segment};
+use crate::store::format::frames::{self, Damage, HEADER_BYTES};
 use crate::store::memory::Memory;
-use crate::store::memory::archive::{Fact, Segment};
-use crate::store::memory::frames::{self, Damage, HEADER_BYTES};
 
 /// A segment is read back whole, so it stays small beside the window's memory.
 const SEGMENT_BYTES: u64 = 4 << 20;
@@ -99,9 +99,10 @@ impl Segments {
         written
     }
 
-    /// Later entries go to new files, so that a window whose length changes keeps its order.
-    pub fn close_open(&mut self) {
+    /// Makes every file last at least so long. Later entries go to new ones.
+    pub fn keep_for(&mut self, span: Duration) {
         self.open.clear();
+        self.listed.iter_mut().for_each(|segment| segment.span = segment.span.max(span));
     }
 
     pub fn sync(&mut self, directory: &Directory) -> io::Result<()> {
@@ -114,7 +115,7 @@ impl Segments {
         Ok(())
     }
 
-    /// A segment goes only after all older ones of its length, whose entries its tombstones hide.
+    /// A segment goes only after all older ones of its length, whose entries may be below its floors.
     pub fn delete_expired(&mut self, directory: &Directory, memory: &Memory, now: Time) -> io::Result<()> {
         let (horizon, mut kept_spans) = (memory.horizon(), Vec::new());
         self.delete(directory, memory, |segment| {

@@ -4,43 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::frames;
-use crate::dedup::{Time, WindowId};
+use crate::dedup::Time;
 use crate::rules::Fingerprint;
+use crate::store::format::directory::Fact;
+use crate::store::format::frames;
 
 /// Beyond this the disk is not keeping up, and the archive is given up for a new one.
 const QUEUED_BYTES_MAX: usize = 64 << 20;
-
-/// An archive entry, which its fingerprints follow. The order of variants is the stored format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fact {
-    Written {
-        window: WindowId,
-        date: Time,
-        replicated: bool,
-    },
-    Buried {
-        window: WindowId,
-        date: Time,
-    },
-    /// Identities from the log, each with its own date: so many milliseconds before `newest`.
-    Learnt {
-        window: WindowId,
-        newest: Time,
-        ages: Vec<u64>,
-    },
-}
-
-/// One file of the archive. It holds windows of one length, so that it expires as a whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Segment {
-    pub number: u64,
-    pub span: Duration,
-    pub bytes: u64,
-    pub newest: Time,
-}
 
 #[derive(Default)]
 pub struct Archive(Mutex<Queue>);
@@ -49,7 +20,7 @@ pub struct Archive(Mutex<Queue>);
 pub struct Queue {
     /// Entries by their window's length, with their newest date.
     pub by_span: BTreeMap<Duration, (Vec<u8>, Time)>,
-    /// Entries were thrown away. They may have held tombstones, so no older one can be believed.
+    /// Entries were thrown away. They may have raised floors, so no older one can be believed.
     pub overflowed: bool,
 }
 
@@ -58,8 +29,7 @@ impl Archive {
         if fingerprints.is_empty() {
             return;
         }
-        let (Fact::Written { date, .. } | Fact::Buried { date, .. } | Fact::Learnt { newest: date, .. }) =
-            *fact;
+        let (_, date) = fact.about();
         let mut queue = self.0.lock();
         if queue.bytes() > QUEUED_BYTES_MAX {
             *queue = Queue { overflowed: true, ..Queue::default() };
@@ -67,6 +37,14 @@ impl Archive {
         let (entries, newest) = queue.by_span.entry(span).or_default();
         frames::append(entries, fact, fingerprints);
         *newest = date.max(*newest);
+    }
+
+    /// Makes what is queued last at least so long.
+    pub fn keep_for(&self, span: Duration) {
+        let mut queue = self.0.lock();
+        let longer = queue.by_span.split_off(&span);
+        let shorter = std::mem::take(&mut queue.by_span);
+        queue.extend(shorter.into_values().map(|entries| (span, entries)).chain(longer));
     }
 
     pub fn take(&self) -> Queue {
@@ -80,11 +58,7 @@ impl Archive {
             return;
         }
         let later = std::mem::replace(&mut *queue, earlier);
-        for (span, (mut more, date)) in later.by_span {
-            let (entries, newest) = queue.by_span.entry(span).or_default();
-            entries.append(&mut more);
-            *newest = date.max(*newest);
-        }
+        queue.extend(later.by_span);
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -93,6 +67,14 @@ impl Archive {
 }
 
 impl Queue {
+    fn extend(&mut self, later: impl IntoIterator<Item = (Duration, (Vec<u8>, Time))>) {
+        for (span, (mut more, date)) in later {
+            let (entries, newest) = self.by_span.entry(span).or_default();
+            entries.append(&mut more);
+            *newest = date.max(*newest);
+        }
+    }
+
     fn bytes(&self) -> usize {
         self.by_span.values().map(|(entries, _)| entries.len()).sum()
     }

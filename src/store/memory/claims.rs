@@ -1,30 +1,32 @@
 //! Claims: the identities of writes whose outcome is not yet known.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Memory;
-use super::archive::Fact;
-use super::journal::Change;
+use super::floors::Floors;
 use super::shard::Kind;
 use super::table::Entry;
-use super::windows::{Terms, Window};
+use super::windows::{Open, Terms};
+use crate::dedup::floor::Marking;
 use crate::dedup::{
-    Claim, ClaimId, ClaimState, Expired, Findings, Position, Probe, RETRY_EXPECTED_WITHIN, Serial,
-    Settlement, Time, Twin,
+    Claim, ClaimId, ClaimState, Coverage, Expired, Findings, Position, Probe, RETRY_EXPECTED_WITHIN, Serial,
+    Settlement, Time, Twin, Unsure,
 };
 use crate::rules::Fingerprint;
+use crate::store::format::directory::{Change, Fact};
 
 /// Beyond this many batches in open transactions, further ones are not remembered.
 const JOINED_MAX: usize = 250_000;
 
 pub struct Held {
     claim: Claim,
-    window: Arc<Window>,
+    window: Arc<Open>,
     look_from: Option<Position>,
     identities: Vec<Fingerprint>,
-    /// Keys held for tombstones.
-    graves: Vec<Fingerprint>,
+    /// Those whose floors the batch raises.
+    keys: Vec<Fingerprint>,
     handed_over: bool,
 }
 
@@ -41,54 +43,55 @@ impl Memory {
         probe: Probe,
         now: Time,
     ) -> Findings {
-        let Some(window) = self.window_by_id(claim.window) else { return Findings::default() };
+        // With its window closed, nothing says whether the batch has twins in the next one.
+        let Some(window) = self.window_by_id(claim.window) else {
+            return Findings { coverage: Coverage::NONE, ..Findings::default() };
+        };
         let _in_order = window.order.read();
-        let (terms, look_from) = {
+        let (oldest, mut coverage, look_from) = {
             let state = window.state.lock();
-            let position = state.saved.info.positions.get(&claim.partition);
-            (state.terms(self.table.horizon(), now), position.copied())
+            let position = state.window.positions.get(&claim.partition).copied();
+            (state.terms(self.table.horizon(), now).oldest, state.window.coverage(now), position)
         };
-        self.enter(claim, &window, look_from);
-        let mut findings = Findings { warming: terms.warming || self.is_restoring(), ..Findings::default() };
-        let (mut held, mut seen) = (Vec::with_capacity(identities.len()), Vec::new());
-        let (lenient, extend, forced) = match probe {
-            Probe::Strict { extend } => (false, extend, false),
-            Probe::Lenient { extend } => (true, extend, false),
-            Probe::Forced => (false, false, true),
-        };
+        if self.is_restoring() {
+            let floor = coverage.floor.max(Time(self.awaited_until.load(Relaxed)));
+            coverage = Coverage { floor, lacks: Some(Unsure::Warming), awaits_log: false };
+        }
+        if probe != Probe::Look {
+            self.enter(claim, &window, look_from);
+        }
+        let mut findings = Findings { coverage, ..Findings::default() };
+        let mut held = Vec::with_capacity(identities.len());
         self.table.each(identities, window.id.0, now, |position, spot| {
             let mut found = |twin| findings.twins.push((position as u32, twin));
+            let mut holds = probe != Probe::Look;
             if let Some(Entry { kind, date }) = spot.entry()
-                && date >= terms.believed_from
-                && (kind == Kind::Replicated || (lenient && kind == Kind::Unreplicated))
+                && date >= oldest
+                && kind != Kind::Erased
             {
-                found(Twin::Written { age: now.since(date) });
-                if extend && kind == Kind::Replicated {
-                    seen.push(identities[position]);
-                }
-                if !forced {
-                    return;
-                }
+                let replicated = kind == Kind::Replicated;
+                found(Twin::Written { date, replicated });
+                holds = probe == Probe::All || (probe == Probe::Strict && !replicated);
             }
-            let mut own = false;
             for other in spot.claims() {
-                own |= other == short(claim.id);
+                let is_own = other == short(claim.id);
+                holds &= !is_own;
                 // Only the id is known under the shard's lock. The rest is filled in below.
-                found(if other == short(claim.id) {
-                    Twin::SameBatch
-                } else {
-                    Twin::Claimed(unknown(other, claim))
-                });
+                found(if is_own { Twin::SameBatch } else { Twin::Claimed(unknown(other, claim)) });
             }
-            match own || spot.hold(short(claim.id)) {
-                true if !own => held.push(identities[position]),
-                true => {}
-                false => findings.unheld += 1,
+            match holds && spot.hold(short(claim.id)) {
+                true => held.push(identities[position]),
+                false => findings.unheld += u32::from(holds),
             }
         });
-        self.journal.append(&Change::Claimed { claim: *claim, look_from }, &held);
-        self.attach(claim, &window, held, |held| &mut held.identities, now);
-        self.extend(&window, &seen, now);
+        if probe != Probe::Look {
+            self.journal.append(&Change::Claimed { claim: *claim, look_from }, &held);
+            match self.claims.get_mut(&short(claim.id)) {
+                Some(mut listed) if listed.identities.is_empty() => listed.identities = held,
+                Some(mut listed) => listed.identities.append(&mut held),
+                None => self.release(claim.id, &window, &held, now),
+            }
+        }
         self.fill_in(&mut findings);
         findings
     }
@@ -98,58 +101,48 @@ impl Memory {
         for (_, twin) in &mut findings.twins {
             let Twin::Claimed(other) = twin else { continue };
             if latest.is_none_or(|latest| short(latest.id) != short(other.id)) {
-                latest = self.claims.get(&short(other.id)).map(|held| held.claim);
+                latest = self.claim_by_short(short(other.id));
             }
             *other = latest.unwrap_or(*other);
         }
     }
 
     /// A claim is listed before it holds any slot, and until it holds none.
-    pub(super) fn enter(&self, claim: &Claim, window: &Arc<Window>, look_from: Option<Position>) {
+    pub(super) fn enter(&self, claim: &Claim, window: &Arc<Open>, look_from: Option<Position>) {
         self.claims.entry(short(claim.id)).or_insert_with(|| Held {
             claim: *claim,
             window: window.clone(),
             look_from,
             identities: Vec::new(),
-            graves: Vec::new(),
+            keys: Vec::new(),
             handed_over: false,
         });
     }
 
-    pub(super) fn attach(
-        &self,
-        claim: &Claim,
-        window: &Window,
-        mut keys: Vec<Fingerprint>,
-        list: fn(&mut Held) -> &mut Vec<Fingerprint>,
-        now: Time,
-    ) {
-        let Some(mut held) = self.claims.get_mut(&short(claim.id)) else {
-            return self.release(claim.id, window, &keys, now);
-        };
-        match list(&mut held) {
-            list if list.is_empty() => *list = keys,
-            list => list.append(&mut keys),
-        }
+    pub(super) fn hold_floors(&self, claim: &Claim, keys: &[Fingerprint]) {
+        let Some(window) = self.window_by_id(claim.window) else { return };
+        let _in_order = window.order.read();
+        self.enter(claim, &window, None);
+        let Some(mut held) = self.claims.get_mut(&short(claim.id)) else { return };
+        let floors = window.floors.get_or_init(Floors::default);
+        held.keys.extend(keys.iter().filter(|&&key| floors.hold(key, claim.id)));
+        self.journal.append(&Change::HoldsKeys(*claim), keys);
     }
 
-    /// Holds keys for a claim's tombstones.
-    pub(super) fn hold_graves(&self, claim: &Claim, window: &Arc<Window>, keys: &[Fingerprint], now: Time) {
-        self.enter(claim, window, None);
-        self.table.each(keys, window.id.0, now, |_, spot| {
-            if !spot.claims().any(|other| other == short(claim.id)) {
-                spot.hold(short(claim.id));
-            }
-        });
-        self.attach(claim, window, keys.to_vec(), |held| &mut held.graves, now);
-    }
-
-    fn release(&self, claim: ClaimId, window: &Window, keys: &[Fingerprint], now: Time) {
+    fn release(&self, claim: ClaimId, window: &Open, keys: &[Fingerprint], now: Time) {
         self.table.each(keys, window.id.0, now, |_, spot| spot.release(short(claim)));
     }
 
-    pub(super) fn state_of(&self, claim: ClaimId) -> Option<ClaimState> {
-        self.claims.get(&short(claim)).filter(|held| held.claim.id == claim).map(|held| held.claim.state)
+    pub(super) fn claim_by_short(&self, short: u32) -> Option<Claim> {
+        self.claims.get(&short).map(|held| held.claim)
+    }
+
+    pub(super) fn claim_by_id(&self, id: ClaimId) -> Option<Claim> {
+        self.claim_by_short(short(id)).filter(|claim| claim.id == id)
+    }
+
+    pub(super) fn state_of(&self, id: ClaimId) -> Option<ClaimState> {
+        self.claim_by_id(id).map(|claim| claim.state)
     }
 
     pub(super) fn settle_claim(&self, id: ClaimId, mut settlement: Settlement, now: Time) {
@@ -162,37 +155,34 @@ impl Memory {
         if joins && self.joined.load(Relaxed) >= JOINED_MAX {
             settlement = Settlement::Doubt { expires_at: now };
         }
+        if settlement.raises_floors() {
+            self.put_marks(&window, held.keys.iter().map(|&key| Marking::unplaced(key, now)));
+        }
+        if settlement == Settlement::Unplaced {
+            return;
+        }
         self.journal.append(&Change::Settled { claim: id, settlement, at: now }, &[]);
-        let (state, expires_at) = match settlement {
-            Settlement::Join { expires_at } => (ClaimState::Joined, expires_at),
-            Settlement::Doubt { expires_at } => (ClaimState::InDoubt, expires_at),
-            Settlement::Remember { .. } | Settlement::Release => (ClaimState::InFlight, before.expires_at),
-        };
+        let (state, expires_at) = settlement.next().unwrap_or((ClaimState::InFlight, before.expires_at));
         if before.state == ClaimState::Joined && state != ClaimState::Joined {
             self.joined.fetch_sub(1, Relaxed);
         }
-        held.claim.expires_at = expires_at;
-        if state == ClaimState::InDoubt {
-            held.claim.state = state;
-            return;
-        }
-        // A tombstone's hold must be gone before the claim can justify a drop.
-        let graves = std::mem::take(&mut held.graves);
-        if state == ClaimState::Joined {
-            self.release(id, &window, &graves, now);
-            held.claim.state = state;
-            drop(held);
-            return self.note_joined(&before, before.state != ClaimState::Joined);
-        }
-        held.claim.state = state;
-        let identities = std::mem::take(&mut held.identities);
+        (held.claim.state, held.claim.expires_at) = (state, expires_at);
+        let ended = settlement.next().is_none().then(|| (take(&mut held.identities), take(&mut held.keys)));
         drop(held);
-        self.release(id, &window, &graves, now);
+        if let Some(offset) = settlement.end_offset() {
+            window.state.lock().window.advance(before.partition, Position { offset, at: before.made_at });
+        }
+        let Some((identities, keys)) = ended else {
+            return self.note_joined(&before, joins && state == ClaimState::Joined);
+        };
         match settlement {
-            Settlement::Remember { replicated, end_offset } => {
-                self.remember(&before, &window, identities, (replicated, end_offset), now);
+            Settlement::Remember { replicated, .. } => {
+                self.remember(&before, &window, identities, replicated, now)
             }
             _ => self.release(id, &window, &identities, now),
+        }
+        if let Some(floors) = window.floors.get() {
+            keys.into_iter().for_each(|key| floors.let_go(key, id));
         }
         self.claims.remove(&short(id));
     }
@@ -207,18 +197,18 @@ impl Memory {
     fn remember(
         &self,
         claim: &Claim,
-        window: &Window,
+        window: &Open,
         mut identities: Vec<Fingerprint>,
-        (replicated, end_offset): (bool, Option<i64>),
+        replicated: bool,
         now: Time,
     ) {
         let Terms { span, lane, oldest, .. } = self.terms(window, now);
         // Not a transaction's commit, which may be a later one than its own if the store missed that.
         let date = claim.made_at;
-        let entry = Entry { kind: if replicated { Kind::Replicated } else { Kind::Unreplicated }, date };
+        let entry = Entry::written(replicated, date);
         let (mut voided, mut replaced) = (Vec::new(), Vec::new());
         self.table.each(&identities, window.id.0, now, |position, spot| {
-            let old = spot.entry().filter(|old| old.kind != Kind::Buried && old.date >= oldest);
+            let old = spot.entry().filter(|old| old.kind != Kind::Erased && old.date >= oldest);
             if old.is_some_and(|old| old.kind == Kind::Replicated && (!replicated || old.date > date)) {
                 spot.release(short(claim.id));
                 voided.push(position);
@@ -235,9 +225,6 @@ impl Memory {
         let mut state = window.state.lock();
         replaced.into_iter().for_each(|date| state.census.remove(date));
         state.census.add(date, identities.len() as u64, now);
-        if let Some(offset) = end_offset {
-            state.saved.advance(claim.partition, Position { offset, at: claim.made_at });
-        }
     }
 
     pub(super) fn finish_transaction(&self, serial: Serial, settlement: Settlement, now: Time) {
@@ -248,14 +235,14 @@ impl Memory {
         }
     }
 
-    /// Hands each claim over once. The caller releases it, after looking in the log if it can.
+    /// Hands each claim over once. The caller settles it, after looking in the log if it can.
     pub fn take_expired(&self, now: Time) -> Vec<Expired> {
         let mut expired = Vec::new();
         for mut held in
             self.claims.iter_mut().filter(|held| !held.handed_over && held.claim.expires_at <= now)
         {
             held.handed_over = true;
-            let Held { claim, window, look_from, identities, .. } = &*held;
+            let Held { claim, window, look_from, identities, keys, .. } = &*held;
             let (topic, topic_id) = (window.topic.clone(), window.topic_id);
             expired.push(Expired {
                 claim: *claim,
@@ -263,6 +250,7 @@ impl Memory {
                 topic_id,
                 look_from: *look_from,
                 identities: identities.clone(),
+                keys: keys.clone(),
             });
         }
         expired.sort_unstable_by_key(|expired| expired.claim.id);
@@ -278,7 +266,7 @@ impl Memory {
         expired
     }
 
-    fn all_claims(&self) -> Vec<(Claim, Arc<Window>)> {
+    fn all_claims(&self) -> Vec<(Claim, Arc<Open>)> {
         let mut claims: Vec<_> = self.claims.iter().map(|held| (held.claim, held.window.clone())).collect();
         claims.sort_unstable_by_key(|(claim, _)| claim.id);
         claims
@@ -310,19 +298,17 @@ impl Memory {
         for (claim, window) in self.all_claims() {
             let _no_other_change = window.order.write();
             let Some(held) = self.claims.get(&short(claim.id)) else { continue };
-            let still_held = |keys: &[Fingerprint]| {
-                let mut kept = Vec::with_capacity(keys.len());
-                self.table.each(keys, window.id.0, now, |position, spot| {
-                    kept.extend(
-                        spot.claims().any(|other| other == short(claim.id)).then_some(keys[position]),
-                    );
-                });
-                kept
-            };
-            let change = Change::Claimed { claim: held.claim, look_from: held.look_from };
-            self.journal.append(&change, &still_held(&held.identities));
-            if !held.graves.is_empty() {
-                self.journal.append(&Change::Graves(held.claim), &still_held(&held.graves));
+            // A tombstone in format 1 may have taken some away.
+            let mut identities = Vec::with_capacity(held.identities.len());
+            self.table.each(&held.identities, window.id.0, now, |position, spot| {
+                identities.extend(
+                    spot.claims().find(|&other| other == short(claim.id)).map(|_| held.identities[position]),
+                );
+            });
+            self.journal
+                .append(&Change::Claimed { claim: held.claim, look_from: held.look_from }, &identities);
+            if !held.keys.is_empty() {
+                self.journal.append(&Change::HoldsKeys(held.claim), &held.keys);
             }
         }
     }

@@ -1,167 +1,159 @@
-//! Changes to a window that no claim brings about: tombstones, sightings, the log and the archive.
+//! Changes to a window that no claim brings about: sightings, the log and the archive.
 
-use std::sync::Arc;
+use std::borrow::Cow;
 
 use super::Memory;
-use super::archive::Fact;
-use super::journal::Change;
+use super::floors::Floors;
 use super::shard::Kind;
 use super::table::Entry;
-use super::windows::Window;
-use crate::dedup::{Claim, Time, WindowId};
-use crate::rules::{Fingerprint, OldIdentified};
+use super::windows::Open;
+use crate::dedup::{Known, Time};
+use crate::rules::Fingerprint;
+use crate::store::format::directory::{Change, Fact};
 
 impl Memory {
-    pub(super) fn bury_in_topic(&self, topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) {
-        for window in self.by_topic.get(topic).map(|windows| windows.clone()).unwrap_or_default() {
-            self.bury_in(&window, keys, claim.filter(|claim| claim.window == window.id), now);
+    /// Saves a change that has been made. The caller holds the window's order.
+    pub(super) fn record(&self, open: &Open, fact: &Fact, fingerprints: &[Fingerprint]) {
+        if !fingerprints.is_empty() {
+            self.journal.append(&Change::Fact(Cow::Borrowed(fact)), fingerprints);
+            let span = open.state.lock().window.rule.window;
+            self.archive.append(span, fact, fingerprints);
         }
     }
 
-    pub(super) fn bury_in(
+    /// Adds identities that all have one date.
+    pub(super) fn enter_at(&self, open: &Open, identities: &[Fingerprint], replicated: bool, date: Time) {
+        let _in_order = open.order.read();
+        let merged = self.merge(open, identities, |_| Entry::written(replicated, date), date);
+        self.record(open, &Fact::Written { window: open.id, date, replicated }, &merged.identities);
+    }
+
+    /// Only replicated entries are dated afresh. A twin may also have been a claim, which can yet fail.
+    pub(super) fn extend_in(&self, open: &Open, identities: &[Fingerprint], now: Time) {
+        let (oldest, mut written) = (self.terms(open, now).oldest, Vec::new());
+        self.table.each(identities, open.id.0, now, |position, spot| {
+            let is_written =
+                spot.entry().is_some_and(|old| old.kind == Kind::Replicated && old.date >= oldest);
+            written.extend(is_written.then_some(identities[position]));
+        });
+        self.enter_at(open, &written, true, now);
+    }
+
+    /// What is learnt from the log goes to the archive alone. If that is lost, the log is read again.
+    pub(super) fn learn_in(
         &self,
-        window: &Arc<Window>,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
-        at: Time,
-    ) {
-        let _in_order = window.order.write();
-        let terms = self.terms(window, at);
-        let mut removed = Vec::new();
-        self.table.each(keys, window.id.0, at, |_, spot| {
-            removed.extend(spot.entry().filter(|old| old.kind != Kind::Buried && old.date >= terms.oldest));
-            spot.clear();
-            spot.put(Entry { kind: Kind::Buried, date: at }, terms.lane);
+        open: &Open,
+        records: &[(Fingerprint, Time)],
+        replicated: bool,
+        now: Time,
+    ) -> Vec<Known> {
+        let _in_order = open.order.read();
+        let identities: Vec<_> = records.iter().map(|record| record.0).collect();
+        let merged =
+            self.merge(open, &identities, |position| Entry::written(replicated, records[position].1), now);
+        let (window, newest) = (open.id, merged.dates.iter().copied().max().unwrap_or(now));
+        let fact = match replicated {
+            true => Fact::Learnt {
+                window,
+                newest,
+                ages: merged.dates.iter().map(|date| newest.0 - date.0).collect(),
+            },
+            false => Fact::Written { window, date: newest, replicated },
+        };
+        self.archive.append(self.terms(open, now).span, &fact, &merged.identities);
+        let known = merged.known.into_iter().map(|(position, written, claims)| {
+            let claims =
+                claims.into_iter().map(|short| self.claim_by_short(short).map_or(now, |claim| claim.made_at));
+            Known { position, written, claimed_at: claims.max() }
         });
-        if let Some(claim) = claim {
-            self.hold_graves(claim, window, keys, at);
-        }
-        self.journal.append(&Change::Buried { window: window.id, claim: claim.copied(), at }, keys);
-        self.archive.append(terms.span, &Fact::Buried { window: window.id, date: at }, keys);
-        let mut state = window.state.lock();
-        removed.into_iter().for_each(|old| state.census.remove(old.date));
+        known.collect()
     }
 
-    /// Dates written identities afresh. The caller holds the window's order.
-    pub(super) fn extend(&self, window: &Window, identities: &[Fingerprint], at: Time) {
-        if identities.is_empty() {
-            return;
-        }
-        let entry = Entry { kind: Kind::Replicated, date: at };
-        self.journal.append(&Change::Seen { window: window.id, at }, identities);
-        let applied = self.merge(window, identities, |_| entry, at);
-        let fact = Fact::Written { window: window.id, date: at, replicated: true };
-        self.archive.append(self.terms(window, at).span, &fact, &applied.0);
-    }
-
-    /// Takes in records from the log, each with its date. An identity never overrides a tombstone's
-    /// mark, and a tombstone removes what is dated no later than itself. Returns false if the
-    /// window is closed.
-    pub fn learn(&self, id: WindowId, records: &[(OldIdentified, Time)], now: Time) -> bool {
-        let Some(window) = self.window_by_id(id) else { return false };
-        let (mut identities, mut dates, mut keys, mut key_dates) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for &(identified, date) in records {
-            match identified {
-                OldIdentified::Identity(identity) if date <= now => {
-                    identities.push(identity);
-                    dates.push(date);
-                }
-                OldIdentified::Tombstone(key) => {
-                    keys.push(key);
-                    key_dates.push(date);
-                }
-                OldIdentified::Identity(_) | OldIdentified::Nothing => {}
-            }
-        }
-        let (mut overruled, oldest) = (Vec::new(), self.terms(&window, now).oldest);
-        self.table.each(&keys, id.0, now, |position, spot| {
-            let outlives = |entry: Entry| {
-                entry.kind != Kind::Buried && entry.date >= oldest && entry.date > key_dates[position]
-            };
-            if !spot.entry().is_some_and(outlives) {
-                overruled.push(keys[position]);
-            }
-        });
-        if !overruled.is_empty() {
-            self.bury_in(&window, &overruled, None, now);
-        }
-        let _in_order = window.order.read();
-        let entry = |position: usize| Entry { kind: Kind::Replicated, date: dates[position] };
-        let (applied, dates) = self.merge(&window, &identities, entry, now);
-        let terms = self.terms(&window, now);
-        let newest = dates.iter().copied().max().unwrap_or(now);
-        let ages = dates.iter().map(|date| newest.0 - date.0).collect();
-        self.archive.append(terms.span, &Fact::Learnt { window: id, newest, ages }, &applied);
-        !terms.closed
-    }
-
-    /// Takes in an archive entry. They come newest first, so the first word on a key stands.
-    pub fn restore(&self, fact: &Fact, keys: &[Fingerprint], now: Time) {
-        let (Fact::Written { window, .. } | Fact::Buried { window, .. } | Fact::Learnt { window, .. }) = fact;
-        let Some(window) = self.window_by_id(*window) else { return };
+    /// Takes in an entry of the archive, or of the journal. Only a removal in format 1 depends on
+    /// their order: the archive comes newest first, so it hides what comes after it.
+    pub fn restore(&self, fact: &Fact, fingerprints: &[Fingerprint], now: Time) {
+        let Some(open) = self.window_by_id(fact.about().0) else { return };
+        let terms = self.terms(&open, now);
         match *fact {
             Fact::Written { date, replicated, .. } => {
-                let kind = if replicated { Kind::Replicated } else { Kind::Unreplicated };
-                self.merge(&window, keys, |_| Entry { kind, date }, now);
+                self.merge(&open, fingerprints, |_| Entry::written(replicated, date), now);
             }
             Fact::Learnt { newest, ref ages, .. } => {
                 let date = |position| ages.get(position).map_or(0, |&age| newest.0.saturating_sub(age));
-                self.merge(
-                    &window,
-                    keys,
-                    |position| Entry { kind: Kind::Replicated, date: Time(date(position)) },
-                    now,
-                );
+                self.merge(&open, fingerprints, |position| Entry::written(true, Time(date(position))), now);
             }
-            Fact::Buried { date, .. } => {
-                let terms = self.terms(&window, now);
-                // The mark must outlast what it hides, whose date may be another clock's.
-                let mark =
-                    Entry { kind: Kind::Buried, date: if date >= terms.oldest { now } else { return } };
-                let mut unmarked = false;
-                self.table.each(keys, window.id.0, now, |_, spot| {
-                    unmarked |= spot.entry().is_none() && !spot.put(mark, terms.lane);
-                });
-                if unmarked {
-                    self.amend_window(&window, |saved| {
-                        saved.valid_from = saved.valid_from.max(Time(date.0 + 1))
-                    });
+            Fact::Marked { ref marks, .. } => {
+                for (&at, &mark) in
+                    fingerprints.iter().zip(marks).filter(|(_, mark)| mark.date() >= terms.oldest)
+                {
+                    open.floors.get_or_init(Floors::default).merge(at, mark.into());
                 }
             }
+            Fact::Erased { date, .. } if date >= terms.oldest => {
+                // It must outlast what it hides, whose date may be another clock's.
+                let (erased, mut had_room) = (Entry { kind: Kind::Erased, date: now }, true);
+                self.table.each(fingerprints, open.id.0, now, |_, spot| {
+                    had_room &= spot.entry().is_some() || spot.put(erased, terms.lane);
+                });
+                if !had_room {
+                    self.amend_window(&open, |window| window.floor = window.floor.max(Time(date.0 + 1)));
+                }
+            }
+            Fact::Erased { .. } => {}
         }
     }
 
-    /// Adds entries that no mark or better entry stands against. Returns those, and their dates.
+    /// Replays a tombstone of format 1, which removed its identity and every claim on it.
+    pub(super) fn erase(&self, open: &Open, identities: &[Fingerprint], date: Time) {
+        let (terms, mut removed) = (self.terms(open, date), Vec::new());
+        self.table.each(identities, open.id.0, date, |_, spot| {
+            removed.extend(spot.entry().filter(|old| old.kind != Kind::Erased && old.date >= terms.oldest));
+            spot.clear();
+            spot.put(Entry { kind: Kind::Erased, date }, terms.lane);
+        });
+        self.archive.append(terms.span, &Fact::Erased { window: open.id, date }, identities);
+        removed.into_iter().for_each(|old| open.state.lock().census.remove(old.date));
+    }
+
+    /// Adds the entries that no better one stands against.
     fn merge(
         &self,
-        window: &Window,
+        open: &Open,
         identities: &[Fingerprint],
         entry: impl Fn(usize) -> Entry,
         now: Time,
-    ) -> (Vec<Fingerprint>, Vec<Time>) {
-        let terms = self.terms(window, now);
-        let (mut applied, mut dates) =
-            (Vec::with_capacity(identities.len()), Vec::with_capacity(identities.len()));
-        let mut replaced = Vec::new();
-        self.table.each(identities, window.id.0, now, |position, spot| {
-            let new = entry(position);
-            let old = spot.entry().filter(|old| old.date >= terms.oldest);
+    ) -> Merged {
+        let (terms, mut merged, mut replaced) = (self.terms(open, now), Merged::default(), Vec::new());
+        self.table.each(identities, open.id.0, now, |position, spot| {
+            let (new, old) = (entry(position), spot.entry().filter(|old| old.date >= terms.oldest));
+            let claims: Vec<_> = spot.claims().collect();
+            if old.is_some() || !claims.is_empty() {
+                merged.known.push((position as u32, old.is_some(), claims));
+            }
             let worth =
-                |entry: Entry| (entry.kind == Kind::Buried, entry.kind == Kind::Replicated, entry.date);
+                |entry: Entry| (entry.kind == Kind::Erased, entry.kind == Kind::Replicated, entry.date);
             let better = old.is_none_or(|old| worth(old) < worth(new));
             if better && (terms.oldest..=now).contains(&new.date) && spot.put(new, terms.lane) {
                 replaced.extend(old.map(|old| old.date));
-                applied.push(identities[position]);
-                dates.push(new.date);
+                merged.identities.push(identities[position]);
+                merged.dates.push(new.date);
             }
         });
-        let mut state = window.state.lock();
-        for same in dates.chunk_by(|a, b| a == b) {
+        let mut state = open.state.lock();
+        for same in merged.dates.chunk_by(|a, b| a == b) {
             state.census.add(same[0], same.len() as u64, now);
         }
         // Only now, as some of them have just been added.
         replaced.into_iter().for_each(|date| state.census.remove(date));
-        (applied, dates)
+        merged
     }
+}
+
+#[derive(Default)]
+struct Merged {
+    /// Those that were added, and their dates.
+    identities: Vec<Fingerprint>,
+    dates: Vec<Time>,
+    /// The positions of those that had an entry or claims, with whether they had the one, and the others.
+    known: Vec<(u32, bool, Vec<u32>)>,
 }

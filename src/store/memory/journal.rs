@@ -1,79 +1,17 @@
 //! Every change to the store, in order, written in groups.
 
-use std::borrow::Cow;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::archive::Segment;
-use super::frames;
-use super::producers::LedgersChange;
-use super::windows::SavedWindow;
-use crate::dedup::{
-    Claim, ClaimId, Ledgers, Position, Producer, Settlement, StoreError, Time, TopicPartition, WindowId,
-};
+use crate::dedup::StoreError;
 use crate::rules::Fingerprint;
+use crate::store::format::directory::Change;
+use crate::store::format::frames;
 
 /// A buffer that a burst has grown beyond this is not kept.
 const BUFFER_BYTES_KEPT: usize = 1 << 20;
-
-/// The order of variants and fields is the stored format.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Change<'a> {
-    Window(Cow<'a, SavedWindow>),
-    WindowClosed(WindowId),
-    /// With the identities that the claim now holds besides.
-    Claimed {
-        claim: Claim,
-        look_from: Option<Position>,
-    },
-    /// With the keys.
-    Buried {
-        window: WindowId,
-        claim: Option<Claim>,
-        at: Time,
-    },
-    /// With the identities.
-    Seen {
-        window: WindowId,
-        at: Time,
-    },
-    Settled {
-        claim: ClaimId,
-        settlement: Settlement,
-        at: Time,
-    },
-    Producer {
-        id: i64,
-        producer: Cow<'a, Producer>,
-        at: Time,
-    },
-    ProducerGone(i64),
-    Ledgers {
-        id: i64,
-        partition: Cow<'a, TopicPartition>,
-        ledgers: Cow<'a, Ledgers>,
-        at: Time,
-    },
-    LedgersChanged {
-        id: i64,
-        partition: Cow<'a, TopicPartition>,
-        change: LedgersChange,
-        at: Time,
-    },
-    /// The archive as far as it counts. `partial` if identities that should be in it are not.
-    Archived {
-        segments: Cow<'a, [Segment]>,
-        horizon: Time,
-        partial: bool,
-    },
-    /// All that was known when this file began has been written into it.
-    Complete,
-    /// With the keys that a claim holds for its tombstones, in a snapshot.
-    Graves(Claim),
-}
 
 /// Where a journal's bytes go.
 pub trait Sink: Send {

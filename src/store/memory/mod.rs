@@ -4,7 +4,7 @@ pub mod archive;
 mod census;
 mod claims;
 mod entries;
-pub mod frames;
+mod floors;
 pub mod journal;
 pub mod prefetch;
 mod producers;
@@ -25,11 +25,12 @@ use parking_lot::Mutex;
 use self::archive::Archive;
 use self::journal::Journal;
 use self::table::Table;
-use self::windows::Window;
+use self::windows::Open;
 use super::StoreStatus;
+use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    self, Claim, ClaimId, ClaimState, Findings, Forgotten, Probe, ProducerState, RuleHistory, Serial,
-    Settlement, StoreError, Time, TopicId, TopicPartition, WindowId,
+    Catalog, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState, Producers,
+    RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule};
@@ -52,8 +53,8 @@ pub struct Memory {
     unique: AtomicU64,
     history: ArcSwap<RuleHistory>,
     table: Table,
-    by_id: Map<WindowId, Arc<Window>>,
-    by_topic: Map<Arc<str>, Vec<Arc<Window>>>,
+    by_id: Map<WindowId, Arc<Open>>,
+    by_topic: Map<Arc<str>, Vec<Arc<Open>>>,
     /// Also held while windows are opened, replaced or fitted to new rules.
     forgotten: Mutex<BTreeMap<String, Forgotten>>,
     claims: Map<u32, claims::Held>,
@@ -62,6 +63,7 @@ pub struct Memory {
     producers: Map<i64, producers::Kept>,
     lost_until: AtomicU64,
     evicted: AtomicU64,
+    mark_bytes: AtomicUsize,
     reads_log: AtomicBool,
     restoring: AtomicBool,
     /// Writes wait no longer than this for windows to come back.
@@ -95,6 +97,7 @@ impl Memory {
             producers: Map::default(),
             lost_until: AtomicU64::new(0),
             evicted: AtomicU64::new(0),
+            mark_bytes: AtomicUsize::new(0),
             reads_log: AtomicBool::new(true),
             restoring: AtomicBool::new(false),
             awaited_until: AtomicU64::new(0),
@@ -121,6 +124,7 @@ impl Memory {
 
     /// Gives back a little of the memory that expired entries take.
     pub fn tidy(&self, now: Time) {
+        self.tidy_floors(now);
         self.table.tidy(now);
     }
 
@@ -133,13 +137,13 @@ impl Memory {
             ledgers,
             claims: self.claims.len() as u64,
             evicted: self.evicted.load(Relaxed),
-            memory_bytes: self.table.bytes() as u64,
+            memory_bytes: (self.table.bytes() + self.mark_bytes.load(Relaxed)) as u64,
             ..StoreStatus::default()
         }
     }
 }
 
-impl dedup::Store for Memory {
+impl Catalog for Memory {
     fn seed(&self) -> u64 {
         self.seed
     }
@@ -162,7 +166,9 @@ impl dedup::Store for Memory {
     }
 
     fn is_recovering(&self, topic: &str, now: Time) -> bool {
-        now.0 < self.awaited_until.load(Relaxed) && (self.is_restoring() || self.may_lack_tombstones(topic))
+        let is_behind = |open: &Arc<Open>| open.state.lock().window.gap.is_some_and(|gap| !gap.cold);
+        now.0 < self.awaited_until.load(Relaxed)
+            && (self.is_restoring() || self.windows_of(topic).iter().any(is_behind))
     }
 
     /// The cluster is a matter for whoever keeps the files.
@@ -174,6 +180,12 @@ impl dedup::Store for Memory {
         self.journal.flush()
     }
 
+    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+        self.open_window(topic, id, rule, now)
+    }
+}
+
+impl Producers for Memory {
     async fn load(
         &self,
         id: i64,
@@ -192,11 +204,9 @@ impl dedup::Store for Memory {
     ) -> Result<bool, StoreError> {
         Ok(self.save_producer(id, partition, state, now))
     }
+}
 
-    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
-        self.open_window(topic, id, rule, now)
-    }
-
+impl Windows for Memory {
     async fn claim(
         &self,
         claim: &Claim,
@@ -207,14 +217,8 @@ impl dedup::Store for Memory {
         Ok(self.hold(claim, identities, probe, now))
     }
 
-    async fn bury(
-        &self,
-        topic: &str,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
-        now: Time,
-    ) -> Result<(), StoreError> {
-        self.bury_in_topic(topic, keys, claim, now);
+    async fn hold_keys(&self, claim: &Claim, keys: &[Fingerprint], _: Time) -> Result<(), StoreError> {
+        self.hold_floors(claim, keys);
         Ok(())
     }
 
@@ -229,6 +233,55 @@ impl dedup::Store for Memory {
 
     async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
         self.finish_transaction(transaction, settlement, now);
+        Ok(())
+    }
+
+    async fn learn(
+        &self,
+        window: WindowId,
+        identities: &[(Fingerprint, Time)],
+        replicated: bool,
+        now: Time,
+    ) -> Result<Vec<Known>, StoreError> {
+        Ok(self.learn_in(&*self.still_open(window)?, identities, replicated, now))
+    }
+
+    async fn extend(
+        &self,
+        window: WindowId,
+        identities: &[Fingerprint],
+        now: Time,
+    ) -> Result<(), StoreError> {
+        self.window_by_id(window).inspect(|open| self.extend_in(open, identities, now));
+        Ok(())
+    }
+
+    fn may_have_floors(&self, window: WindowId) -> bool {
+        self.by_id.get(&window).is_none_or(|open| open.floors.get().is_some())
+    }
+
+    async fn key_states(
+        &self,
+        window: WindowId,
+        records: &[(Fingerprint, Fingerprint)],
+        _: Time,
+    ) -> Result<Vec<KeyState>, StoreError> {
+        Ok(self.read_keys(&*self.still_open(window)?, records))
+    }
+
+    async fn mark(&self, window: WindowId, markings: &[Marking], _: Time) -> Result<(), StoreError> {
+        if let Some(open) = self.window_by_id(window) {
+            let _in_order = open.order.read();
+            self.put_marks(&open, markings.iter().copied());
+        }
+        Ok(())
+    }
+
+    async fn note_unclaimed(&self, topic: &str, batch: &Unclaimed, now: Time) -> Result<(), StoreError> {
+        for open in self.windows_of(topic) {
+            self.mark(open.id, &batch.markings, now).await?;
+            self.enter_at(&open, &batch.identities, false, now);
+        }
         Ok(())
     }
 }

@@ -6,16 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Memory;
-use super::journal::Change;
 use crate::dedup::{
-    Attempts, Decision, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time,
-    TopicPartition,
+    Decision, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time, TopicPartition,
 };
 use crate::report::Limit;
 use crate::store::ShiftedProducer;
+use crate::store::format::directory::{Change, DecisionChange, LedgersChange};
 
 /// A transactional producer that has been idle this long since its last transaction has most
 /// likely gone: Flink takes a new one at every checkpoint.
@@ -31,23 +28,6 @@ pub struct Kept {
     used_at: Time,
     /// Its latest change came from the coordinator, not from a batch.
     between_transactions: bool,
-}
-
-/// A change to a partition's newest ledger, which is far smaller than the ledger.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct LedgersChange {
-    /// Without its decisions.
-    ledger: Ledger,
-    /// How many decisions left at the front, and how many there are now.
-    dropped: usize,
-    len: usize,
-    decisions: Vec<(usize, DecisionChange)>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-enum DecisionChange {
-    Whole(Decision),
-    Attempts(Attempts),
 }
 
 impl Memory {

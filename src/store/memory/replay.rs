@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Memory;
-use super::archive::Segment;
-use super::frames::{self, Damage};
-use super::journal::Change;
-use crate::dedup::{ClaimState, Probe, Time};
-use crate::rules::Fingerprint;
+use crate::dedup::floor::WRITE_MAY_LINGER;
+use crate::dedup::{ClaimState, Gap, Probe, Time};
+use crate::rules::{Fingerprint, Identified};
+use crate::store::format::directory::{Change, Fact, Segment};
+use crate::store::format::frames::{self, Damage};
 
 const RECOVERY_AWAITED_FOR: Duration = Duration::from_secs(10);
 
@@ -46,15 +46,16 @@ impl Memory {
 
     fn apply(&self, change: Change<'_>, keys: &[Fingerprint], replayed: &mut Replayed) {
         replayed.latest = replayed.latest.max(match &change {
-            Change::Claimed { claim, .. } | Change::Graves(claim) => claim.made_at,
-            Change::Buried { at, .. }
-            | Change::Seen { at, .. }
+            Change::Claimed { claim, .. } | Change::HoldsKeys(claim) => claim.made_at,
+            // A mark may be dated ahead.
+            Change::Fact(fact) if matches!(**fact, Fact::Written { .. }) => fact.about().1,
+            Change::Erased { at, .. }
             | Change::Settled { at, .. }
             | Change::Producer { at, .. }
             | Change::Ledgers { at, .. }
             | Change::LedgersChanged { at, .. } => *at,
             Change::Archived { segments, .. } => {
-                segments.iter().map(|file| file.newest).max().unwrap_or_default()
+                segments.iter().map(|file| file.newest - WRITE_MAY_LINGER).max().unwrap_or_default()
             }
             _ => Time(0),
         });
@@ -68,19 +69,23 @@ impl Memory {
                     claim.state == ClaimState::Joined && self.state_of(claim.id).is_none(),
                 );
                 self.enter(&claim, &window, look_from);
-                self.hold(&claim, keys, Probe::Forced, replayed.latest);
+                self.hold(&claim, keys, Probe::All, replayed.latest);
             }
-            Change::Graves(claim) => {
-                let Some(window) = self.window_by_id(claim.window) else { return };
-                self.hold_graves(&claim, &window, keys, replayed.latest);
+            Change::HoldsKeys(claim) => self.hold_floors(&claim, keys),
+            Change::Fact(fact) => {
+                let Some(window) = self.window_by_id(fact.about().0) else { return };
+                match *fact {
+                    Fact::Written { date, replicated, .. } => self.enter_at(&window, keys, replicated, date),
+                    _ => {
+                        self.restore(&fact, keys, replayed.latest);
+                        self.record(&window, &fact, keys);
+                    }
+                }
             }
-            Change::Buried { window, claim, at } => {
-                let Some(window) = self.window_by_id(window) else { return };
-                self.bury_in(&window, keys, claim.as_ref(), at);
-            }
-            Change::Seen { window, at } => {
-                let Some(window) = self.window_by_id(window) else { return };
-                self.extend(&window, keys, at);
+            Change::Erased { window, claim, at } => {
+                self.window_by_id(window).inspect(|window| self.erase(window, keys, at));
+                let keys: Vec<_> = keys.iter().copied().map(Identified::key_of).collect();
+                claim.inspect(|claim| self.hold_floors(claim, &keys));
             }
             Change::Settled { claim, settlement, at } => self.settle_claim(claim, settlement, at),
             Change::Producer { id, producer, at } => self.replay_producer(id, producer.into_owned(), at),
@@ -100,6 +105,7 @@ impl Memory {
     }
 
     /// Makes a replayed store fit to serve.
+    /// `cold` if the archive is partial.
     pub fn recover(&self, verdict: Verdict, cold: bool, now: Time) {
         if !verdict.dates_hold {
             self.close_all_windows();
@@ -116,7 +122,7 @@ impl Memory {
         self.all_windows().iter().for_each(|window| window.state.lock().used_at = now);
         self.abandon_attempts(now);
         self.doubt_claims(now);
-        self.open_gaps(cold, !verdict.whole, now);
+        self.open_gaps(Gap { cold, ..Gap::after_positions(cold || !verdict.whole, now) }, now);
         self.awaited_until.store((now + RECOVERY_AWAITED_FOR).0, Relaxed);
     }
 

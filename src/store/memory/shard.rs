@@ -32,8 +32,8 @@ pub enum Kind {
     Replicated,
     /// Written, but only the leader is known to have it.
     Unreplicated,
-    /// A tombstone's mark, which keeps older records from being learnt.
-    Buried,
+    /// Removed by a tombstone in format 1, which keeps older entries from being restored.
+    Erased,
     Claim,
 }
 
@@ -50,7 +50,7 @@ impl Slot {
 
     #[inline]
     pub fn kind(self) -> Kind {
-        [Kind::Replicated, Kind::Unreplicated, Kind::Buried, Kind::Claim][(self.0 >> 38) as usize & 3]
+        [Kind::Replicated, Kind::Unreplicated, Kind::Erased, Kind::Claim][(self.0 >> 38) as usize & 3]
     }
 
     #[inline]

@@ -26,13 +26,16 @@ const SAMPLE: usize = 4096;
 /// Taking a lock waits for the page walks of earlier prefetches. So those are issued in bursts,
 /// within which they overlap.
 const PREFETCH_BURST: usize = 64;
+const SHRUNK_IN_ROUNDS: usize = 8;
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Table {
     shards: Box<[Padded]>,
     /// Each shard's `layout`, readable without its lock. A stale one only wastes a prefetch.
     layouts: Box<[(AtomicUsize, AtomicUsize)]>,
-    capacity_max: usize,
+    shard_bytes: usize,
+    /// Of one shard.
+    capacity_max: AtomicUsize,
     /// The length of window that each lane's entries last, in milliseconds.
     lanes: Mutex<[u64; 64]>,
     /// Entries dated before this have been evicted, whether or not they are swept yet.
@@ -45,11 +48,18 @@ pub struct Table {
 #[repr(align(64))]
 struct Padded(Mutex<Shard>);
 
-/// What is known of a written identity, or of its tombstone.
+/// What is known of a written identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub kind: Kind,
     pub date: Time,
+}
+
+impl Entry {
+    #[inline]
+    pub fn written(replicated: bool, date: Time) -> Self {
+        Self { kind: if replicated { Kind::Replicated } else { Kind::Unreplicated }, date }
+    }
 }
 
 impl Table {
@@ -58,7 +68,8 @@ impl Table {
         Self {
             shards: (0..shards).map(|_| Padded::default()).collect(),
             layouts: (0..shards).map(|_| Default::default()).collect(),
-            capacity_max: Shard::capacity_within(memory / shards),
+            shard_bytes: memory / shards,
+            capacity_max: Shard::capacity_within(memory / shards).into(),
             lanes: Mutex::new([0; 64]),
             horizon: AtomicU64::new(0),
             bytes: AtomicUsize::new(0),
@@ -76,6 +87,11 @@ impl Table {
         let lane = exact_or_free.or_else(nearest).unwrap_or(1);
         lanes[lane] = lanes[lane].max(span);
         lane as u8
+    }
+
+    /// Leaves half of the memory limit to something else, or takes it back. `tidy` shrinks the shards.
+    pub fn keep_to_half(&self, half: bool) {
+        self.capacity_max.store(Shard::capacity_within(self.shard_bytes >> u32::from(half)), Relaxed);
     }
 
     pub fn horizon(&self) -> Time {
@@ -135,6 +151,12 @@ impl Table {
 
     /// Gives back the memory of one shard that is mostly expired.
     pub fn tidy(&self, now: Time) {
+        let capacity_max = self.capacity_max.load(Relaxed);
+        let oversized =
+            (0..self.shards.len()).filter(|&index| self.layouts[index].1.load(Relaxed) > capacity_max);
+        for index in oversized.take(self.shards.len() / SHRUNK_IN_ROUNDS) {
+            self.make_room(index, &mut self.shards[index].0.lock(), now);
+        }
         let index = self.next_to_tidy.fetch_add(1, Relaxed) % self.shards.len();
         let mut shard = self.shards[index].0.lock();
         if shard.capacity() <= CAPACITY_MIN || now < shard.swept_at() + TIDY_EVERY {
@@ -152,10 +174,12 @@ impl Table {
     #[cold]
     fn make_room(&self, index: usize, shard: &mut Shard, now: Time) {
         let cutoffs = self.cutoffs(now);
-        let capacity = self.capacity_for(live_estimate(shard, &cutoffs)).max(shard.capacity());
+        let capacity_max = self.capacity_max.load(Relaxed);
+        let capacity =
+            self.capacity_for(live_estimate(shard, &cutoffs)).max(shard.capacity()).min(capacity_max);
         let limit = load_limit(index, capacity);
         let target = capacity * LOAD_AFTER_EVICTION / 1000;
-        if capacity == self.capacity_max && live_estimate(shard, &cutoffs) > target.midpoint(limit) {
+        if capacity == capacity_max && live_estimate(shard, &cutoffs) > target.midpoint(limit) {
             // Claims cannot be evicted. While they alone fill the shard, a sweep would free nothing.
             if !self.evict(shard, target, &cutoffs) && now < shard.swept_at() + Duration::from_millis(TICK_MS)
             {
@@ -189,7 +213,7 @@ impl Table {
 
     /// The smallest of the limit's halvings in which `live` slots leave a third free.
     fn capacity_for(&self, live: usize) -> usize {
-        let mut capacity = self.capacity_max;
+        let mut capacity = self.capacity_max.load(Relaxed);
         while capacity / 2 >= CAPACITY_MIN.max(live * 8 / 5 + 1) {
             capacity /= 2;
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use tracing::{error, info, warn};
 
-use super::catalog::{Catalog, Generation, Replica, Window, digest};
+use super::catalog::Catalog;
 use super::keys::{HOME, Lane};
 use super::link::{Fault, FaultKind};
 use super::roster::{self, Beats};
@@ -15,7 +15,9 @@ use super::scripts::{BEAT, PROBE};
 use super::session::{RACES_MAX, View};
 use super::topology::{Lanes, check_server, primaries};
 use super::{ABSENCE_MAX, LEASE, QUARANTINE, Valkey, random};
-use crate::dedup::Time;
+use crate::dedup::{Gap, Time};
+use crate::store::format::FORMAT;
+use crate::store::format::valkey::{Generation, Replica, Sharded, digest};
 
 pub const BEAT_EVERY: Duration = Duration::from_millis(200);
 const AT_A_BARRIER_EVERY: Duration = Duration::from_millis(20);
@@ -89,12 +91,12 @@ impl Valkey {
         if moved || before.catalog.version.is_empty() {
             try_join_all(primaries(&lanes).into_iter().map(|lane| check_server(&lanes[lane]))).await?;
         }
-        let (now, version, beats) = self.announce(&lanes, before.catalog.head.barrier).await?;
+        let (now, version, beats) = self.announce(&lanes, &before).await?;
         let stored = match version == before.catalog.version {
             true => Catalog::clone(&before.catalog),
             false => {
                 let fields = lanes[HOME].query(redis::cmd("HGETALL").arg(self.keys.catalog())).await?;
-                Catalog::read(fields)?.unwrap_or_default()
+                Catalog::read(fields, now)?.unwrap_or_default()
             }
         };
         let tokens = self.tokens(&lanes, &stored, moved).await?;
@@ -108,7 +110,13 @@ impl Valkey {
         }
         let attends = self.joined.load(Relaxed) || now >= catalog.head.ready_at;
         if attends {
+            let listed: Vec<_> = catalog.head.replicas.keys().copied().collect();
             roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, now);
+            if listed.iter().any(|id| !catalog.head.replicas.contains_key(id)) {
+                // One that is struck off may have been cut off first, and have passed records unseen.
+                let concerns = |window: &Sharded| window.rule.values_can_set_keys_back();
+                self.open_gaps(&view, &mut catalog, concerns, Gap::after_positions(false, now)).await?;
+            }
         }
         if *rules != *before.catalog.head.history.rules() {
             // From the next write on, others may put these rules in force.
@@ -127,17 +135,19 @@ impl Valkey {
             view.passed = catalog.head.barrier;
         }
         view.rules_until = began + if *rules == *catalog.head.history.rules() { ABSENCE_MAX } else { LEASE };
+        view.vouched_until = beats.vouched_until(&catalog, self.id);
         (view.beats, view.fault, view.down_for_all) = (Arc::new(beats), None, None);
         self.update_view(|old| *old = View { holds_up_beats: false, ..view.clone() });
         Ok(true)
     }
 
     /// Returns the store's time, the catalog's version and all replicas' beats.
-    async fn announce(&self, lanes: &Lanes, barrier: u64) -> Result<(Time, Vec<u8>, Beats), Fault> {
+    async fn announce(&self, lanes: &Lanes, view: &View) -> Result<(Time, Vec<u8>, Beats), Fault> {
         let (keys, kept) =
             ([self.keys.catalog(), self.keys.beats()], (2 * ABSENCE_MAX).as_millis().to_string());
         let asked_at = self.clock.now();
-        let arguments = [&self.id.to_be_bytes()[..], &barrier.to_be_bytes(), kept.as_bytes()];
+        let announced = [view.catalog.head.barrier, self.vouch(view).0].map(u64::to_be_bytes);
+        let arguments = [&self.id.to_be_bytes()[..], announced.as_flattened(), kept.as_bytes()];
         let (now, version, beats): (u64, Vec<u8>, Vec<u8>) =
             lanes[HOME].run(&BEAT, &keys, &arguments).await?;
         // A slow answer must not move a clock that is right.
@@ -176,6 +186,13 @@ impl Valkey {
             catalog.head_mut().seed = random();
             catalog.put_in_force((**self.rules.load()).clone(), now);
         }
+        if (1..FORMAT).contains(&stored.format) {
+            info!(
+                "the shared store is migrated to format {FORMAT}; replicas of older versions can no longer use it"
+            );
+            // They know nothing of floors, and go on until their leases run out.
+            catalog.head_mut().ready_at = now + QUARANTINE;
+        }
         if catalog.head.ready_at > now + 2 * QUARANTINE {
             // The store's clock has been set back.
             catalog.head_mut().ready_at = now + QUARANTINE;
@@ -198,15 +215,25 @@ impl Valkey {
         view.catalog =
             Arc::new(Catalog { version: Vec::new(), head: catalog.head.clone(), ..Catalog::default() });
         view.doubted_history = Arc::default();
-        // While any primary was down, tombstones passed for every topic.
-        let hurt = |window: &&Arc<Window>| {
-            window.rule.identity.is_key() || self.lanes_of(window).any(|lane| kept(lane).is_none())
-        };
-        let windows: Vec<_> = catalog.windows.values().filter(hurt).cloned().collect();
-        let covered = try_join_all(windows.iter().map(|window| self.covered(view, window))).await?;
-        for (window, positions) in windows.iter().zip(covered) {
-            catalog.open_gap(window.info.id, positions, Some(now + QUARANTINE));
-        }
+        // While any primary was down, records passed unseen on every topic.
+        self.open_gaps(view, &mut catalog, |_| true, Gap::after_positions(true, now + QUARANTINE)).await?;
         Ok(catalog)
+    }
+
+    /// Each gap begins where the window's shards are known to have had all of the log.
+    async fn open_gaps(
+        &self,
+        view: &View,
+        catalog: &mut Catalog,
+        concerns: fn(&Sharded) -> bool,
+        gap: Gap,
+    ) -> Result<(), Fault> {
+        let windows: Vec<_> = catalog.windows.values().filter(|window| concerns(window)).cloned().collect();
+        let covered = try_join_all(windows.iter().map(|window| self.covered(view, window))).await?;
+        windows
+            .iter()
+            .zip(covered)
+            .for_each(|(window, positions)| catalog.open_gap(window.id, positions, gap));
+        Ok(())
     }
 }

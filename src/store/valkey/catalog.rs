@@ -2,78 +2,26 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::link::Fault;
 use super::{QUARANTINE, random};
-use crate::dedup::{Forgotten, Gap, Position, RuleHistory, Time, TopicId, WindowId, WindowInfo};
-use crate::rules::{Rule, Rules};
-use crate::store::Broker;
+use crate::dedup::{Forgotten, Gap, Positions, RuleHistory, Time, Window, WindowId, keep_earlier};
+use crate::rules::Rules;
+use crate::store::format::valkey::{Head, Sharded, encode};
+use crate::store::format::{FORMAT, v1};
 
 const ERA_IDS_MAX: usize = 128;
-
-pub type Positions = BTreeMap<i32, Position>;
-pub type ReplicaId = u64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     /// Random, and another after each change. Empty if the store has no catalog.
     pub version: Vec<u8>,
+    /// The format that the store has it in. Zero if the store has no catalog.
+    pub format: u32,
     pub head: Arc<Head>,
-    pub windows: BTreeMap<WindowId, Arc<Window>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Head {
-    pub seed: u64,
-    pub cluster_id: Option<String>,
-    pub history: Arc<RuleHistory>,
-    /// A random name for each of the latest eras, which tells two histories of one length apart.
-    pub era_ids: Vec<u64>,
-    /// One for each lane.
-    pub generations: Vec<Generation>,
-    /// The end of the latest quarantine.
-    pub ready_at: Time,
-    /// Changes when no replica may go on until all have the new catalog.
-    pub barrier: u64,
-    pub replicas: BTreeMap<ReplicaId, Replica>,
-    pub brokers: Vec<Broker>,
-    pub forgotten: BTreeMap<String, Forgotten>,
-}
-
-/// A stretch of time in which a lane has lost no write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Generation {
-    pub token: [u8; 8],
-    pub since: Time,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Replica {
-    pub name: String,
-    /// A digest of the rules in its settings.
-    pub wants: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
-    /// Its positions are those at which the latest gap opened or closed.
-    pub info: WindowInfo,
-    pub rule: Rule,
-    pub shards: u8,
-    /// Entries dated before this are void.
-    pub valid_from: Time,
-    /// Until the gap is closed, so are entries dated before this.
-    pub suspect_until: Time,
-    /// The replica that is filling the gap.
-    pub warmer: Option<ReplicaId>,
-}
-
-pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("these types always serialize")
+    pub windows: BTreeMap<WindowId, Arc<Sharded>>,
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
@@ -84,63 +32,63 @@ pub fn damaged() -> Fault {
     Fault::other("the store holds a value that kdedup did not write")
 }
 
-pub fn digest(rules: &Rules) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&encode(rules))
+pub fn new_window_id() -> WindowId {
+    WindowId(u128::from(random()) << 64 | u128::from(random()))
 }
 
-impl Window {
-    /// Entries from this date on are in the window.
-    pub fn oldest(&self, now: Time) -> Time {
-        (now - self.rule.window + Duration::from_millis(1)).max(self.valid_from)
-    }
+impl std::ops::Deref for Sharded {
+    type Target = Window;
 
-    /// What was claimed before this may have missed a tombstone.
-    pub fn sound_from(&self) -> Time {
-        self.valid_from.max(self.suspect_until)
-    }
-
-    pub fn leave_gap(&mut self) {
-        self.valid_from = self.sound_from();
-        self.close_gap();
-    }
-
-    pub fn close_gap(&mut self) {
-        (self.info.gap, self.suspect_until, self.warmer) = (None, Time(0), None);
+    fn deref(&self) -> &Window {
+        &self.window
     }
 }
 
 impl Catalog {
-    /// `None` if there are no fields.
-    pub fn read(fields: HashMap<Vec<u8>, Vec<u8>>) -> Result<Option<Self>, Fault> {
-        let mut catalog = Self::default();
-        for (field, value) in &fields {
-            match field.as_slice() {
-                b"version" => catalog.version = value.clone(),
-                b"head" => catalog.head = decode(value)?,
-                _ => {
-                    let window: Arc<Window> = decode(value)?;
-                    catalog.windows.insert(window.info.id, window);
-                }
-            }
+    /// `None` if there are no fields. Format 1 has no field that names it, and a replica of that
+    /// format cannot read a catalog that has one. It then takes the store to be away, and drops nothing.
+    pub fn read(fields: HashMap<Vec<u8>, Vec<u8>>, now: Time) -> Result<Option<Self>, Fault> {
+        let field = |name: &str| fields.get(name.as_bytes());
+        let Some(head) = field("head") else {
+            return if fields.is_empty() { Ok(None) } else { Err(damaged()) };
+        };
+        let format = field("format").map_or(Ok(1), |format| decode(format))?;
+        let head: Head = match format {
+            1 => decode::<v1::Head>(head)?.upgrade(),
+            FORMAT => decode(head)?,
+            _ => return Err(Fault::unfit(format!("the store has format {format}; run the newer kdedup"))),
+        };
+        let version = field("version").cloned().unwrap_or_default();
+        let mut catalog = Self { version, format, head: head.into(), windows: BTreeMap::new() };
+        for (_, value) in
+            fields.iter().filter(|(name, _)| !matches!(&name[..], b"version" | b"format" | b"head"))
+        {
+            let window: Sharded = match format {
+                1 => decode::<v1::Sharded>(value)?.upgrade(catalog.head.history.era(), now),
+                _ => decode(value)?,
+            };
+            catalog.windows.insert(window.id, window.into());
         }
         let fits =
-            |window: &Arc<Window>| (1..=catalog.head.generations.len()).contains(&window.shards.into());
+            |window: &Arc<Sharded>| (1..=catalog.head.generations.len()).contains(&window.shards.into());
         let whole = !catalog.head.generations.is_empty() && catalog.windows.values().all(fits);
-        match (fields.is_empty(), whole) {
-            (true, _) => Ok(None),
-            (false, true) => Ok(Some(catalog)),
-            (false, false) => Err(damaged()),
-        }
+        if whole { Ok(Some(catalog)) } else { Err(damaged()) }
     }
 
     /// The fields and values that turn `stored` into this. An empty value removes its field.
     pub fn changes_from(&self, stored: &Self) -> Vec<Vec<u8>> {
         let field = |id: &WindowId| format!("{:032x}", id.0).into_bytes();
         let mut changes = Vec::new();
-        if !Arc::ptr_eq(&self.head, &stored.head) && self.head != stored.head {
+        let all = stored.format != FORMAT;
+        if all {
+            changes.extend([b"format".to_vec(), encode(&FORMAT)]);
+        }
+        if all || (!Arc::ptr_eq(&self.head, &stored.head) && self.head != stored.head) {
             changes.extend([b"head".to_vec(), encode(&self.head)]);
         }
-        for (id, window) in self.windows.iter().filter(|&(id, new)| stored.windows.get(id) != Some(new)) {
+        for (id, window) in
+            self.windows.iter().filter(|&(id, new)| all || stored.windows.get(id) != Some(new))
+        {
             changes.extend([field(id), encode(window)]);
         }
         for id in stored.windows.keys().filter(|id| !self.windows.contains_key(id)) {
@@ -153,53 +101,54 @@ impl Catalog {
         Arc::make_mut(&mut self.head)
     }
 
-    pub fn window_mut(&mut self, id: WindowId) -> Option<&mut Window> {
+    pub fn window_mut(&mut self, id: WindowId) -> Option<&mut Sharded> {
         self.windows.get_mut(&id).map(Arc::make_mut)
     }
 
-    pub fn windows_of(&self, topic: &str) -> Vec<Arc<Window>> {
-        self.windows.values().filter(|window| *window.info.topic == *topic).cloned().collect()
+    pub fn windows_of(&self, topic: &str) -> Vec<Arc<Sharded>> {
+        self.windows.values().filter(|window| *window.topic == *topic).cloned().collect()
     }
 
-    /// The window is empty, and lacks all that the log has.
-    pub fn open_window(&mut self, topic: &str, topic_id: TopicId, rule: Rule, shards: u8) -> WindowId {
-        let id = WindowId(u128::from(random()) << 64 | u128::from(random()));
-        let forgotten = self.head.forgotten.get(topic).cloned();
-        let (gap, positions) = (Some(Gap::Cold), Positions::new());
-        let info = WindowInfo { id, topic: topic.into(), topic_id, gap, positions, forgotten };
-        let window = Window { info, rule, shards, valid_from: Time(0), suspect_until: Time(0), warmer: None };
-        self.windows.insert(id, Arc::new(window));
-        id
+    pub fn still_open(&self, id: WindowId) -> Result<&Sharded, Fault> {
+        self.windows.get(&id).map(Arc::as_ref).ok_or_else(|| Fault::other("the window has just been closed"))
     }
 
-    /// A replica that went on with it would keep its tombstones from the window's successor.
+    pub fn add_window(&mut self, window: Window, shards: u8) {
+        self.windows.insert(window.id, Arc::new(Sharded { window, shards, warmer: None }));
+    }
+
+    /// A replica that went on with it would keep its floors from the window's successor.
     pub fn close_window(&mut self, id: WindowId) {
         self.windows.remove(&id);
         self.head_mut().barrier = random();
     }
 
-    fn replace_window(&mut self, old: &Window) -> WindowId {
-        self.close_window(old.info.id);
-        self.open_window(&old.info.topic, old.info.topic_id, old.rule.clone(), old.shards)
+    /// The window may lack what the log has after `from`, or anything if that is empty.
+    pub fn open_gap(&mut self, id: WindowId, mut from: Positions, gap: Gap) {
+        let Some(Sharded { window, warmer, .. }) = self.window_mut(id) else { return };
+        if window.gap.is_some() {
+            keep_earlier(&mut from, &window.positions);
+        }
+        window.open_gap(Gap { cold: gap.cold || from.is_empty(), ..gap });
+        (window.positions, *warmer) = (from, None);
     }
 
-    /// The window may lack what the log has after `from`, or anything if that is empty. If it may
-    /// lack tombstones too, entries dated before `suspect_until` are not believed meanwhile.
-    pub fn open_gap(&mut self, id: WindowId, mut from: Positions, suspect_until: Option<Time>) {
-        let Some(window) = self.window_mut(id) else { return };
-        let suspect_until = suspect_until.filter(|_| window.rule.identity.is_key());
-        window.suspect_until = window.suspect_until.max(suspect_until.unwrap_or_default());
-        let (suspect, gap) = (window.suspect_until > Time(0), window.info.gap);
-        if gap.is_some() {
-            keep_earlier(&mut from, &window.info.positions);
+    /// Comes before each write: leaves the gaps that nothing will fill, and starts over where that is due.
+    pub fn review_gaps(&mut self, reads_log: bool) {
+        for old in self.windows.values().filter(|old| old.gap.is_some()).cloned().collect::<Vec<_>>() {
+            if !reads_log {
+                self.leave_gap(old.id);
+            } else if let Some(next) = old.started_over(new_window_id) {
+                self.close_window(old.id);
+                self.add_window(next, old.shards);
+            }
         }
-        let cold = from.is_empty() || gap == Some(Gap::Cold);
-        window.info.gap = Some(if cold { Gap::Cold } else { Gap::Since { suspect } });
-        (window.info.positions, window.warmer) = (from, None);
-        // Reading back by timestamps could miss a tombstone.
-        if cold && suspect {
-            let old = window.clone();
-            self.replace_window(&old);
+    }
+
+    pub fn leave_gap(&mut self, id: WindowId) {
+        if let Some(Sharded { window, warmer, .. }) = self.window_mut(id) {
+            window.leave_gap();
+            *warmer = None;
         }
     }
 
@@ -208,14 +157,8 @@ impl Catalog {
         head.forgotten.insert(topic.to_owned(), record.clone());
         head.barrier = random();
         for old in self.windows_of(topic) {
-            let floors = record.floors.iter().filter(|floors| floors.topic_id == old.info.topic_id);
-            let offsets = floors.flat_map(|floors| &floors.offsets);
-            let id = self.replace_window(&old);
-            if let Some(window) = self.window_mut(id) {
-                window.info.gap = None;
-                window.info.positions =
-                    offsets.map(|(&index, &offset)| (index, Position { offset, at: record.at })).collect();
-            }
+            self.close_window(old.id);
+            self.add_window(old.after_forget(new_window_id(), record), old.shards);
         }
     }
 
@@ -230,23 +173,11 @@ impl Catalog {
 
     /// Closes the windows that do not fit the new rules.
     fn set_history(&mut self, history: Arc<RuleHistory>, era_ids: Vec<u64>, now: Time) {
-        let era = self.head.history.era();
-        for (id, old) in self.windows.clone() {
-            let rule = history.rule_unchanged_since(&old.info.topic, era);
-            let Some((rule, window)) = rule.zip(self.window_mut(id)) else {
-                self.close_window(id);
-                continue;
-            };
-            window.rule = rule.clone();
-            if rule.window != old.rule.window {
-                // What had expired stays expired: the tombstones of that time may be gone.
-                window.valid_from = window.valid_from.max(now - old.rule.window);
-            }
-            // What was only observed may not have been replicated, which the log can tell.
-            if !old.rule.enforces() && rule.enforces() {
-                self.open_gap(id, Positions::new(), None);
-            }
-        }
+        self.windows.retain(|_, sharded| {
+            let Sharded { window, warmer, .. } = Arc::make_mut(sharded);
+            *warmer = None;
+            window.refit(&history, now)
+        });
         let head = self.head_mut();
         (head.history, head.era_ids, head.barrier) = (history, era_ids, random());
     }
@@ -258,7 +189,7 @@ impl Catalog {
         let (ours, theirs) = (&copy.head, self.head.clone());
         if theirs.seed != ours.seed && theirs.replicas.is_empty() && self.windows.is_empty() {
             // Nobody has used this catalog yet. With no generations, the copy starts a quarantine.
-            *self = Self { version: std::mem::take(&mut self.version), ..copy.clone() };
+            *self = Self { version: std::mem::take(&mut self.version), format: self.format, ..copy.clone() };
             self.head_mut().generations.clear();
             return Ok(());
         }
@@ -277,11 +208,12 @@ impl Catalog {
             }
         }
         for (&id, old) in &copy.windows {
-            if let Some(window) = self.window_mut(id) {
-                window.valid_from = window.valid_from.max(old.valid_from);
+            if let Some(Sharded { window, .. }) = self.window_mut(id) {
+                (window.valid_from, window.floor) =
+                    (window.valid_from.max(old.valid_from), window.floor.max(old.floor));
             }
-            if old.info.gap == Some(Gap::Since { suspect: true }) {
-                self.open_gap(id, old.info.positions.clone(), Some(old.suspect_until));
+            if let Some(gap) = old.gap.filter(|gap| gap.suspect) {
+                self.open_gap(id, old.positions.clone(), gap);
             }
         }
         for (id, replica) in &ours.replicas {
@@ -289,13 +221,4 @@ impl Catalog {
         }
         Ok(())
     }
-}
-
-/// Leaves the partitions that both have, each at the earlier position.
-pub fn keep_earlier(positions: &mut Positions, others: &Positions) {
-    positions.retain(|partition, position| {
-        let Some(other) = others.get(partition) else { return false };
-        *position = Position { offset: position.offset.min(other.offset), at: position.at.min(other.at) };
-        true
-    });
 }

@@ -1,18 +1,21 @@
-//! Claims and tombstones. Each shard keeps its own part of a claim, and is settled by itself.
-
-use std::time::Instant;
+//! Claims, and the identities that come without one. Each shard keeps its own part of a claim, and
+//! is settled by itself.
 
 use futures_util::future::{join, try_join_all};
 
 use super::Valkey;
-use super::catalog::{Window, damaged};
-use super::leases::{Described, Place};
+use super::catalog::damaged;
 use super::link::Fault;
-use super::scripts::{BURY, CLAIM};
+use super::scripts::{CLAIM, LEARN};
 use super::session::View;
-use super::shards::{IDENTITIES_A_CALL, date_from, deal, list};
-use crate::dedup::{Claim, ClaimState, Findings, Probe, Time, Twin};
+use super::shards::{deal, list};
+use crate::dedup::{Claim, Coverage, Findings, Known, Probe, Time, Twin, Unsure};
 use crate::rules::Fingerprint;
+use crate::store::format::valkey::{Described, Parts, Sharded};
+use crate::store::format::{date_bytes, date_from};
+
+/// What is learnt goes in small calls, so that a claim waits behind no more than one.
+const LEARNT_A_CALL: usize = 500;
 
 impl Valkey {
     pub(super) async fn hold(
@@ -25,7 +28,7 @@ impl Valkey {
         let holding = async { self.hold_in(&*self.session().await?, claim, identities, probe, now).await };
         holding.await.inspect_err(|_| {
             if let Some(window) = self.view.load().catalog.windows.get(&claim.window) {
-                self.miss(&window.info.topic, &[]);
+                self.miss(&window.topic);
             }
         })
     }
@@ -40,145 +43,126 @@ impl Valkey {
     ) -> Result<Findings, Fault> {
         // With its window closed, nothing says whether the batch has twins in the next one.
         let Some(window) = view.catalog.windows.get(&claim.window) else {
-            return Ok(Findings { warming: true, ..Findings::default() });
+            return Ok(Findings { coverage: Coverage::NONE, ..Findings::default() });
         };
-        let probe: &[u8] = match probe {
-            Probe::Strict { extend: false } => b"",
-            Probe::Strict { extend: true } => b"e",
-            Probe::Lenient { extend: false } => b"l",
-            Probe::Lenient { extend: true } => b"le",
-            Probe::Forced => b"f",
+        let name: &[u8] = match probe {
+            Probe::Strict => b"strict",
+            Probe::Lenient => b"lenient",
+            Probe::All => b"all",
+            Probe::Look => b"look",
         };
-        let described = Described { claim: *claim, look_from: self.position(window, claim.partition) };
+        let described = self.describe(window, claim);
         let [id, made_at, description] = &described.arguments();
-        let in_shard = async |(shard, positions): &(usize, Vec<u32>)| {
+        // In order, so that the second of two equal identities finds the first.
+        let in_shard = async |calls: &[(usize, Vec<u32>)]| {
             let mut twins = Vec::new();
-            for positions in positions.chunks(IDENTITIES_A_CALL) {
-                let arguments = [&id[..], made_at, description, probe, &list(positions, |at| identities[at])];
+            for (shard, positions) in calls {
+                let arguments = [&id[..], made_at, description, name, &list(positions, |at| identities[at])];
                 let reply: Vec<Vec<u8>> =
                     self.on_shard(view, &CLAIM, (window, *shard), &arguments, now).await?;
-                self.read_twins(view, window, &reply, (positions, &mut twins), now).await?;
+                let (found, descriptions) = reply.split_first().ok_or_else(damaged)?;
+                let claims = self.read_claims(view, descriptions, now).await?;
+                twins.extend(read_twins(found, positions, &claims).ok_or_else(damaged)?);
             }
             Ok::<_, Fault>(twins)
         };
-        let shards = deal(window, identities.iter().copied());
-        let mut calls = Vec::with_capacity(shards.len());
-        for shard in &shards {
-            calls.push(in_shard(shard));
+        let (calls, mut shards) = (deal(window, identities.iter().copied()), Vec::new());
+        for calls in calls.chunk_by(|a, b| a.0 == b.0) {
+            shards.push(in_shard(calls));
         }
-        let (leased, twins) = join(self.enter(view, &described, &shards), try_join_all(calls)).await;
+        let entering =
+            async { if probe == Probe::Look { Ok(()) } else { self.enter(view, &described, &calls).await } };
+        let (leased, twins) = join(entering, try_join_all(shards)).await;
         let mut twins = leased.and(twins)?.concat();
         twins.sort_by_key(|&(position, _)| position);
-        Ok(Findings { twins, warming: window.info.gap.is_some(), unheld: 0 })
+        let mut coverage = window.coverage(now);
+        if self.may_miss_floors(view, window) {
+            coverage = Coverage { lacks: Some(Unsure::StoreAway), ..Coverage::NONE };
+        }
+        Ok(Findings { twins, coverage, unheld: 0 })
+    }
+
+    pub(super) fn describe(&self, window: &Sharded, claim: &Claim) -> Described {
+        Described { claim: *claim, look_from: self.position(window, claim.partition) }
     }
 
     /// Notes where the claim has parts before any is made, and lists it if it is new.
-    async fn enter(
+    pub(super) async fn enter(
         &self,
         view: &View,
         described: &Described,
-        shards: &[(usize, Vec<u32>)],
+        calls: &[(usize, Vec<u32>)],
     ) -> Result<(), Fault> {
-        let shards = shards.iter().fold(0, |all, (shard, _)| all | 1 << shard);
+        let shards = calls.iter().fold(0, |all, (shard, _)| all | 1 << shard);
         let mut is_new = true;
-        let place = self.own_claims.entry(described.claim.id).and_modify(|_| is_new = false);
-        place.or_insert(Place { claim: described.claim, shards: 0 }).shards |= shards;
+        let parts = self.own_claims.entry(described.claim.id).and_modify(|_| is_new = false);
+        parts.or_insert(Parts { claim: described.claim, shards: 0 }).shards |= shards;
         if is_new { self.open_lease(view, described).await } else { Ok(()) }
     }
 
-    async fn read_twins(
+    pub(super) async fn read_claims(
         &self,
         view: &View,
-        window: &Window,
-        reply: &[Vec<u8>],
-        (positions, twins): (&[u32], &mut Vec<(u32, Twin)>),
+        descriptions: &[Vec<u8>],
         now: Time,
-    ) -> Result<(), Fault> {
-        let (found, descriptions) = reply.split_first().ok_or_else(damaged)?;
+    ) -> Result<Vec<Claim>, Fault> {
         let mut claims = Vec::with_capacity(descriptions.len());
         for description in descriptions {
             let described = Described::read(description)?;
             self.lease_if_overdue(view, &described, now).await?;
-            let claim = described.claim;
-            // Its own transaction's tombstone may be among the writes that the store has lost.
-            let unsound = claim.state == ClaimState::Joined && claim.made_at < window.sound_from();
-            claims.push(if unsound {
-                Claim { transaction: Some(0), state: ClaimState::InDoubt, ..claim }
-            } else {
-                claim
-            });
+            claims.push(described.claim);
         }
-        for &[high, low, kind, value @ ..] in found.as_chunks::<9>().0 {
-            let twin = match kind {
-                0 => Twin::Written { age: now.since(date_from(value)) },
-                1 => Twin::SameBatch,
-                _ => Twin::Claimed(*claims.get(date_from(value).0 as usize).ok_or_else(damaged)?),
-            };
-            let position = positions.get(usize::from(u16::from_be_bytes([high, low]))).ok_or_else(damaged)?;
-            twins.push((*position, twin));
-        }
-        Ok(())
+        Ok(claims)
     }
 
-    /// While no replica can use the store, this succeeds, and is made up for before any can again.
-    pub(super) async fn bury_keys(
-        &self,
-        topic: &str,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
-        now: Time,
-    ) -> Result<(), Fault> {
-        let burying = async {
-            loop {
-                // In a quarantine or at a barrier, another replica may still drop by the old primary or window.
-                let mut view = self.session().await?;
-                if claim.is_none() && !view.by_topic.contains_key(topic) {
-                    // Another replica may have opened the topic's window just now.
-                    let _in_order = self.amending.lock().await;
-                    self.refresh_catalog(&self.view_to_amend()).await?;
-                    view = self.view.load_full();
-                }
-                self.bury_in_topic(&view, topic, keys, claim, now.max(self.clock.now())).await?;
-                if self.view.load().catalog.head.barrier == view.catalog.head.barrier {
-                    return Ok(());
-                }
-            }
-        };
-        burying.await.or_else(|fault| {
-            self.miss(topic, keys);
-            let down =
-                self.view.load().down_for_all.as_ref().is_some_and(|down| down.contains(&Instant::now()));
-            if down { Ok(()) } else { Err(fault) }
-        })
-    }
-
-    pub(super) async fn bury_in_topic(
+    /// `mode` is as learn.lua takes it.
+    pub(super) async fn put_dated(
         &self,
         view: &View,
-        topic: &str,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
+        window: &Sharded,
+        records: &[(Fingerprint, Time)],
+        mode: &[u8],
         now: Time,
-    ) -> Result<(), Fault> {
-        for window in view.by_topic.get(topic).into_iter().flatten() {
-            let shards = deal(window, keys.iter().copied());
-            let mut holder = Vec::new();
-            if let Some(&claim) = claim.filter(|claim| claim.window == window.info.id) {
-                let described = Described { claim, look_from: None };
-                self.enter(view, &described, &shards).await?;
-                holder.extend(described.arguments());
-            }
-            let in_shard = async |(shard, positions): (usize, Vec<u32>)| {
-                for positions in positions.chunks(IDENTITIES_A_CALL) {
-                    let list = list(positions, |at| keys[at]);
-                    let mut arguments = vec![&list[..], b""];
-                    arguments.extend(holder.iter().map(Vec::as_slice));
-                    self.on_shard::<()>(view, &BURY, (window, shard), &arguments, now).await?;
+    ) -> Result<Vec<Known>, Fault> {
+        let in_shard = async |calls: &[(usize, Vec<u32>)]| {
+            let (mut known, shard) = (Vec::new(), calls[0].0);
+            let link = &view.lanes[self.keys.shard_lane(window.id, shard, window.shards.into())];
+            for positions in calls.iter().flat_map(|call| call.1.chunks(LEARNT_A_CALL)).collect::<Vec<_>>() {
+                let _turn = link.turn_to_learn().await;
+                let dates: Vec<_> =
+                    positions.iter().flat_map(|&at| date_bytes(records[at as usize].1)).collect();
+                let arguments = [&list(positions, |at| records[at].0)[..], &dates, mode];
+                let reply: Vec<u8> = self.on_shard(view, &LEARN, (window, shard), &arguments, now).await?;
+                for &[high, low, written, claimed, date @ ..] in reply.as_chunks::<10>().0 {
+                    let position =
+                        *positions.get(usize::from(u16::from_be_bytes([high, low]))).ok_or_else(damaged)?;
+                    known.push(Known {
+                        position,
+                        written: written == 1,
+                        claimed_at: (claimed == 1).then(|| date_from(date)),
+                    });
                 }
-                Ok::<_, Fault>(())
-            };
-            try_join_all(shards.into_iter().map(in_shard)).await?;
+            }
+            Ok::<_, Fault>(known)
+        };
+        let (calls, mut shards) = (deal(window, records.iter().map(|record| record.0)), Vec::new());
+        for calls in calls.chunk_by(|a, b| a.0 == b.0) {
+            shards.push(in_shard(calls));
         }
-        Ok(())
+        let mut known = try_join_all(shards).await?.concat();
+        known.sort_unstable_by_key(|known| known.position);
+        Ok(known)
     }
+}
+
+fn read_twins(found: &[u8], positions: &[u32], claims: &[Claim]) -> Option<Vec<(u32, Twin)>> {
+    let twin = |&[high, low, kind, value @ ..]: &[u8; 9]| {
+        let twin = match kind {
+            0 | 1 => Twin::Written { date: date_from(value), replicated: kind == 0 },
+            2 => Twin::SameBatch,
+            _ => Twin::Claimed(*claims.get(date_from(value).0 as usize)?),
+        };
+        Some((*positions.get(usize::from(u16::from_be_bytes([high, low])))?, twin))
+    };
+    found.as_chunks().0.iter().map(twin).collect()
 }

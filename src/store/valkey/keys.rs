@@ -5,8 +5,8 @@
 
 use crate::dedup::{ClaimId, Serial, WindowId};
 
-/// Another format has other keys, so versions that differ in it never read each other's.
-const FORMAT: &str = "kdedup1";
+/// The same for every format. The catalog says which it is, and is migrated in place.
+const PREFIX: &str = "kdedup1";
 const SLOTS: usize = 16384;
 pub const CLUSTER_LANES: usize = 64;
 /// Every replica asks each of these for expired claims, all the time.
@@ -45,7 +45,7 @@ fn tags(lanes: usize) -> Vec<String> {
 
 impl Keys {
     pub fn new(namespace: &str, lanes: usize) -> Self {
-        Self { prefixes: tags(lanes).iter().map(|tag| format!("{FORMAT}:{{{tag}}}:{namespace}:")).collect() }
+        Self { prefixes: tags(lanes).iter().map(|tag| format!("{PREFIX}:{{{tag}}}:{namespace}:")).collect() }
     }
 
     pub fn lanes(&self) -> usize {
@@ -65,12 +65,13 @@ impl Keys {
     }
 
     pub fn beats(&self) -> String {
-        self.key(HOME, "beats")
+        // Format 1 has "beats", so its replicas are silent to these.
+        self.key(HOME, "beats2")
     }
 
-    /// The shard itself, and the order of its open claims.
-    pub fn shard(&self, lane: Lane, window: WindowId) -> [String; 2] {
-        ["window", "open"].map(|kind| self.key(lane, format_args!("{kind}:{:032x}", window.0)))
+    /// The shard itself, the order of its open claims, and its marks.
+    pub fn shard(&self, lane: Lane, window: WindowId) -> [String; 3] {
+        ["window", "open", "marks"].map(|kind| self.key(lane, format_args!("{kind}:{:032x}", window.0)))
     }
 
     pub fn shard_lane(&self, window: WindowId, shard: usize, shards: usize) -> Lane {

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use futures_util::future::{join, try_join_all};
 use futures_util::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
 
 use super::Valkey;
-use super::catalog::{damaged, decode, encode};
+use super::catalog::{damaged, decode};
 use super::link::Fault;
 use super::scripts::{LEASE, SETTLE};
 use super::session::View;
-use super::shards::{date_bytes, date_from, listed};
+use super::shards::listed;
 use crate::dedup::{Claim, ClaimId, ClaimState, Expired, Position, Serial, Settlement, Time};
+use crate::store::format::valkey::{Described, Parts, encode};
+use crate::store::format::{date_bytes, date_from};
 
 /// Longer than a look-up in the log takes.
 const HANDED_OVER_FOR: Duration = Duration::from_secs(30);
@@ -21,20 +22,6 @@ const HANDED_OVER_MAX: &[u8] = b"256";
 const OVERDUE_AFTER: Duration = Duration::from_secs(1);
 const SETTLED_AT_ONCE: usize = 32;
 const STATES: [ClaimState; 3] = [ClaimState::InFlight, ClaimState::InDoubt, ClaimState::Joined];
-
-/// A claim as it is stored, after seven bytes of state and expiry that scripts replace.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Described {
-    pub claim: Claim,
-    pub look_from: Option<Position>,
-}
-
-/// A claim, and a bit for each shard in which it may have a part.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Place {
-    pub claim: Claim,
-    pub shards: u64,
-}
 
 fn state_bytes(state: ClaimState, expires_at: Time) -> Vec<u8> {
     let number = STATES.iter().take_while(|&&other| other != state).count() as u8;
@@ -106,43 +93,56 @@ impl Valkey {
         settlement: Settlement,
         now: Time,
     ) -> Result<(), Fault> {
-        let own = self.own_claims.remove(&id).map(|(_, place)| place);
+        let own = match settlement {
+            Settlement::Unplaced => self.own_claims.get(&id).map(|parts| *parts),
+            _ => self.own_claims.remove(&id).map(|(_, parts)| parts),
+        };
         let settling = async {
             let view = self.session().await?;
-            let place = match own {
-                Some(place) => Some(place),
-                None => self.leased(&view, id).await?.map(|claim| Place { claim, shards: u64::MAX }),
+            let parts = match own {
+                Some(parts) => Some(parts),
+                None => self.leased(&view, id).await?.map(|claim| Parts { claim, shards: u64::MAX }),
             };
-            let Some(place) = place else { return Ok(()) };
-            if let (Settlement::Join { expires_at }, Some(serial)) = (settlement, place.claim.transaction) {
+            let Some(parts) = parts else { return Ok(()) };
+            if let (Settlement::Join { expires_at, .. }, Some(serial)) = (settlement, parts.claim.transaction)
+            {
                 let (lane, key) = self.keys.transaction(serial);
                 let lifetime = (expires_at.since(now) + HANDED_OVER_FOR).as_millis() as i64;
                 let mut joining = redis::pipe();
                 view.lanes[lane]
-                    .pipeline::<()>(joining.atomic().sadd(&key, encode(&place)).pexpire(&key, lifetime))
+                    .pipeline::<()>(joining.atomic().sadd(&key, encode(&parts)).pexpire(&key, lifetime))
                     .await?;
             }
-            self.settle_place(&view, &place, settlement, None, now).await
+            self.settle_parts(&view, &parts, settlement, None, now).await
         };
-        settling.await.inspect_err(|_| self.miss_settlement(id, settlement))
+        settling.await.inspect_err(|_| {
+            self.own_claims.remove(&id);
+            // After `Unplaced` has failed, no other settlement follows.
+            let in_doubt = Settlement::Doubt { expires_at: now };
+            self.miss_settlement(id, if settlement == Settlement::Unplaced { in_doubt } else { settlement });
+        })
     }
 
-    async fn settle_place(
+    async fn settle_parts(
         &self,
         view: &View,
-        place: &Place,
+        parts: &Parts,
         settlement: Settlement,
         only_in: Option<ClaimState>,
         now: Time,
     ) -> Result<(), Fault> {
-        let (claim, window) = (&place.claim, view.catalog.windows.get(&place.claim.window));
-        let (action, next) = match settlement {
-            Settlement::Remember { replicated: false, .. } => ("unreplicated", None),
-            Settlement::Remember { .. } => ("remember", None),
-            Settlement::Release => ("release", None),
-            Settlement::Join { expires_at } => ("join", Some((ClaimState::Joined, expires_at))),
-            Settlement::Doubt { expires_at } => ("doubt", Some((ClaimState::InDoubt, expires_at))),
+        let (claim, window) = (&parts.claim, view.catalog.windows.get(&parts.claim.window));
+        let action = match settlement {
+            Settlement::Remember { replicated: false, .. } => "unreplicated",
+            Settlement::Remember { .. } => "remember",
+            Settlement::Release => "release",
+            Settlement::Join { .. } => "join",
+            Settlement::Doubt { .. } => "doubt",
+            Settlement::Unplaced => {
+                return self.on_parts(view, parts, [b"unplaced", b"", b""], now).await.map(drop);
+            }
         };
+        let next = settlement.next();
         let state = next.map(|(state, expires_at)| state_bytes(state, expires_at)).unwrap_or_default();
         let only_in = only_in.map(|state| state_bytes(state, now)[..1].to_vec()).unwrap_or_default();
         let lease = async {
@@ -156,29 +156,31 @@ impl Valkey {
         let arguments = [action.as_bytes(), &state, &only_in];
         // A lease that ends goes last, so that a failure leaves it to find the parts by.
         if next.is_some() {
-            let (parts, lease) = join(self.on_parts(view, place, arguments, now), lease).await;
-            return parts.and(lease);
+            let (settled, leased) = join(self.on_parts(view, parts, arguments, now), lease).await;
+            settled.and(leased)?;
+        } else {
+            self.on_parts(view, parts, arguments, now).await?;
+            lease.await?;
         }
-        self.on_parts(view, place, arguments, now).await?;
-        if let (Settlement::Remember { end_offset: Some(offset), .. }, Some(window)) = (settlement, window) {
+        if let Some((offset, window)) = settlement.end_offset().zip(window) {
             self.note_position(window, claim.partition, Position { offset, at: claim.made_at });
         }
-        lease.await
+        Ok(())
     }
 
     /// Returns the lists that the shards answer with.
     async fn on_parts(
         &self,
         view: &View,
-        place: &Place,
+        parts: &Parts,
         arguments: [&[u8]; 3],
         now: Time,
     ) -> Result<Vec<Vec<u8>>, Fault> {
-        let Some(window) = view.catalog.windows.get(&place.claim.window) else { return Ok(Vec::new()) };
-        let id = place.claim.id.to_be_bytes();
+        let Some(window) = view.catalog.windows.get(&parts.claim.window) else { return Ok(Vec::new()) };
+        let id = parts.claim.id.to_be_bytes();
         let arguments = [&id[..], arguments[0], arguments[1], arguments[2]];
         let mut calls = Vec::new();
-        for shard in (0..window.shards.into()).filter(|shard| place.shards >> shard & 1 == 1) {
+        for shard in (0..window.shards.into()).filter(|shard| parts.shards >> shard & 1 == 1) {
             calls.push(self.on_shard::<Vec<Vec<u8>>>(view, &SETTLE, (window, shard), &arguments, now));
         }
         Ok(try_join_all(calls).await?.concat())
@@ -195,7 +197,7 @@ impl Valkey {
         let (members,): (Vec<Vec<u8>>,) =
             view.lanes[lane].pipeline(redis::pipe().atomic().smembers(&key).del(&key).ignore()).await?;
         let settle = async |member: Vec<u8>| {
-            self.settle_place(view, &decode(&member)?, settlement, Some(ClaimState::Joined), now).await
+            self.settle_parts(view, &decode(&member)?, settlement, Some(ClaimState::Joined), now).await
         };
         let mut settled = stream::iter(members).map(settle).buffer_unordered(SETTLED_AT_ONCE);
         while let Some(outcome) = settled.next().await {
@@ -221,12 +223,14 @@ impl Valkey {
             };
             let (state, again_at) = (state_bytes(ClaimState::InDoubt, claim.expires_at), times[1].as_bytes());
             let lists = self
-                .on_parts(view, &Place { claim, shards: u64::MAX }, [b"expire", &state, b""], now)
+                .on_parts(view, &Parts { claim, shards: u64::MAX }, [b"expire", &state, b""], now)
                 .await?;
             self.on_lease(view, b"change", claim.id, &[&state, again_at]).await?;
-            let (topic, topic_id) = (window.info.topic.clone(), window.info.topic_id);
-            let identities = lists.iter().flat_map(|list| listed(list)).collect();
-            expired.push(Expired { claim, topic, topic_id, look_from, identities });
+            let (topic, topic_id) = (window.topic.clone(), window.topic_id);
+            // Each shard answers with its list of identities, and then with that of keys.
+            let [identities, keys] = [0, 1]
+                .map(|first| lists.iter().skip(first).step_by(2).flat_map(|list| listed(list)).collect());
+            expired.push(Expired { claim, topic, topic_id, look_from, identities, keys });
         }
         Ok(expired)
     }

@@ -46,6 +46,8 @@ pub enum FaultKind {
     /// Nothing listens there, so the server serves no other replica either.
     Down,
     Fenced,
+    /// The server has reached its `maxmemory`.
+    Full,
     /// Trying again will not help.
     Unfit,
     Other,
@@ -64,6 +66,7 @@ impl Fault {
         let kind = match error.code() {
             _ if error.is_connection_refusal() => FaultKind::Down,
             Some("FENCED") => FaultKind::Fenced,
+            Some("OOM") => FaultKind::Full,
             Some("NOAUTH" | "WRONGPASS" | "NOPERM") => FaultKind::Unfit,
             _ if error.kind() == redis::ErrorKind::AuthenticationFailed => FaultKind::Unfit,
             _ => FaultKind::Other,

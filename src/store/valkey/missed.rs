@@ -1,27 +1,34 @@
 //! What a replica could not tell the store, and makes up for on its return.
+//!
+//! A floor must rise before its record is sent, or else no replica may drop for that key. So each
+//! heartbeat vouches that for a few seconds its replica will pass nothing unseen. While one has let
+//! that run out, the others drop no keyed record.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::Valkey;
-use super::catalog::{Catalog, Positions};
+use super::catalog::Catalog;
 use super::link::Fault;
+use super::scripts::MARK_WHEN_FULL;
 use super::session::View;
-use crate::dedup::{ClaimId, Settlement, Unsure, WindowId};
-use crate::rules::Fingerprint;
+use super::{QUARANTINE, Valkey};
+use crate::dedup::{ClaimId, Gap, Positions, Settlement, Time, Unclaimed, Window, WindowId};
 
-/// Tombstones beyond this are left to the log reader.
-const GRAVES_MAX: usize = 100_000;
+/// Records beyond this are left to the log reader.
+const RECORDS_MAX: usize = 100_000;
+/// Replicas follow the store's clock, each to within a round trip.
+const CLOCKS_DIFFER: Duration = Duration::from_millis(200);
 /// Claims beyond this are left to run out.
 const SETTLEMENTS_MAX: usize = 100_000;
 
 #[derive(Default)]
 pub struct Missed {
     topics: HashMap<Arc<str>, Hole>,
-    graves: usize,
+    records: usize,
     settlements: Vec<(ClaimId, Settlement)>,
+    vouched_until: Time,
 }
 
 /// Records of a topic that may have gone to the broker without the window.
@@ -29,28 +36,68 @@ pub struct Missed {
 pub struct Hole {
     /// Where each window stood before the first of them.
     from: HashMap<WindowId, Positions>,
-    has_tombstones: bool,
-    graves: Vec<Fingerprint>,
+    batches: Vec<Arc<Unclaimed>>,
+    /// Some are not among `batches`.
+    overflowed: bool,
     /// Tells whether more were missed while these were made up for.
     calls: u64,
 }
 
 impl Valkey {
-    pub(super) fn miss(&self, topic: &str, graves: &[Fingerprint]) {
-        let view = self.view.load();
-        let mut missed = self.missed.lock();
-        let graves_kept = &graves[..graves.len().min(GRAVES_MAX - missed.graves)];
-        missed.graves += graves_kept.len();
+    pub(super) fn miss(&self, topic: &str) {
+        self.hole(&mut self.missed.lock(), topic);
+    }
+
+    fn hole<'a>(&self, missed: &'a mut Missed, topic: &str) -> &'a mut Hole {
         let hole = missed.topics.entry(topic.into()).or_insert_with(|| {
+            let view = self.view.load();
             let windows = view.by_topic.get(topic).into_iter().flatten();
             Hole {
-                from: windows.map(|window| (window.info.id, self.positions(window))).collect(),
+                from: windows.map(|window| (window.id, self.positions(window))).collect(),
                 ..Hole::default()
             }
         });
-        hole.has_tombstones |= !graves.is_empty();
-        hole.graves.extend(graves_kept);
         hole.calls += 1;
+        hole
+    }
+
+    /// Keeps a batch for the store's return, and returns true, if it may be sent meanwhile.
+    pub(super) fn put_off(&self, topic: &str, batch: &Unclaimed) -> bool {
+        let (view, missed) = (self.view.load(), &mut *self.missed.lock());
+        let down_for_all = view.down_for_all.as_ref().is_some_and(|down| down.contains(&Instant::now()));
+        let rule = view.catalog.head.history.rules().find(topic);
+        // In the end the others strike a silent replica off, and drop again.
+        let others_refrain = rule.is_some_and(|rule| rule.values_can_set_keys_back())
+            && self.clock.now() > missed.vouched_until + CLOCKS_DIFFER
+            && Instant::now() < view.rules_until;
+        if !(batch.goes_anyway || down_for_all || others_refrain) {
+            return false;
+        }
+        let fits = missed.records + batch.markings.len() <= RECORDS_MAX;
+        missed.records += if fits { batch.markings.len() } else { 0 };
+        let hole = self.hole(missed, topic);
+        hole.batches.extend(fits.then(|| Arc::new(batch.clone())));
+        hole.overflowed |= !fits;
+        true
+    }
+
+    /// Whether a replica that is cut off may be passing records whose floors it cannot raise.
+    pub(super) fn may_miss_floors(&self, view: &View, window: &Window) -> bool {
+        window.rule.values_can_set_keys_back() && self.clock.now() >= view.vouched_until
+    }
+
+    /// For a heartbeat. It vouches for no longer than before while the store lacks something, or
+    /// cannot be told: in a quarantine, but for its end.
+    pub(super) fn vouch(&self, view: &View) -> Time {
+        let mut missed = self.missed.lock();
+        let is_up_to_date = missed.topics.values().all(|hole| hole.batches.is_empty() && !hole.overflowed);
+        if is_up_to_date
+            && view.fault.is_none()
+            && self.clock.now() + QUARANTINE / 4 >= view.catalog.head.ready_at
+        {
+            missed.vouched_until = self.clock.now() + QUARANTINE;
+        }
+        missed.vouched_until
     }
 
     pub(super) fn miss_settlement(&self, claim: ClaimId, settlement: Settlement) {
@@ -69,38 +116,41 @@ impl Valkey {
         let now = self.clock.now();
         let holes: Vec<_> = self.missed.lock().topics.clone().into_iter().collect();
         for (topic, hole) in &holes {
-            for id in catalog.windows_of(topic).iter().map(|window| window.info.id) {
+            for id in catalog.windows_of(topic).iter().map(|window| window.id) {
                 let from = hole.from.get(&id).cloned().unwrap_or_default();
-                catalog.open_gap(id, from, hole.has_tombstones.then_some(now));
+                catalog.open_gap(id, from, Gap::after_positions(hole.overflowed, now));
             }
         }
-        // Under outdated rules it has not even looked for the tombstones of the new ones.
+        // Under outdated rules it has not even looked for what raises the floors of the new ones.
         let history = &before.catalog.head.history;
         if self.joined.load(Relaxed)
             && Instant::now() > before.rules_until
             && history.era() != catalog.head.history.era()
         {
             for (id, window) in catalog.windows.clone() {
-                if catalog.head.history.rule_unchanged_since(&window.info.topic, history.era()).is_none() {
-                    catalog.open_gap(id, Positions::new(), Some(now));
+                if catalog.head.history.rule_unchanged_since(&window.topic, history.era()).is_none() {
+                    catalog.open_gap(id, Positions::new(), Gap::after_positions(true, now));
                 }
             }
         }
         holes
     }
 
-    /// Buries what was missed, since the log may not have those tombstones yet when it is read.
+    /// Raises the floors that were missed, since the log may not have their records yet when it is read.
     pub(super) async fn make_up_for(&self, view: &View, holes: Vec<(Arc<str>, Hole)>) -> Result<(), Fault> {
         for (topic, hole) in holes {
-            if !hole.graves.is_empty() {
-                self.bury_in_topic(view, &topic, &hole.graves, None, self.clock.now()).await?;
-                // A record that was written after its tombstone is forgotten too.
-                self.report.topic(&topic).unsure(Unsure::StoreAway, hole.graves.len() as u64);
+            let markings: Vec<_> = hole.batches.iter().flat_map(|batch| batch.markings.clone()).collect();
+            let identities: Vec<_> = hole.batches.iter().flat_map(|batch| batch.identities.clone()).collect();
+            for window in view.by_topic.get(&topic).into_iter().flatten() {
+                self.put_marks(view, (&MARK_WHEN_FULL, window), &markings, self.clock.now()).await?;
+                self.put_unproven(view, window, &identities, self.clock.now()).await?;
             }
             let mut missed = self.missed.lock();
-            missed.graves -= hole.graves.len();
+            missed.records -= markings.len();
             match missed.topics.get_mut(&topic) {
-                Some(latest) if latest.calls != hole.calls => drop(latest.graves.drain(..hole.graves.len())),
+                Some(latest) if latest.calls != hole.calls => {
+                    drop(latest.batches.drain(..hole.batches.len()))
+                }
                 _ => drop(missed.topics.remove(&topic)),
             }
         }

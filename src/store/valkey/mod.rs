@@ -3,6 +3,7 @@
 mod beat;
 mod catalog;
 mod claims;
+mod floors;
 mod keys;
 mod leases;
 mod link;
@@ -29,16 +30,18 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-use self::catalog::{Catalog, Replica, ReplicaId, digest};
+use self::catalog::Catalog;
 use self::keys::{HOME, Keys};
 use self::link::{Fault, FaultKind};
 use self::session::View;
 use self::topology::Topology;
 pub use self::url::Url;
+use super::format::valkey::{Parts, Replica, ReplicaId, digest};
 use super::{Broker, Clock};
+use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    self, Claim, ClaimId, ClaimState, Findings, Probe, ProducerState, RuleHistory, Serial, Settlement,
-    StoreError, Time, TopicId, TopicPartition, WindowId, labels,
+    self, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory, Serial,
+    Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows, labels,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule, Rules};
@@ -109,7 +112,7 @@ pub struct Valkey {
     probe_all: AtomicBool,
     reads_log: AtomicBool,
     unique: AtomicU64,
-    own_claims: DashMap<ClaimId, leases::Place>,
+    own_claims: DashMap<ClaimId, Parts>,
     local: DashMap<WindowId, windows::Local>,
     missed: Mutex<missed::Missed>,
     fatal: watch::Sender<Option<String>>,
@@ -203,8 +206,10 @@ impl Valkey {
         asking.hgetall(keys.catalog()).hgetall(keys.beats()).cmd("TIME");
         let (fields, beats, (seconds, _)): (_, Vec<Vec<u8>>, (u64, u64)) =
             lanes[HOME].pipeline(&asking).await?;
-        let (catalog, beats) =
-            (Catalog::read(fields)?.unwrap_or_default(), roster::Beats::read(&beats.concat()));
+        let (catalog, beats) = (
+            Catalog::read(fields, Time(seconds * 1000))?.unwrap_or_default(),
+            roster::Beats::read(&beats.concat()),
+        );
         match roster::admit(&catalog, &Replica { name, wants: digest(&rules) }, &beats, Time(seconds * 1000))
         {
             Err(fault) if settings.changes_rules => Ok(Some(fault.text)),
@@ -266,7 +271,7 @@ impl Valkey {
     }
 }
 
-impl dedup::Store for Valkey {
+impl dedup::Catalog for Valkey {
     fn seed(&self) -> u64 {
         self.view.load().catalog.head.seed
     }
@@ -285,6 +290,10 @@ impl dedup::Store for Valkey {
 
     fn refuses_when_away(&self) -> bool {
         self.on_outage == OnOutage::Refuse
+    }
+
+    fn is_recovering(&self, _: &str, _: Time) -> bool {
+        false
     }
 
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {
@@ -313,6 +322,12 @@ impl dedup::Store for Valkey {
         Ok(())
     }
 
+    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
+        Ok(self.open_window(topic, id, rule, now).await?)
+    }
+}
+
+impl Producers for Valkey {
     async fn load(
         &self,
         id: i64,
@@ -331,11 +346,9 @@ impl dedup::Store for Valkey {
     ) -> Result<bool, StoreError> {
         Ok(self.save_producer(id, partition, state, now).await?)
     }
+}
 
-    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
-        Ok(self.open_window(topic, id, rule, now).await?)
-    }
-
+impl Windows for Valkey {
     async fn claim(
         &self,
         claim: &Claim,
@@ -346,14 +359,8 @@ impl dedup::Store for Valkey {
         Ok(self.hold(claim, identities, probe, now).await?)
     }
 
-    async fn bury(
-        &self,
-        topic: &str,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
-        now: Time,
-    ) -> Result<(), StoreError> {
-        Ok(self.bury_keys(topic, keys, claim, now).await?)
+    async fn hold_keys(&self, claim: &Claim, keys: &[Fingerprint], now: Time) -> Result<(), StoreError> {
+        Ok(self.hold_floors(claim, keys, now).await?)
     }
 
     async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
@@ -366,5 +373,51 @@ impl dedup::Store for Valkey {
 
     async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
         Ok(self.finish_transaction(transaction, settlement, now).await?)
+    }
+
+    async fn learn(
+        &self,
+        window: WindowId,
+        identities: &[(Fingerprint, Time)],
+        replicated: bool,
+        now: Time,
+    ) -> Result<Vec<Known>, StoreError> {
+        let (view, mode) = (self.session().await?, if replicated { "replicated" } else { "unreplicated" });
+        Ok(self.put_dated(&view, view.catalog.still_open(window)?, identities, mode.as_bytes(), now).await?)
+    }
+
+    async fn extend(
+        &self,
+        window: WindowId,
+        identities: &[Fingerprint],
+        now: Time,
+    ) -> Result<(), StoreError> {
+        let (view, dated) =
+            (self.session().await?, Vec::from_iter(identities.iter().map(|&identity| (identity, now))));
+        Ok(self.put_dated(&view, view.catalog.still_open(window)?, &dated, b"seen", now).await.map(drop)?)
+    }
+
+    /// Another replica may have raised one just now.
+    fn may_have_floors(&self, _: WindowId) -> bool {
+        true
+    }
+
+    async fn key_states(
+        &self,
+        window: WindowId,
+        records: &[(Fingerprint, Fingerprint)],
+        now: Time,
+    ) -> Result<Vec<KeyState>, StoreError> {
+        Ok(self.read_keys(window, records, now).await?)
+    }
+
+    async fn mark(&self, window: WindowId, markings: &[Marking], now: Time) -> Result<(), StoreError> {
+        let view = self.session().await?;
+        let Some(window) = view.catalog.windows.get(&window) else { return Ok(()) };
+        Ok(self.put_marks(&view, (&scripts::MARK, window), markings, now).await?)
+    }
+
+    async fn note_unclaimed(&self, topic: &str, batch: &Unclaimed, now: Time) -> Result<(), StoreError> {
+        Ok(self.pass_unclaimed(topic, batch, now).await?)
     }
 }

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::Valkey;
-use super::catalog::{damaged, decode, encode};
+use super::catalog::{damaged, decode};
 use super::link::Fault;
 use super::scripts::{READ, SAVE};
 use super::session::View;
-use crate::dedup::{ProducerState, Store as _, Time, TopicPartition};
+use crate::dedup::{Catalog as _, ProducerState, Time, TopicPartition};
 use crate::store::ShiftedProducer;
+use crate::store::format::valkey::encode;
 
 /// How many shifted ledgers `status` asks for, over all lanes.
 const SHIFTED_LISTED_MAX: usize = 4096;

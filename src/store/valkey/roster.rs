@@ -6,31 +6,49 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::catalog::{Catalog, Replica, ReplicaId, digest};
+use super::catalog::Catalog;
 use super::link::Fault;
 use super::{ABSENCE_MAX, QUARANTINE};
 use crate::dedup::Time;
 use crate::rules::Rules;
+use crate::store::format::valkey::{Replica, ReplicaId, digest};
 
 /// A silent replica is struck off this long after it has stopped trusting its rules.
 const STRUCK_OFF_AFTER: Duration = Duration::from_secs(10);
 
-/// When each replica was last heard from, and the barrier that it had passed then.
 #[derive(Clone, Debug, Default)]
-pub struct Beats(HashMap<ReplicaId, (Time, u64)>);
+pub struct Beats(HashMap<ReplicaId, Beat>);
+
+/// A replica's latest heartbeat.
+#[derive(Clone, Copy, Debug, Default)]
+struct Beat {
+    heard_at: Time,
+    /// The one that it had passed then.
+    barrier: u64,
+    vouched_until: Time,
+}
 
 impl Beats {
     pub fn read(bytes: &[u8]) -> Self {
         let (words, _) = bytes.as_chunks();
-        let beat = |&beat: &[[u8; 8]; 3]| {
-            let [replica, at, barrier] = beat.map(u64::from_be_bytes);
-            (replica, (Time(at), barrier))
+        let beat = |&beat: &[[u8; 8]; 4]| {
+            let [replica, at, barrier, vouched] = beat.map(u64::from_be_bytes);
+            (replica, Beat { heard_at: Time(at), barrier, vouched_until: Time(vouched) })
         };
         Self(words.as_chunks().0.iter().map(beat).collect())
     }
 
     fn heard(&self, replica: ReplicaId) -> Time {
-        self.0.get(&replica).map_or(Time(0), |&(at, _)| at)
+        self.0.get(&replica).map_or(Time(0), |beat| beat.heard_at)
+    }
+
+    /// Until when all replicas but one have vouched to pass nothing unseen.
+    pub fn vouched_until(&self, catalog: &Catalog, but: ReplicaId) -> Time {
+        let others = catalog.head.replicas.keys().filter(|&&id| id != but);
+        others
+            .map(|id| self.0.get(id).copied().unwrap_or_default().vouched_until)
+            .min()
+            .unwrap_or(Time(u64::MAX))
     }
 
     /// If not, its lease has run out, and it reads the catalog before it decides again.
@@ -39,7 +57,7 @@ impl Beats {
     }
 
     pub fn have_passed(&self, catalog: &Catalog, now: Time) -> bool {
-        let passed = |id| self.0.get(id).is_some_and(|&(_, barrier)| barrier == catalog.head.barrier);
+        let passed = |id| self.0.get(id).is_some_and(|beat| beat.barrier == catalog.head.barrier);
         catalog.head.replicas.keys().all(|id| passed(id) || !self.is_live(*id, now))
     }
 }

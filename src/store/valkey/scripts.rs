@@ -29,8 +29,11 @@ scripts! {
     SAVE = MAY_RUN_WHEN_FULL + "fence" + "save";
     CLAIM = NEEDS_ROOM + "fence" + "shard" + "claim";
     LEARN = NEEDS_ROOM + "fence" + "shard" + "learn";
-    BURY = MAY_RUN_WHEN_FULL + "fence" + "shard" + "bury";
-    SETTLE = MAY_RUN_WHEN_FULL + "fence" + "shard" + "settle";
+    HOLD = MAY_RUN_WHEN_FULL + "fence" + "shard" + "hold";
+    KEYS = MAY_RUN_WHEN_FULL + "fence" + "shard" + "keys";
+    MARK = NEEDS_ROOM + "fence" + "shard" + "marks" + "mark";
+    MARK_WHEN_FULL = MAY_RUN_WHEN_FULL + "fence" + "shard" + "marks" + "mark";
+    SETTLE = MAY_RUN_WHEN_FULL + "fence" + "shard" + "marks" + "settle";
     COVER = MAY_RUN_WHEN_FULL + "fence" + "shard" + "cover";
     SWEEP = MAY_RUN_WHEN_FULL + "fence" + "shard" + "sweep";
 }

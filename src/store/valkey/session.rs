@@ -7,14 +7,16 @@ use std::time::Instant;
 
 use redis::FromRedisValue;
 
-use super::catalog::{Catalog, Window};
+use super::catalog::Catalog;
 use super::keys::{HOME, Lane};
 use super::link::{Fault, FaultKind};
 use super::roster::Beats;
 use super::scripts::{AMEND, READ, Script};
 use super::topology::Lanes;
 use super::{CALL_MAX, QUARANTINE, Valkey, random};
-use crate::dedup::RuleHistory;
+use crate::dedup::{RuleHistory, Time};
+use crate::store::format::FORMAT;
+use crate::store::format::valkey::Sharded;
 
 pub const RACES_MAX: usize = 16;
 
@@ -22,7 +24,7 @@ pub const RACES_MAX: usize = 16;
 #[derive(Clone)]
 pub struct View {
     pub catalog: Arc<Catalog>,
-    pub by_topic: Arc<HashMap<Arc<str>, Vec<Arc<Window>>>>,
+    pub by_topic: Arc<HashMap<Arc<str>, Vec<Arc<Sharded>>>>,
     pub lanes: Lanes,
     pub beats: Arc<Beats>,
     /// Why the latest beat failed.
@@ -34,6 +36,8 @@ pub struct View {
     /// From then on the rules may have changed without this replica.
     pub rules_until: Instant,
     pub doubted_history: Arc<RuleHistory>,
+    /// Until then no other replica passes a record without raising its floor.
+    pub vouched_until: Time,
     /// Its user holds `amending`, and so cannot wait for a beat.
     pub holds_up_beats: bool,
     /// When the store is known to be away for every replica.
@@ -52,6 +56,7 @@ impl View {
             passed: 0,
             rules_until: Instant::now(),
             doubted_history: Arc::default(),
+            vouched_until: Time(0),
             holds_up_beats: false,
             down_for_all: None,
         }
@@ -63,7 +68,7 @@ impl View {
         }
         let mut by_topic = HashMap::<_, Vec<_>>::new();
         for window in catalog.windows.values() {
-            by_topic.entry(window.info.topic.clone()).or_default().push(window.clone());
+            by_topic.entry(window.topic.clone()).or_default().push(window.clone());
         }
         if catalog.head.era_ids != self.catalog.head.era_ids || !self.doubted_history.is_doubted() {
             self.doubted_history = Arc::new(catalog.head.history.doubted());
@@ -179,7 +184,8 @@ impl Valkey {
     /// The caller holds `amending`.
     pub(super) async fn refresh_catalog(&self, view: &View) -> Result<(), Fault> {
         let fields = self.fenced(view, (&READ, HOME), &[self.keys.catalog()], &[b"HGETALL"]).await?;
-        let stored = Catalog::read(fields)?.filter(|stored| stored.head.seed == view.catalog.head.seed);
+        let stored = Catalog::read(fields, self.clock.now())?
+            .filter(|stored| stored.head.seed == view.catalog.head.seed && stored.format == FORMAT);
         let stored = stored.ok_or_else(|| Fault::other("the store has lost its catalog"))?;
         self.update_view(|view| view.set_catalog(&stored));
         Ok(())
@@ -192,15 +198,12 @@ impl Valkey {
         stored: &Catalog,
         catalog: &mut Catalog,
     ) -> Result<bool, Fault> {
-        if !self.reads_log.load(Relaxed) {
-            let with_gaps = catalog.windows.values_mut().filter(|window| window.info.gap.is_some());
-            with_gaps.for_each(|window| Arc::make_mut(window).leave_gap());
-        }
+        catalog.review_gaps(self.reads_log.load(Relaxed));
         let changes = catalog.changes_from(stored);
         if changes.is_empty() {
             return Ok(true);
         }
-        catalog.version = random().to_be_bytes().into();
+        (catalog.version, catalog.format) = (random().to_be_bytes().into(), FORMAT);
         let mut arguments = vec![&stored.version[..], b"version", &catalog.version];
         arguments.extend(changes.iter().map(Vec::as_slice));
         self.fenced(view, (&AMEND, HOME), &[self.keys.catalog()], &arguments).await

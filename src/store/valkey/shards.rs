@@ -5,31 +5,34 @@ use std::time::Duration;
 use redis::FromRedisValue;
 
 use super::Valkey;
-use super::catalog::Window;
 use super::keys::Lane;
 use super::link::Fault;
 use super::scripts::{CLAIM, LEARN, Script};
 use super::session::View;
 use crate::dedup::Time;
 use crate::rules::Fingerprint;
+use crate::store::format::date_bytes;
+use crate::store::format::valkey::Sharded;
 
-/// A script can pass 8,000 arguments to a command, and needs two for each identity.
-pub const IDENTITIES_A_CALL: usize = 2000;
+/// A script can pass 8,000 arguments to a command, and needs up to three for each fingerprint.
+const IDENTITIES_A_CALL: usize = 2000;
 const LISTED_BYTES: usize = 4 + Fingerprint::LEN;
 /// How long a shard outlasts its newest entry if no replica sweeps it.
 const OUTLASTS_WINDOW: Duration = Duration::from_secs(3600);
 /// Replicas' clocks differ by a round trip. An entry dated further ahead is from another clock.
 const CLOCKS_DIFFER_MAX: Duration = Duration::from_secs(2);
 
-/// Each shard that has some of the identities, with their positions.
-pub fn deal(window: &Window, identities: impl Iterator<Item = Fingerprint>) -> Vec<(usize, Vec<u32>)> {
+/// The calls that it takes, by shard and in order: each with the positions of its fingerprints.
+pub fn deal(window: &Sharded, identities: impl Iterator<Item = Fingerprint>) -> Vec<(usize, Vec<u32>)> {
     let mut shards: Vec<_> = (0..usize::from(window.shards)).map(|shard| (shard, Vec::new())).collect();
     for (identity, position) in identities.zip(0..) {
         // The first four bytes choose the bucket.
         shards[usize::from(identity.as_bytes()[4] % window.shards)].1.push(position);
     }
-    shards.retain(|(_, positions)| !positions.is_empty());
-    shards
+    let calls = shards
+        .iter()
+        .flat_map(|(shard, all)| all.chunks(IDENTITIES_A_CALL).map(|some| (*shard, some.to_vec())));
+    calls.collect()
 }
 
 pub fn list(positions: &[u32], identity: impl Fn(usize) -> Fingerprint) -> Vec<u8> {
@@ -46,19 +49,9 @@ pub fn listed(list: &[u8]) -> impl Iterator<Item = Fingerprint> {
     listed.iter().map(|&[_, _, _, _, identity @ ..]| Fingerprint::from_bytes(identity))
 }
 
-/// Six bytes of milliseconds last for 8,900 years, and fit a script's numbers.
-pub fn date_bytes(date: Time) -> [u8; 6] {
-    let [_, _, bytes @ ..] = date.0.min((1 << 48) - 1).to_be_bytes();
-    bytes
-}
-
-pub fn date_from([a, b, c, d, e, f]: [u8; 6]) -> Time {
-    Time(u64::from_be_bytes([0, 0, a, b, c, d, e, f]))
-}
-
 impl Valkey {
-    pub(super) fn lanes_of(&self, window: &Window) -> impl Iterator<Item = Lane> {
-        let (id, shards) = (window.info.id, window.shards.into());
+    pub(super) fn lanes_of(&self, window: &Sharded) -> impl Iterator<Item = Lane> {
+        let (id, shards) = (window.id, window.shards.into());
         (0..shards).map(move |shard| self.keys.shard_lane(id, shard, shards))
     }
 
@@ -66,12 +59,12 @@ impl Valkey {
         &self,
         view: &View,
         script: &Script,
-        (window, shard): (&Window, usize),
+        (window, shard): (&Sharded, usize),
         arguments: &[&[u8]],
         now: Time,
     ) -> Result<T, Fault> {
-        let lane = self.keys.shard_lane(window.info.id, shard, window.shards.into());
-        // Settling and burying let others go on, and so never queue behind them.
+        let lane = self.keys.shard_lane(window.id, shard, window.shards.into());
+        // Settling and marking let others go on, and so never queue behind them.
         let _room = match [&*CLAIM, &*LEARN].iter().any(|&adding| std::ptr::eq(script, adding)) {
             false => None,
             true => {
@@ -80,13 +73,12 @@ impl Valkey {
         };
         let terms = [
             window.oldest(now),
-            window.oldest(now).max(window.sound_from()),
             now.max(self.clock.now()) + CLOCKS_DIFFER_MAX,
             now,
             Time(0) + window.rule.window + OUTLASTS_WINDOW,
         ];
         let terms = terms.map(date_bytes);
         let arguments = [&[terms.as_flattened()], arguments].concat();
-        self.fenced(view, (script, lane), &self.keys.shard(lane, window.info.id), &arguments).await
+        self.fenced(view, (script, lane), &self.keys.shard(lane, window.id), &arguments).await
     }
 }

@@ -6,24 +6,22 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 
-use super::catalog::{Window, damaged};
-use super::leases::Described;
+use super::catalog::damaged;
 use super::link::Fault;
 use super::scripts::SWEEP;
 use super::session::View;
 use super::topology::{check_server, primaries};
 use super::{Valkey, roster};
 use crate::dedup::{Time, WindowId};
+use crate::store::format::valkey::{Described, Sharded};
 use crate::store::{StoreStatus, WindowStatus};
 
 const EVERY: Duration = Duration::from_millis(250);
 const SWEEPS_A_WINDOW: u32 = 16;
 const SWEEP_PAUSE_MAX: Duration = Duration::from_secs(30);
-/// An empty window that nothing has asked for in this long belongs to a deleted topic.
-const UNUSED_FOR: Duration = Duration::from_secs(3600);
 
 /// The windows that the catalog had at the last look, each with when it is next swept.
-type Swept = HashMap<WindowId, (Arc<Window>, Instant)>;
+type Swept = HashMap<WindowId, (Arc<Sharded>, Instant)>;
 
 impl Valkey {
     pub(super) async fn keep_up(self: Arc<Self>) {
@@ -45,7 +43,7 @@ impl Valkey {
         let closed: Vec<_> = swept.extract_if(|id, _| is_closed(id)).map(|(_, (window, _))| window).collect();
         for window in closed {
             for lane in self.lanes_of(&window) {
-                let keys = self.keys.shard(lane, window.info.id);
+                let keys = self.keys.shard(lane, window.id);
                 view.lanes[lane].query::<()>(redis::cmd("UNLINK").arg(&keys[..])).await?;
             }
         }
@@ -60,7 +58,7 @@ impl Valkey {
             *due = Instant::now() + (window.rule.window / SWEEPS_A_WINDOW).min(SWEEP_PAUSE_MAX);
             let sweeps = (0..window.shards.into()).map(|shard| self.sweep(&view, window, shard));
             let is_empty = try_join_all(sweeps).await?.iter().all(|&entries| entries == 0);
-            if is_empty && self.clock.now().since(self.used_at(id)) > UNUSED_FOR.max(window.rule.window) {
+            if is_empty && window.is_unused(self.used_at(id), self.clock.now()) {
                 self.amend(|catalog| {
                     catalog.close_window(id);
                     Ok(())
@@ -76,7 +74,7 @@ impl Valkey {
     }
 
     /// Returns how many entries are left. The shard keeps the pace, however many replicas ask.
-    async fn sweep(&self, view: &View, window: &Window, shard: usize) -> Result<u64, Fault> {
+    async fn sweep(&self, view: &View, window: &Sharded, shard: usize) -> Result<u64, Fault> {
         let (period, now) = (window.rule.window.max(EVERY).as_millis().to_string(), self.clock.now());
         loop {
             let (entries, more, oldest_claim): (u64, bool, Vec<u8>) =
@@ -125,7 +123,7 @@ impl Valkey {
         }
         // A topic that was created again has two windows for a while.
         let latest = view.by_topic.iter().filter_map(|(topic, windows)| {
-            Some((topic, windows.iter().max_by_key(|window| self.used_at(window.info.id))?))
+            Some((topic, windows.iter().max_by_key(|window| self.used_at(window.id))?))
         });
         let mut windows = Vec::new();
         for window in BTreeMap::from_iter(latest).into_values() {
@@ -135,9 +133,9 @@ impl Valkey {
         Ok(status)
     }
 
-    async fn window_status(&self, view: &View, window: &Window) -> Result<WindowStatus, Fault> {
+    async fn window_status(&self, view: &View, window: &Sharded) -> Result<WindowStatus, Fault> {
         let entries = async |lane| {
-            let [shard, _] = self.keys.shard(lane, window.info.id);
+            let [shard, ..] = self.keys.shard(lane, window.id);
             let header: Option<Vec<u8>> =
                 view.lanes[lane].query(redis::cmd("HGET").arg(shard).arg("H")).await?;
             let Some(header) = header else { return Ok::<_, Fault>(0) };
@@ -145,10 +143,10 @@ impl Valkey {
             Ok(count.iter().fold(0, |count, &byte| count << 8 | u64::from(byte)))
         };
         Ok(WindowStatus {
-            topic: window.info.topic.to_string(),
+            topic: window.topic.to_string(),
             keys: try_join_all(self.lanes_of(window).map(entries)).await?.iter().sum(),
             held: window.rule.window,
-            warming: window.info.gap.is_some(),
+            warming: window.gap.is_some(),
         })
     }
 }

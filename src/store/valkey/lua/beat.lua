@@ -1,5 +1,5 @@
 -- Notes that a replica is alive. Returns the time, the catalog's version and every replica's beat.
--- KEYS: the catalog, the beats. ARGV: the replica, the barrier that it has passed, how long beats are kept.
+-- KEYS: the catalog, the beats. ARGV: the replica, what it announces, how long beats are kept.
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('HSET', KEYS[2], ARGV[1], struct.pack('>I8', now) .. ARGV[2])

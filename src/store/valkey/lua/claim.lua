@@ -1,8 +1,8 @@
--- Looks each identity of a list up, and holds it unless a twin is written.
+-- Looks each identity of a list up, and holds it as the probe says.
 -- Returns the twins, each as a position, a kind and a date or claim, and then those claims.
 local id, made_at, description, probe, list = unpack(ARGV, 3)
-local WRITTEN, SAME_BATCH, CLAIMED = 0, 1, 2
-local lenient, extend, forced = find(probe, 'l'), find(probe, 'e'), find(probe, 'f')
+local SAME_BATCH, CLAIMED = 2, 3
+local only_looks = probe == 'look'
 
 -- Once the lease is out the claim may have been looked up in the log, and be remembered for what
 -- it held then. What it came to hold later would be remembered unseen.
@@ -10,53 +10,49 @@ if (call('TIME')[1] + 2) * 1000 > read('>I6', description, 2) then
   return redis.error_reply('LATE the claim has outlived its lease')
 end
 
-make_room(list)
-local stamp, lists, grave_lists = open_claim(id, made_at, description)
+local stamp, lists, key_lists
+if not only_looks then
+  make_room(list)
+  stamp, lists, key_lists = open_claim(id, made_at, description)
+end
 local keys, fields, buckets = fetch(list)
 local expired_before = cutoff()
-local twins, reply, numbers, seen, passed_over = {}, { '' }, {}, {}, nil
+local twins, reply, numbers, passed_over = {}, { '' }, {}, nil
 
 -- Reports the key's twins. Returns whether to hold it.
 local function weigh(index, bucket, key, at)
-  local newest, replicated, claims = nil, false, nil
+  local newest, best_kind, claims = 0, ERASED, nil
   while at do
     local date, kind, claim = examine(bucket, at)
     if claim then
       claims = claims or {}
       claims[#claims + 1] = claim
-    elseif date >= believed_from and date <= believed_until
-      and (kind == REPLICATED or lenient and kind == UNREPLICATED) then
-      -- A tombstone removes all that came before it, so this came after any mark.
-      newest, replicated = math.max(newest or 0, date), replicated or kind == REPLICATED
+    elseif date >= oldest and date <= believed_until and (kind < best_kind or kind == best_kind and date > newest) then
+      newest, best_kind = date, kind
     end
     at = seek(bucket, key, at + ENTRY)
   end
-  if newest then
-    twins[#twins + 1] = pack('>I2BI6', index - 1, WRITTEN, newest)
-    if extend and replicated and newest < now then
-      seen[#seen + 1] = index
-    end
-    if not forced then
-      return false
-    end
+  local holds = true
+  if best_kind ~= ERASED then
+    twins[#twins + 1] = pack('>I2BI6', index - 1, best_kind, newest)
+    holds = probe == 'all' or (probe == 'strict' and best_kind == UNREPLICATED)
   end
-  local own = false
   for _, claim in ipairs(claims or {}) do
-    own = own or claim == stamp
+    holds = holds and claim ~= stamp
     if claim ~= stamp and not numbers[claim] then
       reply[#reply + 1] = descriptions[claim]
       numbers[claim] = #reply - 2
     end
     twins[#twins + 1] = pack('>I2BI6', index - 1, claim == stamp and SAME_BATCH or CLAIMED, numbers[claim] or 0)
   end
-  return not own
+  return holds
 end
 
 for index = 1, #keys do
   local key, field = keys[index], fields[index]
   local bucket = changed[field] or buckets[index] or ''
   local at = find(bucket, key, 1, true)
-  if at and not weigh(index, bucket, key, seek(bucket, key, at)) then
+  if at and not weigh(index, bucket, key, seek(bucket, key, at)) or only_looks then
     passed_over = passed_over or {}
     passed_over[index] = true
   else
@@ -71,9 +67,9 @@ for index = 1, #keys do
   end
 end
 
-for _, index in ipairs(seen) do
-  local key, bucket = keys[index], changed[fields[index]] or buckets[index]
-  put_bucket(fields[index], bucket, without(bucket, key, is_written) .. key .. pack('>I6I2', now, REPLICATED))
+reply[1] = table.concat(twins)
+if only_looks then
+  return reply
 end
 
 if passed_over then
@@ -89,7 +85,6 @@ if list ~= '' then
   lists = lists + 1
   put(list_field('i', stamp, lists), list)
 end
-put('c' .. id, pack('>c8I2I2', stamp, lists, grave_lists))
+put('c' .. id, pack('>c8I2I2', stamp, lists, key_lists))
 close()
-reply[1] = table.concat(twins)
 return reply

@@ -1,7 +1,7 @@
 -- Settles what a claim holds in this shard.
 -- `state` replaces the start of its description. If `only_in` is not empty, the claim must be in that state.
 local id, action, state, only_in = unpack(ARGV, 3)
-local stamp, lists, grave_lists = claim_by_id(id)
+local stamp, lists, key_lists = claim_by_id(id)
 if not stamp then
   return {}
 end
@@ -33,26 +33,34 @@ local function drop_lists(kind, how_many)
   end
 end
 
-if action == 'doubt' or action == 'expire' then
-  call('HSET', SHARD, stamp, state .. sub(description, #state + 1))
-  local held = {}
-  for number = 1, action == 'expire' and lists or 0 do
-    held[number] = call('HGET', SHARD, list_field('i', stamp, number))
+local function joined_lists(kind, how_many)
+  local found = {}
+  for number = 1, how_many do
+    found[number] = call('HGET', SHARD, list_field(kind, stamp, number))
   end
-  return held
+  return table.concat(found)
 end
 
--- A tombstone's hold must be gone before the claim can justify a drop.
-local count_before = count
-restamp('g', grave_lists)
-drop_lists('g', grave_lists)
-if action == 'join' then
-  put(stamp, state .. sub(description, #state + 1))
-  put('c' .. id, pack('>c8I2I2', stamp, lists, 0))
-  close()
+if action == 'doubt' or action == 'join' or action == 'expire' then
+  call('HSET', SHARD, stamp, state .. sub(description, #state + 1))
+  return action == 'expire' and { joined_lists('i', lists), joined_lists('g', key_lists) } or {}
+end
+
+-- Every action from here on but 'remember' raises the floors of the claim's keys to this moment.
+if action ~= 'remember' and key_lists > 0 then
+  local keys, mark = joined_lists('g', key_lists), pack(PLACE .. 'c12I6I6', NO_PLACE, 0, 0, 0, NOBODY, now, now)
+  for at = 1, #keys, 16 do
+    merge_mark(sub(keys, at + 4, at + 15), mark)
+  end
+  keep_marks()
+end
+if action == 'unplaced' then
   return {}
 end
 
+local count_before = count
+restamp('g', key_lists)
+drop_lists('g', key_lists)
 if action == 'release' then
   restamp('i', lists)
 elseif action == 'unreplicated' then

@@ -3,7 +3,7 @@
 -- The shard is one hash, KEYS[2], so that it is replicated, restored and removed only whole:
 --   a bucket's number   its entries, oldest first: 12 bytes of fingerprint, then a stamp
 --   a stamp             the state and description of the open claim that has this stamp
---   'c' and a claim id  that claim's stamp, and how many lists of identities and of tombstones it has
+--   'c' and a claim id  that claim's stamp, and how many lists of identities and of keys it has
 --   'i' or 'g', a stamp and a number   one of those lists
 --   'H', 'P'            the header, and the log positions that the shard is known to cover
 -- A stamp is a date and a ticket. An entry is claimed while its stamp has a field, and written once
@@ -15,10 +15,11 @@
 local SHARD, OPEN = KEYS[2], KEYS[3]
 local call, pack, read, find, sub = redis.call, struct.pack, struct.unpack, string.find, string.sub
 local ENTRY, ENTRIES_A_BUCKET, SPLITS_MAX, RENEW_EVERY = 20, 7, 1000, 60000
-local REPLICATED, UNREPLICATED, BURIED, FIRST_TICKET = 0, 1, 2, 3
+-- Only format 1 wrote ERASED, in place of the identity that a tombstone removed.
+local REPLICATED, UNREPLICATED, ERASED, FIRST_TICKET = 0, 1, 2, 3
 local HEADER = '>I6I4I4I2I4I6I6'
 
-local oldest, believed_from, believed_until, now, lifetime = read('>I6I6I6I6I6', ARGV[2])
+local oldest, believed_until, now, lifetime = read('>I6I6I6I6', ARGV[2])
 local count, base, split, ticket, cursor, swept_at, renewed_at = 0, 1, 0, FIRST_TICKET, 0, now, 0
 local header = call('HGET', SHARD, 'H')
 if header then
@@ -96,17 +97,13 @@ local function without(bucket, key, goes)
   return bucket
 end
 
-local function is_written(_, kind)
-  return kind == REPLICATED or kind == UNREPLICATED
-end
-
 -- Entries dated before this can go. Those of an open claim must stay, however short the window.
 local function cutoff()
   local earliest = call('ZRANGE', OPEN, 0, 0)[1]
   return earliest and math.min(oldest, (read('>I6', earliest))) or oldest, earliest
 end
 
--- A claim's stamp, and how many lists of identities and of tombstones it has here.
+-- A claim's stamp, and how many lists of identities and of keys it has here.
 local function claim_by_id(id)
   local found = call('HGET', SHARD, 'c' .. id)
   if found then
@@ -120,9 +117,9 @@ end
 
 -- As `claim_by_id`, but opens the claim if need be. It is listed before any entry has its stamp.
 local function open_claim(id, made_at, description)
-  local stamp, lists, grave_lists = claim_by_id(id)
+  local stamp, lists, key_lists = claim_by_id(id)
   if stamp then
-    return stamp, lists, grave_lists
+    return stamp, lists, key_lists
   end
   repeat
     ticket = ticket < 65535 and ticket + 1 or FIRST_TICKET

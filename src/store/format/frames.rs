@@ -6,9 +6,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::FORMAT;
 use crate::rules::Fingerprint;
 
-pub const FORMAT: u32 = 1;
 pub const HEADER_BYTES: usize = 16;
 const MAGIC: &[u8; 8] = b"kdedup\r\n";
 const PREFIX_BYTES: usize = 8;
@@ -17,12 +17,19 @@ const PREFIX_BYTES: usize = 8;
 pub enum Damage {
     #[error("it is not a kdedup state file")]
     Foreign,
-    #[error("it has format {0}, and this kdedup reads format {FORMAT}")]
+    #[error("it has format {0}, and this kdedup reads formats up to {FORMAT}")]
     Format(u32),
     #[error("it is cut short after byte {0}")]
     Torn(usize),
     #[error("the entry at byte {0} does not match its checksum")]
     Corrupt(usize),
+}
+
+/// A value that files hold. Each file has a format of its own, so a directory may mix them.
+pub trait Entry: DeserializeOwned {
+    type V1: DeserializeOwned;
+
+    fn upgrade(old: Self::V1, fingerprints: &mut [Fingerprint]) -> Self;
 }
 
 /// The magic, the format, and the format's complement: a flipped bit is no newer format.
@@ -44,27 +51,32 @@ pub fn append<T: Serialize>(out: &mut Vec<u8>, value: &T, fingerprints: &[Finger
 }
 
 /// The entries of a file. Damage is the last item.
-pub fn read<T: DeserializeOwned>(file: &[u8]) -> impl Iterator<Item = Result<(T, Vec<Fingerprint>), Damage>> {
-    let mut next = Some(check_header(file).map(|()| HEADER_BYTES));
+pub fn read<T: Entry>(file: &[u8]) -> impl Iterator<Item = Result<(T, Vec<Fingerprint>), Damage>> {
+    let mut next = Some(format_of(file).map(|format| (format, HEADER_BYTES)));
     std::iter::from_fn(move || {
-        let at = match next.take()? {
-            Ok(at) if at == file.len() => return None,
-            Ok(at) => at,
+        let (format, at) = match next.take()? {
+            Ok((_, at)) if at == file.len() => return None,
+            Ok(start) => start,
             Err(damage) => return Some(Err(damage)),
         };
-        Some(read_entry(file, at).map(|(value, fingerprints, end)| {
-            next = Some(Ok(end));
+        let entry = match format {
+            1 => read_entry(file, at).map(|(old, mut tail, end)| (T::upgrade(old, &mut tail), tail, end)),
+            _ => read_entry(file, at),
+        };
+        Some(entry.map(|(value, fingerprints, end)| {
+            next = Some(Ok((format, end)));
             (value, fingerprints)
         }))
     })
 }
 
-fn check_header(file: &[u8]) -> Result<(), Damage> {
+fn format_of(file: &[u8]) -> Result<u32, Damage> {
     let header = file.get(..HEADER_BYTES).ok_or(Damage::Torn(0))?;
-    match word(header, MAGIC.len()).zip(word(header, MAGIC.len() + 4)) {
-        Some((FORMAT, check)) if header.starts_with(MAGIC) && check == !FORMAT => Ok(()),
-        Some((format, check)) if header.starts_with(MAGIC) && check == !format => Err(Damage::Format(format)),
-        _ => Err(Damage::Foreign),
+    let words = word(header, MAGIC.len()).zip(word(header, MAGIC.len() + 4));
+    match words.filter(|&(format, check)| header.starts_with(MAGIC) && check == !format) {
+        Some((format @ 1..=FORMAT, _)) => Ok(format),
+        Some((format, _)) => Err(Damage::Format(format)),
+        None => Err(Damage::Foreign),
     }
 }
 

@@ -1,0 +1,131 @@
+//! Hands a window the records of one partition in the order of the log, and raises the floors that
+//! the write path would have raised for them.
+
+use std::time::Duration;
+
+use super::dating::Dating;
+use super::{Seen, Sifted};
+use crate::dedup::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
+use crate::dedup::{Known, StoreError, Time, Window, Windows};
+
+/// So that no request waits long behind the store's work on them.
+const RECORDS_A_CALL: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Absorber<'a, S> {
+    pub store: &'a S,
+    pub window: &'a Window,
+    pub partition: i32,
+    /// `None` if no identity is to be learnt, and only floors count.
+    pub dating: Option<Dating>,
+    /// From this offset on, a record that the window knows already is a second copy. Before it,
+    /// the window has seen the record itself.
+    pub unseen_from: i64,
+    /// No record before the next page is dated later than this.
+    pub latest: Time,
+}
+
+impl Seen {
+    /// One that may yet be aborted raises its floor all the same, but is no twin there.
+    pub fn marking(&self, partition: i32, date: Option<Time>, raises: bool, now: Time) -> Option<Marking> {
+        let date = date.filter(|_| self.committed).unwrap_or_default();
+        let place = Place { partition: Some(partition), offset: self.offset, date };
+        let mut marking =
+            Marking::placed(&self.record, place, raises, now).filter(|_| raises || self.committed)?;
+        marking.mark.identity.take_if(|_| !self.committed);
+        Some(marking)
+    }
+}
+
+impl<S: Windows> Absorber<'_, S> {
+    /// Returns how many records were too old to be learnt, or of no known age.
+    pub async fn take(&mut self, page: &Sifted, now: Time) -> Result<u64, StoreError> {
+        let mut passed_over = 0;
+        for records in page.records.chunks(RECORDS_A_CALL) {
+            passed_over += self.take_records(records, now).await?;
+        }
+        if page.unreadable.is_some() {
+            let all_keys = Marking::unplaced(partition_key(self.partition), self.latest);
+            self.store.mark(self.window.id, &[all_keys], now).await?;
+        }
+        Ok(passed_over)
+    }
+
+    async fn take_records(&mut self, records: &[Seen], now: Time) -> Result<u64, StoreError> {
+        let (window, partition) = (self.window, self.partition);
+        let believed_from = window.gap.and_then(|gap| gap.believed_from());
+        let latest = believed_from.map_or(now, |from| from - Duration::from_millis(1));
+        let date = |seen: &Seen| Some(self.dating?.date(seen.timestamp)?.min(latest));
+        let dates: Vec<_> = records.iter().map(date).collect();
+        self.latest = dates.iter().flatten().copied().fold(self.latest, Time::max);
+
+        let mut raises: Vec<_> =
+            records.iter().map(|seen| seen.record.always_raises_floor(window.rule.matching)).collect();
+        let (mut markings, mut passed_over) = (Vec::new(), 0);
+        for committed in [true, false] {
+            let (mut indexes, mut dated) = (Vec::new(), Vec::new());
+            for (index, seen) in records.iter().enumerate().filter(|(_, seen)| seen.committed == committed) {
+                // One without a date is not kept, but may still be a second copy.
+                if let Some(identity) = seen.record.identity {
+                    passed_over += u64::from(dates[index] < Some(window.oldest(now)));
+                    indexes.push(index);
+                    dated.push((identity, dates[index].unwrap_or_default()));
+                }
+            }
+            if dated.is_empty() {
+                continue;
+            }
+            let known = self.store.learn(window.id, &dated, committed, now).await?;
+            let known = known.into_iter().map(|known| (indexes[known.position as usize], known));
+            let suspects: Vec<_> =
+                known.filter(|&(index, _)| !raises[index] && self.may_repeat(&records[index])).collect();
+            self.find_copies(records, &suspects, (&mut raises, &mut markings), now).await?;
+        }
+        if raises.contains(&true) || !markings.is_empty() || self.store.may_have_floors(window.id) {
+            let placed = (0..records.len())
+                .filter_map(|at| records[at].marking(partition, dates[at], raises[at], now));
+            markings.extend(placed);
+            self.store.mark(window.id, &markings, now).await?;
+        }
+        Ok(passed_over)
+    }
+
+    fn may_repeat(&self, seen: &Seen) -> bool {
+        seen.offset >= self.unseen_from && seen.record.key.is_some() && !seen.record.is_only_its_key()
+    }
+
+    /// Of two copies the later raises the floor. It may be one that has passed the proxy since the gap
+    /// opened: the write path left that to this reader, and noted the record's place for it.
+    async fn find_copies(
+        &self,
+        records: &[Seen],
+        suspects: &[(usize, Known)],
+        (raises, markings): (&mut [bool], &mut Vec<Marking>),
+        now: Time,
+    ) -> Result<(), StoreError> {
+        let pair =
+            |&(index, _): &(usize, Known)| records[index].record.key.zip(records[index].record.identity);
+        let pairs: Vec<_> = suspects.iter().filter_map(pair).collect();
+        if pairs.is_empty() {
+            return Ok(());
+        }
+        let opened_at = self.window.gap.and_then(|gap| gap.missed_until);
+        let states = self.store.key_states(self.window.id, &pairs, now).await?;
+        for ((&(index, known), &(key, identity)), state) in suspects.iter().zip(&pairs).zip(states) {
+            let seen = &records[index];
+            let own = Place { partition: Some(self.partition), offset: seen.offset, date: now };
+            match state.place_of(identity) {
+                Some(other) if other.is(&own) => continue,
+                Some(other) => markings.extend(Marking::placed(&seen.record, other, true, now)),
+                None if known.claimed_at.is_some() && known.claimed_at >= opened_at => {
+                    markings.push(Marking::unplaced(key, now + WRITE_MAY_LINGER));
+                }
+                // An older claim is most likely this very record's, and its batch was judged by a whole window.
+                None if !known.written => continue,
+                None => {}
+            }
+            raises[index] = true;
+        }
+        Ok(())
+    }
+}

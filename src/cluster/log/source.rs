@@ -1,0 +1,55 @@
+//! One topic's log, as filling a gap and looking up a write need it. The simulation has its own.
+#![cfg_attr(
+    feature = "internals",
+    expect(async_fn_in_trait, reason = "only used with concrete sources, whose futures are Send")
+)]
+
+use std::ops::Range;
+use std::time::Duration;
+
+use futures_util::Stream;
+
+use super::access::Offsets;
+use super::{At, Isolation, LogError};
+use crate::dedup::Time;
+use crate::rules::Identified;
+use crate::wire::WireError;
+
+pub trait Source {
+    fn now(&self) -> Time;
+
+    /// The same moment on the wall clock, which is the one that timestamps follow.
+    fn wall_ms(&self) -> i64;
+
+    async fn pause(&self, span: Duration);
+
+    async fn offsets(&self, at: At) -> Result<Offsets, LogError>;
+
+    async fn offset(&self, partition: i32, at: At) -> Result<Option<i64>, LogError>;
+
+    /// In order, and as the topic's rule sees them.
+    fn pages(
+        &self,
+        partition: i32,
+        offsets: Range<i64>,
+        isolation: Isolation,
+    ) -> impl Stream<Item = Result<Sifted, LogError>>;
+}
+
+/// The records of a run of offsets.
+#[derive(Debug, Default)]
+pub struct Sifted {
+    pub records: Vec<Seen>,
+    pub offsets: u64,
+    /// Why a batch among them was left out.
+    pub unreadable: Option<WireError>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Seen {
+    pub offset: i64,
+    pub timestamp: i64,
+    /// False past the last stable offset, where nobody knows yet whether a transaction will commit.
+    pub committed: bool,
+    pub record: Identified,
+}

@@ -1,0 +1,220 @@
+//! A topic's window apart from its contents: its rule, and how far it can be believed.
+//! Both stores keep one of these for each window, and change it only by these methods.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Era, RuleHistory, Time, TopicId, Unsure};
+use crate::rules::Rule;
+
+/// How long after a gap opens the log is expected to have been read. Most gaps are a new topic's,
+/// or a few seconds of an old one. Meanwhile a record with a twin waits for the log, and one
+/// without raises no floor: the log reader does that if it turns out to have a twin.
+const LOG_AWAITED_FOR: Duration = Duration::from_secs(2);
+/// An empty window that nothing has asked for in this long belongs to a deleted topic.
+const UNUSED_FOR: Duration = Duration::from_secs(3600);
+
+/// Random, and the salt of the window's fingerprints. A topic gets a new one when it is created
+/// again, when it is forgotten, and when its rule's identity, match or scope changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct WindowId(pub u128);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub id: WindowId,
+    pub topic: Arc<str>,
+    pub topic_id: TopicId,
+    pub rule: Rule,
+    /// An era in which `rule` was the topic's.
+    pub era: Era,
+    /// Entries dated before this are void.
+    pub valid_from: Time,
+    /// The floor of every key: entries dated before this drop no keyed record.
+    pub floor: Time,
+    pub gap: Option<Gap>,
+    /// They stand still while there is a gap.
+    pub positions: Positions,
+    pub forgotten: Option<Forgotten>,
+}
+
+/// What a window lacks, and the log could supply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gap {
+    /// A whole window's length is to be read, not only what follows the positions.
+    pub cold: bool,
+    /// Records may have been written without the window until then. `None` if it has seen them all,
+    /// and lacks only the proof that they are replicated.
+    pub missed_until: Option<Time>,
+    /// Records that passed through the proxy may be among them. Without the log, nothing older can
+    /// then be believed.
+    pub suspect: bool,
+}
+
+/// How far a partition's log is known to be in the window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub offset: i64,
+    pub at: Time,
+}
+
+pub type Positions = BTreeMap<i32, Position>;
+
+/// The last `forget` of a topic. What it removed is never read from the log again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Forgotten {
+    pub at: Time,
+    /// `None` if the log could not be read then.
+    pub ends: Option<Ends>,
+}
+
+/// Where a topic's partitions ended. One that is not listed was added later.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ends {
+    pub topic_id: TopicId,
+    pub offsets: BTreeMap<i32, i64>,
+}
+
+/// How far a window's answers can be believed just now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Coverage {
+    /// Twins dated before this drop no keyed record.
+    pub floor: Time,
+    /// Why the window may lack records, if it may.
+    pub lacks: Option<Unsure>,
+    /// The log reader is about to fill it, and answers for what is not found meanwhile.
+    pub awaits_log: bool,
+}
+
+impl Coverage {
+    /// Of a window that has just been closed.
+    pub const NONE: Self = Self { floor: Time(u64::MAX), lacks: Some(Unsure::Warming), awaits_log: false };
+}
+
+impl Gap {
+    pub fn after_positions(suspect: bool, now: Time) -> Self {
+        Self { cold: false, missed_until: Some(now), suspect }
+    }
+
+    /// What the log reader learns is dated before this, so that it drops no keyed record until all is read.
+    pub fn believed_from(&self) -> Option<Time> {
+        self.missed_until.map(|until| until + LOG_AWAITED_FOR)
+    }
+}
+
+impl Window {
+    /// An empty window, which lacks all that the log has. `None` if `rule` is no longer in force.
+    pub fn open(
+        id: WindowId,
+        (topic, topic_id): (&str, TopicId),
+        (rule, history): (&Rule, &RuleHistory),
+        forgotten: Option<Forgotten>,
+        now: Time,
+    ) -> Option<Self> {
+        let rule = history.rules().find(topic).filter(|current| current.has_same_twins_as(rule))?;
+        Some(Self {
+            id,
+            topic: topic.into(),
+            topic_id,
+            rule: Rule::clone(rule),
+            era: history.era(),
+            valid_from: Time(0),
+            floor: Time(0),
+            gap: Some(Gap { cold: true, missed_until: Some(now), suspect: false }),
+            positions: Positions::new(),
+            forgotten,
+        })
+    }
+
+    pub fn serves(&self, topic_id: TopicId, rule: &Rule) -> bool {
+        self.topic_id == topic_id && self.rule.has_same_twins_as(rule)
+    }
+
+    /// Entries from this date on are in the window.
+    pub fn oldest(&self, now: Time) -> Time {
+        (now - self.rule.window + Duration::from_millis(1)).max(self.valid_from)
+    }
+
+    pub fn coverage(&self, now: Time) -> Coverage {
+        let believed_from = self.gap.and_then(|gap| gap.believed_from()).unwrap_or_default();
+        Coverage {
+            floor: self.floor.max(believed_from),
+            lacks: self.gap.map(|_| Unsure::Warming),
+            awaits_log: now < believed_from,
+        }
+    }
+
+    /// Whether it can be closed, if it is empty.
+    pub fn is_unused(&self, used_at: Time, now: Time) -> bool {
+        now.since(used_at) > UNUSED_FOR.max(self.rule.window)
+    }
+
+    /// Takes on the rules now in force. Returns false if its contents mean nothing under them.
+    pub fn refit(&mut self, history: &RuleHistory, now: Time) -> bool {
+        let Some(rule) = history.rule_unchanged_since(&self.topic, self.era) else { return false };
+        if rule.window != self.rule.window {
+            // What had expired stays expired: the floors of that time may be gone.
+            self.valid_from = self.valid_from.max(now - self.rule.window);
+        }
+        // What was only observed may not have been replicated, which the log can tell.
+        if !self.rule.enforces() && rule.enforces() {
+            self.open_gap(Gap { cold: true, missed_until: None, suspect: false });
+        }
+        (self.rule, self.era) = (rule.clone(), history.era());
+        true
+    }
+
+    /// The empty window that takes its place after a `forget`.
+    pub fn after_forget(&self, id: WindowId, record: &Forgotten) -> Self {
+        let ends = record.ends.iter().filter(|ends| ends.topic_id == self.topic_id);
+        let offsets = ends.flat_map(|ends| &ends.offsets);
+        let mut positions = self.positions.clone();
+        positions.extend(offsets.map(|(&index, &offset)| (index, Position { offset, at: record.at })));
+        Self { id, floor: Time(0), gap: None, positions, forgotten: Some(record.clone()), ..self.clone() }
+    }
+
+    /// Widens any gap that is open already.
+    pub fn open_gap(&mut self, gap: Gap) {
+        let open = self.gap.get_or_insert(gap);
+        open.cold |= gap.cold;
+        open.suspect |= gap.suspect;
+        open.missed_until = open.missed_until.max(gap.missed_until);
+    }
+
+    /// The log cannot be read.
+    pub fn leave_gap(&mut self) {
+        let lost_until = self.gap.take().filter(|gap| gap.suspect).and_then(|gap| gap.missed_until);
+        self.floor = self.floor.max(lost_until.unwrap_or_default());
+    }
+
+    /// A cold gap is read back by timestamps, which can miss what has raised the floor of a saved
+    /// entry. So a suspect one is filled into an empty window, which this returns.
+    pub fn started_over(&self, id: impl FnOnce() -> WindowId) -> Option<Self> {
+        let gap = self.gap.filter(|gap| gap.cold && gap.suspect)?;
+        let (gap, positions) = (Some(Gap { suspect: false, ..gap }), Positions::new());
+        Some(Self { id: id(), floor: Time(0), gap, positions, ..self.clone() })
+    }
+
+    /// Moves a position forward, unless there is a gap.
+    pub fn advance(&mut self, partition: i32, position: Position) {
+        if self.gap.is_none() {
+            position.advance(partition, &mut self.positions);
+        }
+    }
+}
+
+impl Position {
+    pub fn advance(self, partition: i32, known: &mut Positions) {
+        let known = known.entry(partition).or_insert(self);
+        *known = Self { offset: known.offset.max(self.offset), at: known.at.max(self.at) };
+    }
+}
+
+/// Leaves the partitions that both have, each at the earlier position.
+pub fn keep_earlier(positions: &mut Positions, others: &Positions) {
+    positions.retain(|partition, position| {
+        let Some(other) = others.get(partition) else { return false };
+        *position = Position { offset: position.offset.min(other.offset), at: position.at.min(other.at) };
+        true
+    });
+}

@@ -1,0 +1,241 @@
+//! Where format 1 differs from format 2, and what its values become.
+//!
+//! It had no `match` and no floors. Under the `key` identity a tombstone removed its key's entry,
+//! which comes to the same.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::directory::{self, Fact, LedgersChange, Segment};
+use super::frames::Entry;
+use super::valkey::{self, ReplicaId, digest};
+use crate::dedup::{self, Claim, Forgotten, Ledgers, Position, Producer, Time, TopicPartition, WindowId};
+use crate::rules::{self, Action, Fingerprint, Identified, Identity, Match, Pattern, Scope, WindowFrom};
+
+#[derive(Serialize, Deserialize)]
+struct Rule {
+    topics: Vec<Pattern>,
+    identity: Identity,
+    window: Duration,
+    window_from: WindowFrom,
+    scope: Scope,
+    action: Action,
+}
+
+#[derive(Deserialize)]
+pub struct RuleHistory {
+    current: Vec<Rule>,
+    era: u64,
+    earlier: Vec<Vec<Rule>>,
+    retired: Vec<Rule>,
+}
+
+#[derive(Deserialize)]
+struct WindowInfo {
+    id: WindowId,
+    topic: Arc<str>,
+    topic_id: [u8; 16],
+    gap: Option<Gap>,
+    positions: BTreeMap<i32, Position>,
+    forgotten: Option<Forgotten>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+enum Gap {
+    Cold,
+    Since { suspect: bool },
+}
+
+/// A window in the journal.
+#[derive(Deserialize)]
+pub struct SavedWindow {
+    info: WindowInfo,
+    rule: Rule,
+    era: u64,
+    valid_from: Time,
+    suspect_until: Time,
+}
+
+/// A window in Valkey's catalog.
+#[derive(Deserialize)]
+pub struct Sharded {
+    info: WindowInfo,
+    rule: Rule,
+    shards: u8,
+    valid_from: Time,
+    suspect_until: Time,
+    _warmer: Option<ReplicaId>,
+}
+
+pub type Head = valkey::Head<RuleHistory>;
+
+#[derive(Deserialize)]
+pub enum Settlement {
+    Remember { replicated: bool, end_offset: Option<i64> },
+    Join { expires_at: Time },
+    Doubt { expires_at: Time },
+    Release,
+}
+
+#[derive(Deserialize)]
+pub enum Change {
+    Window(SavedWindow),
+    WindowClosed(WindowId),
+    Claimed { claim: Claim, look_from: Option<Position> },
+    Buried { window: WindowId, claim: Option<Claim>, at: Time },
+    Seen { window: WindowId, at: Time },
+    Settled { claim: u64, settlement: Settlement, at: Time },
+    Producer { id: i64, producer: Producer, at: Time },
+    ProducerGone(i64),
+    Ledgers { id: i64, partition: TopicPartition, ledgers: Ledgers, at: Time },
+    LedgersChanged { id: i64, partition: TopicPartition, change: LedgersChange, at: Time },
+    Archived { segments: Vec<Segment>, horizon: Time, partial: bool },
+    Complete,
+    Graves(Claim),
+}
+
+impl From<Rule> for rules::Rule {
+    fn from(Rule { topics, identity, window, window_from, scope, action }: Rule) -> Self {
+        Self { topics, identity, matching: Match::Any, window, window_from, scope, action }
+    }
+}
+
+impl From<RuleHistory> for dedup::RuleHistory {
+    fn from(old: RuleHistory) -> Self {
+        let list = |old: Vec<Rule>| old.into_iter().map(Into::into).collect::<Vec<_>>();
+        Self {
+            current: rules::Rules::new(list(old.current)),
+            era: old.era,
+            earlier: old.earlier.into_iter().map(list).map(rules::Rules::new).collect(),
+            retired: list(old.retired),
+            doubted: false,
+        }
+    }
+}
+
+impl SavedWindow {
+    /// A gap is taken to have opened at `now`.
+    fn upgrade(self, now: Time) -> dedup::Window {
+        let Self { info, rule, era, valid_from, suspect_until } = self;
+        let WindowInfo { id, topic, topic_id, gap, positions, forgotten } = info;
+        let gap = gap.map(|gap| dedup::Gap {
+            cold: gap == Gap::Cold,
+            missed_until: Some(suspect_until.max(now)),
+            suspect: suspect_until > Time(0),
+        });
+        let (rule, floor) = (rule.into(), Time(0));
+        dedup::Window { id, topic, topic_id, rule, era, valid_from, floor, gap, positions, forgotten }
+    }
+}
+
+impl Sharded {
+    pub fn upgrade(self, era: u64, now: Time) -> valkey::Sharded {
+        let Self { info, rule, shards, valid_from, suspect_until, .. } = self;
+        let window = SavedWindow { info, rule, era, valid_from, suspect_until }.upgrade(now);
+        valkey::Sharded { window, shards, warmer: None }
+    }
+}
+
+impl Head {
+    pub fn upgrade(self) -> valkey::Head {
+        let Self {
+            seed,
+            cluster_id,
+            history,
+            era_ids,
+            generations,
+            ready_at,
+            barrier,
+            mut replicas,
+            brokers,
+            forgotten,
+        } = self;
+        let in_force = xxhash_rust::xxh3::xxh3_64(&valkey::encode(&history.current));
+        let history = Arc::new(dedup::RuleHistory::from(history));
+        for replica in replicas.values_mut().filter(|replica| replica.wants == in_force) {
+            replica.wants = digest(history.rules());
+        }
+        valkey::Head {
+            seed,
+            cluster_id,
+            history,
+            era_ids,
+            generations,
+            ready_at,
+            barrier,
+            replicas,
+            brokers,
+            forgotten,
+        }
+    }
+}
+
+impl Entry for directory::Catalog {
+    type V1 = directory::Catalog<RuleHistory>;
+
+    fn upgrade(old: Self::V1, _: &mut [Fingerprint]) -> Self {
+        let directory::Catalog { seed, cluster_id, brokers, history, forgotten, run } = old;
+        Self { seed, cluster_id, brokers, history: history.into(), forgotten, run }
+    }
+}
+
+impl Entry for Fact {
+    type V1 = Self;
+
+    fn upgrade(old: Self, _: &mut [Fingerprint]) -> Self {
+        old
+    }
+}
+
+impl Entry for directory::Change<'_> {
+    type V1 = Change;
+
+    fn upgrade(old: Change, fingerprints: &mut [Fingerprint]) -> Self {
+        match old {
+            // Every start opens a gap of its own, and so dates it.
+            Change::Window(saved) => Self::Window(Cow::Owned(saved.upgrade(Time(0)))),
+            Change::WindowClosed(id) => Self::WindowClosed(id),
+            Change::Claimed { claim, look_from } => Self::Claimed { claim, look_from },
+            Change::Buried { window, claim, at } => Self::Erased { window, claim, at },
+            Change::Graves(claim) => {
+                fingerprints.iter_mut().for_each(|identity| *identity = Identified::key_of(*identity));
+                Self::HoldsKeys(claim)
+            }
+            Change::Seen { window, at } => {
+                Self::Fact(Cow::Owned(Fact::Written { window, date: at, replicated: true }))
+            }
+            Change::Settled { claim, settlement, at } => {
+                Self::Settled { claim, settlement: settlement.into(), at }
+            }
+            Change::Producer { id, producer, at } => {
+                Self::Producer { id, producer: Cow::Owned(producer), at }
+            }
+            Change::ProducerGone(id) => Self::ProducerGone(id),
+            Change::Ledgers { id, partition, ledgers, at } => {
+                Self::Ledgers { id, partition: Cow::Owned(partition), ledgers: Cow::Owned(ledgers), at }
+            }
+            Change::LedgersChanged { id, partition, change, at } => {
+                Self::LedgersChanged { id, partition: Cow::Owned(partition), change, at }
+            }
+            Change::Archived { segments, horizon, partial } => {
+                Self::Archived { segments: segments.into(), horizon, partial }
+            }
+            Change::Complete => Self::Complete,
+        }
+    }
+}
+
+impl From<Settlement> for dedup::Settlement {
+    fn from(old: Settlement) -> Self {
+        match old {
+            Settlement::Remember { replicated, end_offset } => Self::Remember { replicated, end_offset },
+            Settlement::Join { expires_at } => Self::Join { expires_at, end_offset: None },
+            Settlement::Doubt { expires_at } => Self::Doubt { expires_at },
+            Settlement::Release => Self::Release,
+        }
+    }
+}

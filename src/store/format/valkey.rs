@@ -1,0 +1,78 @@
+//! The values that the shared store keeps in Valkey, in format 2. The scripts lay out a window's
+//! entries and marks: see src/store/valkey/lua.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::directory::Broker;
+use crate::dedup::{Claim, Forgotten, Position, RuleHistory, Time, Window};
+use crate::rules::Rules;
+
+pub type ReplicaId = u64;
+
+/// The catalog, but for its windows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Head<History = Arc<RuleHistory>> {
+    pub seed: u64,
+    pub cluster_id: Option<String>,
+    pub history: History,
+    /// A random name for each of the latest eras, which tells two histories of one length apart.
+    pub era_ids: Vec<u64>,
+    /// One for each lane.
+    pub generations: Vec<Generation>,
+    /// The end of the latest quarantine.
+    pub ready_at: Time,
+    /// Changes when no replica may go on until all have the new catalog.
+    pub barrier: u64,
+    pub replicas: BTreeMap<ReplicaId, Replica>,
+    pub brokers: Vec<Broker>,
+    pub forgotten: BTreeMap<String, Forgotten>,
+}
+
+/// A stretch of time in which a lane has lost no write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Generation {
+    pub token: [u8; 8],
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub name: String,
+    /// A digest of the rules in its settings.
+    pub wants: u64,
+}
+
+/// A window of the catalog.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharded {
+    /// Its positions are those at which the latest gap opened or closed.
+    pub window: Window,
+    pub shards: u8,
+    /// The replica that is filling the gap.
+    pub warmer: Option<ReplicaId>,
+}
+
+/// A claim as it is stored, after seven bytes of state and expiry that scripts replace.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Described {
+    pub claim: Claim,
+    pub look_from: Option<Position>,
+}
+
+/// A claim, and a bit for each shard in which it may have a part.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Parts {
+    pub claim: Claim,
+    pub shards: u64,
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("these types always serialize")
+}
+
+pub fn digest(rules: &Rules) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&encode(rules))
+}

@@ -1,0 +1,143 @@
+//! Each window's marks, and the claims that hold its keys. Most windows have neither.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use dashmap::Entry;
+use smallvec::SmallVec;
+
+use super::windows::Open;
+use super::{Map, Memory};
+use crate::dedup::floor::{KeyState, Mark, Marking, place_address, repeats_address};
+use crate::dedup::{ClaimId, Time};
+use crate::rules::Fingerprint;
+use crate::store::format::PackedMark;
+use crate::store::format::directory::Fact;
+
+/// So that growing or sweeping one holds up few requests, and those briefly.
+const SHARDS: usize = 64;
+/// A mark, its address, and the map's own byte and spare eighth.
+const BYTES_A_SLOT: usize = (size_of::<(Fingerprint, PackedMark)>() + 1) * 8 / 7;
+/// Marks that take more than this part of the memory limit get half of it, and identities the other half.
+const SHARE_UNNOTICED: usize = 64;
+const SWEEPS_A_WINDOW: u32 = 8;
+const SWEEP_PAUSE_MIN: Duration = Duration::from_secs(1);
+const SAMPLE: usize = 1024;
+
+pub struct Floors {
+    marks: Map<Fingerprint, PackedMark>,
+    holders: Map<Fingerprint, SmallVec<[ClaimId; 2]>>,
+}
+
+impl Default for Floors {
+    fn default() -> Self {
+        Self {
+            marks: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
+            holders: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
+        }
+    }
+}
+
+impl Floors {
+    /// Returns whether the claim did not hold it yet.
+    pub fn hold(&self, key: Fingerprint, claim: ClaimId) -> bool {
+        let mut holders = self.holders.entry(key).or_default();
+        let is_new = !holders.contains(&claim);
+        holders.extend(is_new.then_some(claim));
+        is_new
+    }
+
+    pub fn let_go(&self, key: Fingerprint, claim: ClaimId) {
+        self.holders.remove_if_mut(&key, |_, holders| {
+            holders.retain(|holder| *holder != claim);
+            holders.is_empty()
+        });
+    }
+
+    pub fn merge(&self, at: Fingerprint, mark: Mark) {
+        match self.marks.entry(at) {
+            Entry::Occupied(mut old) => _ = old.insert(Mark::from(*old.get()).merged(mark).into()),
+            Entry::Vacant(vacant) => _ = vacant.insert(mark.into()),
+        }
+    }
+
+    fn get(&self, at: Fingerprint) -> Option<Mark> {
+        self.marks.get(&at).map(|mark| Mark::from(*mark))
+    }
+
+    fn sweep(&self, oldest: Time) {
+        self.marks.retain(|_, mark| mark.date() >= oldest);
+        self.marks.shrink_to_fit();
+        self.holders.shrink_to_fit();
+    }
+}
+
+impl Memory {
+    pub(super) fn read_keys(&self, open: &Open, records: &[(Fingerprint, Fingerprint)]) -> Vec<KeyState> {
+        let Some(floors) = open.floors.get() else { return vec![KeyState::default(); records.len()] };
+        let state = |&(key, identity): &(Fingerprint, Fingerprint)| {
+            let holders = floors.holders.get(&key).map(|holders| holders.clone()).unwrap_or_default();
+            // One that has ended since has raised the floor first.
+            let holders = holders.into_iter().filter_map(|id| self.claim_by_id(id)).collect();
+            let floor = floors.get(key);
+            let place = floors.get(place_address(key, identity));
+            KeyState { holders, floor, place, repeats: floors.get(repeats_address(key)) }
+        };
+        records.iter().map(state).collect()
+    }
+
+    /// The caller holds the window's order.
+    pub(super) fn put_marks(&self, open: &Open, markings: impl Iterator<Item = Marking>) {
+        let (mut addresses, mut marks, mut newest) = (Vec::new(), Vec::new(), Time(0));
+        for Marking { key, at, mark, needs_floor } in markings {
+            let floors = open.floors.get_or_init(Floors::default);
+            if !needs_floor || floors.marks.contains_key(&key) {
+                floors.merge(at, mark);
+                addresses.push(at);
+                marks.push(mark.into());
+                newest = newest.max(mark.date);
+            }
+        }
+        self.record(open, &Fact::Marked { window: open.id, newest, marks }, &addresses);
+    }
+
+    /// Sweeps out the marks that no twin is below any more, and keeps the rest within the memory limit.
+    pub(super) fn tidy_floors(&self, now: Time) {
+        let windows = self.all_windows();
+        let with_floors = || windows.iter().filter_map(|open| Some((open, open.floors.get()?)));
+        let bytes = || with_floors().map(|(_, floors)| floors.marks.capacity() * BYTES_A_SLOT).sum::<usize>();
+        let (limit, mut evicting) = (self.limits.window_bytes, false);
+        // A map doubles as it grows, so the marks are cut back well before their half is full.
+        if bytes() > limit / 2 {
+            let samples = with_floors().flat_map(|(_, floors)| {
+                let dates: Vec<_> = floors.marks.iter().take(SAMPLE).map(|mark| mark.date()).collect();
+                let weight = floors.marks.len() / dates.len().max(1);
+                dates.into_iter().map(move |date| (date, weight.max(1)))
+            });
+            let mut samples: Vec<_> = samples.collect();
+            samples.sort_unstable();
+            let mut room = (limit / 4 / BYTES_A_SLOT) as isize;
+            let newest_to_go = samples.iter().rev().find(|(_, weight)| {
+                room -= *weight as isize;
+                room < 0
+            });
+            // One horizon for marks and identities, so that no twin outlasts the floor that it is below.
+            newest_to_go.into_iter().for_each(|(date, _)| self.table.raise_horizon(Time(date.0 + 1)));
+            evicting = true;
+        }
+        for (open, floors) in with_floors() {
+            let mut state = open.state.lock();
+            let pause = (state.window.rule.window / SWEEPS_A_WINDOW).max(SWEEP_PAUSE_MIN);
+            if evicting || now >= state.swept_at + pause {
+                state.swept_at = now;
+                let oldest = state.terms(self.table.horizon(), now).oldest;
+                drop(state);
+                // A request that began a moment ago may still believe what has just expired.
+                floors.sweep((oldest - SWEEP_PAUSE_MIN).max(self.table.horizon()));
+            }
+        }
+        let bytes = bytes();
+        self.mark_bytes.store(bytes, Relaxed);
+        self.table.keep_to_half(bytes > limit / SHARE_UNNOTICED);
+    }
+}
