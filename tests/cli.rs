@@ -71,8 +71,8 @@ fn check_file(contents: impl AsRef<[u8]>) -> Outcome {
 fn the_defaults_are_the_documented_ones() {
     let findings =
         Folder::new().run("check --offline --json --upstream localhost:9092 --topic orders").json();
-    let rule = json!({"number": 1, "topics": ["orders"], "identity": "key", "window_seconds": 600.0,
-        "window_from": "written", "scope": "topic", "action": "drop"});
+    let rule = json!({"number": 1, "topics": ["orders"], "identity": "key", "match": "any",
+        "window_seconds": 600.0, "window_from": "written", "scope": "topic", "action": "drop"});
     assert_eq!(findings["rules"], json!([rule]));
     assert_eq!((&findings["listen"], &findings["warnings"]), (&json!("127.0.0.1:19092"), &json!([])));
 }
@@ -88,6 +88,11 @@ fn flags_override_variables_which_override_the_file() {
     assert_eq!(window("KDEDUP_WINDOW= KDEDUP_TOPIC=", ""), 1.0);
     assert_eq!(window("KDEDUP_WINDOW=2s", ""), 2.0);
     assert_eq!(window("KDEDUP_WINDOW=2s", "--window 3s"), 3.0);
+
+    let matching = |variables, flags| check(variables, flags)["rules"][1]["match"].clone();
+    assert_eq!(matching("KDEDUP_MATCH=", ""), "any");
+    assert_eq!(matching("KDEDUP_MATCH=latest", ""), "latest");
+    assert_eq!(matching("KDEDUP_MATCH=latest", "--match any"), "any");
 
     let dry_run = &check("", "--action observe")["rules"];
     assert_eq!(
@@ -108,10 +113,10 @@ fn a_file_is_read_as_people_save_and_type_it() {
     let findings = check_file(
         "\u{feff}# é\r\n[upstream]\r\nbootstrap = ' PLAINTEXT://a:9092 , b:9092'\r\n[state]\r\nmemory = '512 MB'\r\n\
          [limits]\r\nconnections = 1_000\r\n[[rule]]\r\ntopics = 'a, b.* ,'\r\nidentity = ['key', ' header:x+y ']\r\n\
-         window = '1h 30m'\r\naction = 'Tag'\r\n",
+         window = '1h 30m'\r\naction = 'Tag'\r\nmatch = ' Latest'\r\n",
     );
-    let rule = json!({"number": 1, "topics": ["a", "b.*"], "identity": r"key+header:x\+y", "window_seconds": 5400.0,
-        "window_from": "written", "scope": "topic", "action": "tag"});
+    let rule = json!({"number": 1, "topics": ["a", "b.*"], "identity": r"key+header:x\+y", "match": "latest",
+        "window_seconds": 5400.0, "window_from": "written", "scope": "topic", "action": "tag"});
     assert_eq!(findings.json()["rules"], json!([rule]));
 }
 
@@ -140,6 +145,10 @@ fn mistakes_in_a_file_are_named() {
             r#":5: rule.identity: a JSON pointer starts with a slash: did you mean "/id"?"#,
         ),
         ("[[rule]]\ntopics = ['a']\nidentity = []", ":5: rule.identity: an identity needs at least one part"),
+        (
+            "[[rule]]\ntopics = ['a']\nmatch = 'last'",
+            ":5: rule.match: \"last\" is not one of any, latest; did you mean `latest`?",
+        ),
         ("[[rule]]\ntopics = ['a']\nwindow = 10m", "k.toml:5: "),
         ("[[rule]]\ntopics = ['a']\naction = 'observe'\naction = 'drop'", ":6: duplicate key"),
         ("[[rule]]\ntopics\u{a0}= ['a']", "this line has the character U+00A0"),
@@ -175,6 +184,7 @@ fn mistakes_in_flags_and_variables_are_named() {
         ("run --upstream localhost:9092 --window 10", "--window: 10 has no unit"),
         ("KDEDUP_MEMORY=lots run --upstream localhost:9092", "KDEDUP_MEMORY: \"lots\" is not a size"),
         ("run --upstream localhost:9092 --topic=", "--topic: name at least one topic"),
+        ("KDEDUP_MATCH=all scan --upstream localhost:9092 --topic a", "KDEDUP_MATCH: \"all\" is not one of"),
         ("run --upstrem localhost:9092", "--upstream"),
         ("forget --topic orders.*", "without a wildcard"),
         ("status --admin 9644", "--admin: "),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::log::Progress;
 use crate::report::Distribution;
-use crate::rules::{Action, Rule, Rules, Scope, WindowFrom};
+use crate::rules::{Action, Match, Rule, Rules, Scope, WindowFrom};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleStatus {
@@ -14,6 +14,8 @@ pub struct RuleStatus {
     pub number: usize,
     pub topics: Vec<String>,
     pub identity: String,
+    #[serde(rename = "match", default)]
+    pub matching: Match,
     pub window_seconds: f64,
     pub window_from: WindowFrom,
     pub scope: Scope,
@@ -34,6 +36,7 @@ impl RuleStatus {
             number: index + 1,
             topics: rule.topics.iter().map(ToString::to_string).collect(),
             identity: rule.identity.to_string(),
+            matching: rule.matching,
             window_seconds: rule.window.as_secs_f64(),
             window_from: rule.window_from,
             scope: rule.scope,

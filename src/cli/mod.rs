@@ -2,6 +2,7 @@
 
 mod admin_client;
 mod check;
+mod compaction;
 mod forget;
 pub mod logging;
 pub mod output;
@@ -11,6 +12,7 @@ mod scan;
 pub mod settings;
 mod shared_store;
 mod status;
+mod topic_configs;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -1,6 +1,7 @@
 //! SIGHUP: rules, certificates, the audit file and the admin token change at once or not at all.
 
 use anyhow::Context;
+use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::output::{duration, printable};
@@ -8,6 +9,7 @@ use super::settings::{Flags, Settings};
 use crate::admin::Admin;
 use crate::proxy::Proxy;
 use crate::report::{Audit, AuditSettings, Report};
+use crate::rules::Rules;
 use crate::store::Store;
 
 pub struct Reloader<'a> {
@@ -19,6 +21,8 @@ pub struct Reloader<'a> {
     pub store: &'a Store,
     pub admin: &'a Admin,
     pub report: &'a Report,
+    /// For the warning about compacted topics.
+    pub rules: watch::Sender<Rules>,
 }
 
 impl Reloader<'_> {
@@ -50,6 +54,7 @@ impl Reloader<'_> {
         self.admin.reconfigure(&new.admin, &new.rules);
 
         announce(&new);
+        self.rules.send_replace(new.rules.clone());
         for name in need_restart(self.started, &new) {
             warn!("the change to {name} takes effect at the next restart");
         }
@@ -68,12 +73,13 @@ pub fn open_audit(settings: Option<&AuditSettings>, report: &Report) -> anyhow::
 pub fn announce(settings: &Settings) {
     for (index, rule) in settings.rules.iter().enumerate() {
         info!(
-            "rule {}: {} duplicates in {}, by {} within {}",
+            "rule {}: {} duplicates in {}, by {} within {}, match {}",
             index + 1,
             rule.action.label(),
             rule.topics.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
             printable(&rule.identity.to_string()),
             duration(rule.window),
+            rule.matching.label(),
         );
     }
     settings.warnings.iter().for_each(|warning| warn!("{warning}"));

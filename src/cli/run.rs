@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::reload::{Reloader, announce, open_audit};
 use super::settings::{Flags, Settings};
-use super::{logging, shared_store};
+use super::{compaction, logging, shared_store};
 use crate::admin::Admin;
 use crate::cluster::Dialer;
 use crate::cluster::log::Warmer;
@@ -24,6 +24,7 @@ const EXAMPLES: &str = "\
 Examples:
   kdedup run --upstream localhost:9092 --topic orders --action observe
   kdedup run --upstream localhost:9092 --topic 'payments.*' --identity header:event-id --window 24h
+  kdedup run --upstream localhost:9092 --topic prices --identity value --match latest
   kdedup run --upstream kafka:9092 --listen 0.0.0.0:19092 --advertise kdedup.example.com --topic orders
   kdedup run --config kdedup.toml
 
@@ -82,10 +83,20 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
         admin.set_listening(Some(proxy.clone()));
         info!(version = env!("CARGO_PKG_VERSION"), "clients can connect to {}", settings.listen.address());
         announce(&settings);
+        let (rules, rules_in_force) = tokio::sync::watch::channel(settings.rules.clone());
+        tokio::spawn(compaction::watch(dialer, report.clone(), rules_in_force));
 
         let (started, audit) = (&settings, settings.audit.clone());
-        let mut reloader =
-            Reloader { flags, started, audit, proxy: &proxy, store: &store, admin: &admin, report: &report };
+        let mut reloader = Reloader {
+            flags,
+            started,
+            audit,
+            proxy: &proxy,
+            store: &store,
+            admin: &admin,
+            report: &report,
+            rules,
+        };
         loop {
             tokio::select! {
                 _ = hangup.recv() => reloader.reload().await,

@@ -65,13 +65,14 @@ pub fn rules_table(rules: &[RuleStatus]) -> String {
             rule.number.to_string(),
             rule.topics.join(", "),
             rule.identity.clone(),
+            rule.matching.label().to_owned(),
             seconds(rule.window_seconds),
             rule.window_from.label().to_owned(),
             rule.scope.label().to_owned(),
             rule.action.label().to_owned(),
         ]
     });
-    table(["RULE", "TOPICS", "IDENTITY", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
+    table(["RULE", "TOPICS", "IDENTITY", "MATCH", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
 }
 
 fn topics_table(topics: &[TopicStatus]) -> String {

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::Report;
 use super::audit_file::AuditFile;
-use crate::rules::{Action, Fingerprint, Identifier, Rule};
+use crate::rules::{Action, Fingerprint, Identifier, Match, Rule};
 use crate::wire::record::Record;
 
 /// Goes up when a field of a line is removed or changes its meaning.
@@ -73,6 +73,8 @@ struct Line<'a> {
     partition: i32,
     client_id: &'a str,
     action: Action,
+    #[serde(rename = "match")]
+    matching: Match,
     fingerprint: String,
     twin_age_ms: u128,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +110,7 @@ impl<'a> Line<'a> {
             partition,
             client_id,
             action,
+            matching: entry.rule.matching,
             fingerprint: entry.fingerprint.to_string(),
             twin_age_ms: entry.twin_age.as_millis(),
             identity: settings.identity.then(identity).flatten().as_deref().map(Field::new),
@@ -157,7 +160,7 @@ mod tests {
             |settings| serde_json::to_string(&Line::new(&entry, &settings, SystemTime::UNIX_EPOCH)).unwrap();
         let start = concat!(
             r#"{"version":1,"time":"1970-01-01T00:00:00.000Z","topic":"orders","partition":2,"client_id":"a\"b","#,
-            r#""action":"drop","fingerprint":"000000000000000000000abc","twin_age_ms":1500"#,
+            r#""action":"drop","match":"any","fingerprint":"000000000000000000000abc","twin_age_ms":1500"#,
         );
         let contents = concat!(
             r#","identity":"k\n1","record":{"timestamp":7,"key":"k\n1","value":{"base64":"/wA="},"#,

@@ -53,6 +53,12 @@ impl Rule {
     pub fn enforces(&self) -> bool {
         self.action != Action::Observe
     }
+
+    /// Whether `latest` would protect a key's last record where this rule does not. The `key`
+    /// identity behaves alike under both kinds of match.
+    pub fn can_leave_a_key_stale(&self) -> bool {
+        self.matching == Match::Any && !self.identity.is_key()
+    }
 }
 
 /// Matches no topic; the other fields are what a user gets by leaving them out.

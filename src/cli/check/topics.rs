@@ -1,25 +1,16 @@
 //! The rule that each topic gets, and where a rule and its topic do not suit each other.
 
-use std::time::Duration;
-
-use kafka_protocol::error::ParseResponseErrorCode;
-use kafka_protocol::messages::DescribeConfigsRequest;
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
-use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::protocol::StrBytes;
 use serde::Serialize;
 
 use super::Findings;
 use crate::admin::status::RuleStatus;
+use crate::cli::compaction;
 use crate::cli::output::duration;
 use crate::cli::settings::values::nearest;
+use crate::cli::topic_configs::{self, TopicConfigs};
 use crate::cluster::{Client, ClusterError};
 use crate::rules::{Pattern, Rule, Rules, WindowFrom};
-
-const TOPIC_RESOURCE: i8 = 2;
-const RETENTION: &str = "retention.ms";
-const CLEANUP_POLICY: &str = "cleanup.policy";
 
 #[derive(Serialize)]
 pub struct Topic {
@@ -30,10 +21,9 @@ pub struct Topic {
 
 impl Topic {
     pub fn row(&self) -> [String; 3] {
-        let rule = self
-            .rule
-            .as_ref()
-            .map(|rule| format!("{}: {} by {}", rule.number, rule.action.label(), rule.identity));
+        let rule = self.rule.as_ref().map(|RuleStatus { number, action, identity, matching, .. }| {
+            format!("{number}: {} by {identity}, match {}", action.label(), matching.label())
+        });
         [self.topic.clone(), self.partitions.to_string(), rule.unwrap_or("none".to_owned())]
     }
 }
@@ -55,17 +45,16 @@ pub async fn check(
     let names: Vec<&str> = findings.topics.iter().map(|topic| topic.topic.as_str()).collect();
     findings.warnings.extend(unused_rules(rules, &names));
 
-    let resources = names.iter().filter(|name| rules.find(name).is_some()).map(|&name| {
-        DescribeConfigsResource::default()
-            .with_resource_type(TOPIC_RESOURCE)
-            .with_resource_name(name.to_owned().into())
-            .with_configuration_keys(Some([RETENTION, CLEANUP_POLICY].map(StrBytes::from_static_str).into()))
-    });
-    let request = DescribeConfigsRequest::default().with_resources(resources.collect());
-    if !request.resources.is_empty() {
-        for configs in client.call(1..=4, &request).await?.results {
-            let rule = rules.find(&configs.resource_name);
-            findings.warnings.extend(rule.map(|rule| mismatches(rule, &configs)).unwrap_or_default());
+    let with_rule = names.iter().copied().filter(|name| rules.find(name).is_some());
+    for (topic, configs) in topic_configs::describe(client, with_rule).await? {
+        match (rules.find(&topic), configs) {
+            (Some(rule), Ok(configs)) => findings.warnings.extend(mismatches(&topic, rule, &configs)),
+            (Some(_), Err(error)) => {
+                findings
+                    .warnings
+                    .push(format!("{topic}: its retention and compaction were not checked: {error}"));
+            }
+            (None, _) => {}
         }
     }
     Ok(())
@@ -91,16 +80,9 @@ fn unused_rules(rules: &Rules, topics: &[&str]) -> Vec<String> {
     warnings
 }
 
-fn mismatches(rule: &Rule, configs: &DescribeConfigsResult) -> Vec<String> {
-    let topic = &configs.resource_name;
-    if let Some(error) = configs.error_code.err() {
-        return vec![format!("{topic}: its retention and compaction were not checked: {error}")];
-    }
-    let config = |name| configs.configs.iter().find(|config| config.name.as_str() == name)?.value.as_deref();
-    let policy = config(CLEANUP_POLICY).unwrap_or_default();
+fn mismatches(topic: &str, rule: &Rule, configs: &TopicConfigs) -> Vec<String> {
     let mut warnings = Vec::new();
-    if let Some(retention) = config(RETENTION).and_then(|ms| ms.parse().ok()).map(Duration::from_millis)
-        && policy.contains("delete")
+    if let Some(retention) = configs.retention
         && (retention < rule.window || rule.window_from == WindowFrom::Seen)
     {
         let excess = if retention < rule.window {
@@ -115,12 +97,8 @@ fn mismatches(rule: &Rule, configs: &DescribeConfigsResult) -> Vec<String> {
             duration(retention),
         ));
     }
-    if policy.contains("compact") {
-        warnings.push(format!(
-            "{topic} is compacted: if a key gets the values A, B, A and the second A is dropped, B stays as its \
-             latest value{}",
-            if rule.identity.is_key() { "; with the `key` identity even B is dropped" } else { "" },
-        ));
+    if configs.compacted {
+        warnings.extend(compaction::warning(topic, rule));
     }
     warnings
 }

@@ -12,6 +12,7 @@ const EXAMPLES: &str = "\
 Examples:
   kdedup scan --upstream localhost:9092 --topic orders
   kdedup scan --upstream localhost:9092 --topic 'payments.*' --identity header:event-id --since 7d
+  kdedup scan --upstream localhost:9092 --topic prices --identity value --match latest
   kdedup scan --config kdedup.toml --since 1h --fail-on-duplicates";
 
 #[derive(Args, Debug)]
@@ -28,6 +29,10 @@ pub struct Arguments {
     /// or several joined by + [default: key]
     #[arg(long, env = "KDEDUP_IDENTITY")]
     identity: Option<String>,
+    /// Which twins count. any: one anywhere in the window. latest: only the last record of the same key,
+    /// which keeps compacted topics and changelogs right [default: any]
+    #[arg(long = "match", env = "KDEDUP_MATCH", value_name = "TWINS")]
+    matching: Option<String>,
     /// Where a record's twin may be: topic or partition [default: topic]
     #[arg(long, env = "KDEDUP_SCOPE")]
     scope: Option<String>,
@@ -69,6 +74,7 @@ impl Arguments {
         for (flag, name, value) in [
             ("topic", "topics", &topics),
             ("identity", "identity", &self.identity),
+            ("match", "match", &self.matching),
             ("scope", "scope", &self.scope),
         ] {
             apply(&mut sources, flag, &format!("{}.{name}", settings::rules::FLAGS), value);

@@ -22,6 +22,10 @@ pub struct Flags {
     /// or several joined by + [default: key]
     #[arg(long, env = "KDEDUP_IDENTITY", help_heading = "Rule")]
     identity: Option<String>,
+    /// Which twins count. any: one anywhere in the window. latest: only the last record of the same key,
+    /// which keeps compacted topics and changelogs right [default: any]
+    #[arg(long = "match", env = "KDEDUP_MATCH", value_name = "TWINS", help_heading = "Rule")]
+    matching: Option<String>,
     /// How long an identity is remembered [default: 10m]
     #[arg(long, env = "KDEDUP_WINDOW", value_name = "DURATION", help_heading = "Rule")]
     window: Option<String>,
@@ -116,6 +120,7 @@ impl Flags {
         for (flag, name, value) in [
             ("topic", "topics", &topics),
             ("identity", "identity", &self.identity),
+            ("match", "match", &self.matching),
             ("window", "window", &self.window),
             ("window-from", "window_from", &self.window_from),
             ("scope", "scope", &self.scope),

@@ -2,7 +2,7 @@
 
 use super::sources::{Sources, Value};
 use super::values::{self, choice};
-use crate::rules::{Action, Identity, Pattern, Rule, Rules, Scope, WindowFrom};
+use crate::rules::{Action, Identity, Match, Pattern, Rule, Rules, Scope, WindowFrom};
 
 /// The rule flags go in this table. A file cannot fill it: its `rule` has to be a list.
 pub const FLAGS: &str = "rule.flags";
@@ -42,9 +42,9 @@ fn changed(rule: Rule, table: &str, sources: &mut Sources) -> Rule {
     }
     let window_from = choice(WindowFrom::ALL, WindowFrom::label);
     Rule {
-        matching: rule.matching,
         topics: topics.unwrap_or(rule.topics),
         identity: sources.value(&key("identity"), identity).unwrap_or(rule.identity),
+        matching: sources.get(&key("match"), choice(Match::ALL, Match::label)).unwrap_or(rule.matching),
         window: sources.get(&key("window"), values::window).unwrap_or(rule.window),
         window_from: sources.get(&key("window_from"), window_from).unwrap_or(rule.window_from),
         scope: sources.get(&key("scope"), choice(Scope::ALL, Scope::label)).unwrap_or(rule.scope),
