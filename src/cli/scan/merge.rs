@@ -139,7 +139,7 @@ impl Decoder {
         let mut entries = Vec::new();
         let unreadable = page.visit(|logged| {
             if self.times.contains(&logged.timestamp) {
-                entries.push(Entry::new(logged, identifier.old_identify(&logged.record)));
+                entries.push(Entry::new(logged, identifier.identify(&logged.record)));
             }
         });
         Ok(Some(Decoded { decoder: self, entries, unreadable, offsets: page.offset_count() }))

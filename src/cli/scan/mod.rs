@@ -1,11 +1,12 @@
 //! `kdedup scan`: reads topics and reports the duplicates already in them.
 
 mod arguments;
-mod first_copies;
 mod merge;
 mod sizing;
 mod summary;
+mod table;
 mod tally;
+mod twins;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -41,7 +42,7 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
         output::print(&summary.to_string())?;
     }
     if arguments.fail_on_duplicates {
-        let duplicates = summary.topics.iter().map(|topic| topic.duplicates).sum();
+        let duplicates = summary.topics.iter().map(|topic| topic.counts.duplicates).sum();
         ensure!(duplicates == 0, "duplicates found: {}", output::count(duplicates));
         let partial = summary.topics.iter().any(|topic| topic.partial);
         ensure!(!partial, "no duplicates were found, but the result is partial");
@@ -97,7 +98,7 @@ async fn scan_topic(
         ranges.iter().map(|(_, range)| (range.end - range.start).max(0) as u64).sum(),
     );
     let mut merge = Merge::start(log, topic, rule, ranges, plan, &bar).await?;
-    let mut tally = Tally::new(plan.memory_bytes / 4 * 3, plan.samples);
+    let mut tally = Tally::new(rule, plan.memory_bytes / 4 * 3, plan.samples);
     while let Some((partition, entries)) = merge.next_run().await? {
         entries.iter().for_each(|entry| tally.add(partition, entry));
     }

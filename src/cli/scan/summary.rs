@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use super::merge::Skipped;
-use super::tally::{Duplicate, Tally};
+use super::tally::{Counts, Duplicate, Tally};
 use crate::cli::output::{count, duration, printable, table};
 use crate::cluster::log::Topic;
 use crate::rules::Rule;
@@ -26,12 +26,11 @@ pub struct Summary {
 pub struct TopicSummary {
     topic: String,
     identity: String,
+    #[serde(rename = "match")]
+    matching: &'static str,
     scope: &'static str,
-    records: u64,
-    pub duplicates: u64,
-    conflicts: u64,
-    no_identity: u64,
-    tombstones: u64,
+    #[serde(flatten)]
+    pub counts: Counts,
     /// There may be more duplicates than were counted.
     pub partial: bool,
     identities_followed: f64,
@@ -103,12 +102,9 @@ impl TopicSummary {
         Self {
             topic: topic.name.clone(),
             identity: rule.identity.to_string(),
+            matching: rule.matching.label(),
             scope: rule.scope.label(),
-            records: tally.records,
-            duplicates: tally.duplicates,
-            conflicts: tally.conflicts,
-            no_identity: tally.no_identity,
-            tombstones: tally.tombstones,
+            counts: tally.counts,
             partial: tally.followed() < 1.0 || unreadable.batches > 0,
             identities_followed: tally.followed(),
             estimated_duplicates: tally.estimated_duplicates(),
@@ -119,7 +115,7 @@ impl TopicSummary {
                 .histogram()
                 .map(|(below_ms, duplicates)| Bucket { below_ms, duplicates })
                 .collect(),
-            longest_gap_ms: (tally.duplicates > 0).then_some(tally.gaps.longest_ms),
+            longest_gap_ms: (tally.counts.duplicates > 0).then_some(tally.gaps.longest_ms),
             windows: [99, 100].into_iter().filter_map(window).collect(),
             samples,
             notes: notes(tally, unreadable, held_back),
@@ -127,7 +123,7 @@ impl TopicSummary {
     }
 
     fn share(&self, part: u64) -> String {
-        format!("{:.2}%", 100.0 * part as f64 / self.records.max(1) as f64)
+        format!("{:.2}%", 100.0 * part as f64 / self.counts.records.max(1) as f64)
     }
 }
 
@@ -153,20 +149,27 @@ fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
     if held_back > 0 {
         notes.push(format!("{} offsets lie behind open transactions and were not read.", count(held_back)));
     }
-    if tally.conflicts > 0 {
+    if tally.counts.conflicts > 0 {
         notes.push(
             "A conflict has another value than its first copy, and kdedup would drop it. Unless only fields such \
              as a timestamp differ, this identity is the wrong one."
                 .to_owned(),
         );
     }
-    if tally.no_identity > tally.records / 2 {
+    if tally.counts.below_floor > 0 {
+        notes.push(
+            "A record below the floor has a twin, but its key has been deleted or set back since. kdedup would let \
+             it pass to keep the key right, so it is not counted as a duplicate."
+                .to_owned(),
+        );
+    }
+    if tally.counts.no_identity > tally.counts.records / 2 {
         notes.push(
             "Most records lack this identity, and kdedup would let them pass. Try another --identity."
                 .to_owned(),
         );
     }
-    if tally.gaps.zero > tally.duplicates / 2 {
+    if tally.gaps.zero > tally.counts.duplicates / 2 {
         notes.push(
             "Most duplicates have the timestamp of their first copy. If the producer replays timestamps, as Flink \
              does, they were written further apart than this shows, and need a longer window."
@@ -187,25 +190,28 @@ impl fmt::Display for TopicSummary {
         let time = |millis| duration(Duration::from_millis(millis));
         writeln!(
             f,
-            "{} (identity {}, scope {})\n",
+            "{} (identity {}, match {}, scope {})\n",
             printable(&self.topic),
             printable(&self.identity),
+            self.matching,
             self.scope
         )?;
         let counts = [
-            ("all", self.records),
-            ("duplicates", self.duplicates),
-            ("conflicts", self.conflicts),
-            ("no identity", self.no_identity),
-            ("tombstones", self.tombstones),
+            ("all", self.counts.records),
+            ("duplicates", self.counts.duplicates),
+            ("conflicts", self.counts.conflicts),
+            ("below floor", self.counts.below_floor),
+            ("no identity", self.counts.no_identity),
+            ("tombstones", self.counts.tombstones),
         ];
         let rows = counts.map(|(name, n)| [name.to_owned(), count(n), self.share(n)]);
         write!(f, "{}", table(["RECORDS", ">COUNT", ">SHARE"], rows))?;
-        if self.duplicates > 0 {
+        if self.counts.duplicates > 0 {
             let rows = self.gaps.iter().map(|bucket| {
                 let gap =
                     bucket.below_ms.map_or("longer".to_owned(), |below| format!("under {}", time(below)));
-                let bar = "#".repeat((bucket.duplicates * BAR_WIDTH).div_ceil(self.duplicates) as usize);
+                let bar =
+                    "#".repeat((bucket.duplicates * BAR_WIDTH).div_ceil(self.counts.duplicates) as usize);
                 [gap, count(bucket.duplicates), bar]
             });
             write!(f, "\n{}", table(["GAP TO FIRST COPY", ">DUPLICATES", ""], rows))?;

@@ -88,6 +88,38 @@ fn it_agrees_with_an_independent_count() {
         assert!(expected.iter().all(|&count| count > 100), "{expected:?}");
         assert_eq!(counts(&scanned(&topic, &["--scope", scope])), expected);
     }
+
+    let mut last_values = HashMap::new();
+    let keyed = log.iter().filter(|record| record.key.is_some());
+    let repeats = keyed.filter(|record| {
+        last_values.insert(&record.key, &record.value) == Some(&record.value) && record.value.is_some()
+    });
+    let repeats = repeats.count();
+    let latest = scanned(&topic, &["--identity", "value", "--match", "latest"]);
+    assert!(repeats > 100, "{repeats}");
+    assert_eq!((&latest["duplicates"], &latest["match"]), (&json!(repeats), &json!("latest")));
+}
+
+#[test]
+fn it_counts_what_would_be_dropped_of_a_replayed_changelog() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("scan", 1);
+    let event = |key, id: u8| Record::new(key, format!(r#"{{"id":{id}}}"#));
+    let changelog = [
+        event("deleted", 1),
+        Record::tombstone("deleted"),
+        event("deleted", 2),
+        event("updated", 3),
+        event("updated", 4),
+        event("once", 5),
+    ];
+    for _ in 0..2 {
+        write(&cluster.bootstrap(), &topic, 0, &Batch::of(changelog.clone()));
+    }
+    for (matching, duplicates, below_floor) in [("any", 3, 2), ("latest", 1, 0)] {
+        let found = scanned(&topic, &["--identity", "json:/id", "--match", matching]);
+        assert_eq!((counts(&found), &found["below_floor"]), ([12, duplicates, 0, 2, 2], &json!(below_floor)));
+    }
 }
 
 #[test]
