@@ -19,6 +19,20 @@ tests:
             exp_annotations: { summary: "The window of full holds only 10m 0s, for lack of memory." }
       - { eval_time: 20m, alertname: KdedupUnsureForwards }
 
+  - name: duplicates have come near the window's edge lately
+    interval: 1m
+    input_series:
+      - { series: 'kdedup_duplicates_near_edge_total{topic="lately"}', values: 0x40 1x20 }
+      - { series: 'kdedup_duplicates_near_edge_total{topic="long_ago"}', values: 0x10 500x50 }
+      - { series: 'kdedup_duplicates_near_edge_total{topic="never"}', values: 0x60 }
+    alert_rule_test:
+      - eval_time: 50m
+        alertname: KdedupDuplicatesNearWindowEdge
+        exp_alerts:
+          - exp_labels: { topic: lately, severity: warning }
+            exp_annotations:
+              summary: Duplicates on lately come nearly too late for its window, so others may be passing.
+
   - name: drops are sudden against the topic's own past
     interval: 1m
     input_series:

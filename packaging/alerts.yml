@@ -10,6 +10,14 @@ groups:
         annotations:
           summary: The window of {{ $labels.topic }} holds only {{ $value | humanizeDuration }}, for lack of memory.
 
+      # A single one fires: the duplicates that came just too late are not seen at all.
+      - alert: KdedupDuplicatesNearWindowEdge
+        expr: increase(kdedup_duplicates_near_edge_total[30m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Duplicates on {{ $labels.topic }} come nearly too late for its window, so others may be passing.
+
       - record: topic:kdedup_dropped_share:rate5m
         expr: |
           sum without (outcome) (rate(kdedup_records_total{outcome="dropped"}[5m]))

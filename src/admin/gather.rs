@@ -15,6 +15,7 @@ use crate::store::{self, WindowStatus};
 impl Admin {
     pub(super) async fn status(&self) -> Status {
         let store = self.store.status().await;
+        self.note_cut_windows(&store.windows);
         let mut status = Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_seconds: self.started.elapsed().as_secs(),
@@ -39,6 +40,18 @@ impl Admin {
         status.warnings = self.warnings(&status, store.failure);
         status.warnings.extend(store.disagreement);
         status
+    }
+
+    /// Tells each topic's report where the memory limit has moved its window's edge to.
+    pub(super) fn note_cut_windows(&self, windows: &[WindowStatus]) {
+        let rules = self.rules.load();
+        let is_cut =
+            |window: &&WindowStatus| rules.find(&window.topic).is_some_and(|rule| window.held < rule.window);
+        let cut: BTreeMap<_, _> =
+            windows.iter().filter(is_cut).map(|window| (&window.topic, window.held)).collect();
+        for (name, report) in self.report.topics() {
+            report.set_window_cut_to(cut.get(&name).copied());
+        }
     }
 
     fn topics(&self, windows: &[WindowStatus]) -> Vec<TopicStatus> {
@@ -68,6 +81,7 @@ impl Admin {
             rule,
             records: by_label(Outcome::ALL, Outcome::label, |outcome| report.record_count(outcome)),
             duplicates: totals.duplicates,
+            duplicates_near_edge: report.duplicates_near_edge(),
             duplicate_share: totals.duplicates as f64 / totals.total().max(1) as f64,
             records_per_second: recent.total() as f64 / seconds,
             duplicates_per_second: recent.duplicates as f64 / seconds,
@@ -100,8 +114,22 @@ impl Admin {
                 warnings.push(format!("{topic}: the window is shorter than its rule asks; raise --memory"));
             }
         }
+        warnings.extend(status.topics.iter().filter_map(|topic| self.edge_warning(topic)));
         warnings.extend(self.identity_warnings());
         warnings
+    }
+
+    fn edge_warning(&self, status: &TopicStatus) -> Option<String> {
+        let TopicStatus { topic, duplicates_near_edge: count @ 1.., .. } = status else { return None };
+        let stale = if self.rules.load().find(topic)?.can_leave_a_key_stale() {
+            ", and a replay that begins before the window can leave a key on an old value"
+        } else {
+            ""
+        };
+        Some(format!(
+            "{topic}: {count} of its duplicates since the start had a twin in the oldest tenth of the window, so \
+             later ones may be passing{stale}; the window should be longer"
+        ))
     }
 
     pub(super) fn identity_warnings(&self) -> Vec<String> {

@@ -37,6 +37,11 @@ fn topics(out: &mut Exposition, topics: &[TopicStatus]) {
     );
     out.many("unsure", "Records for which a duplicate may have passed.", split("reason", |t| &t.unsure));
     out.many("refusals", "Batches that a producer was told to retry.", split("reason", |t| &t.refusals));
+    out.many(
+        "duplicates_near_edge",
+        "Duplicates whose twin was in the oldest tenth of what the window held.",
+        each(|t| Some(Counter(t.duplicates_near_edge))),
+    );
     out.many("window_keys", "Identities in the window.", each(|t| Some(Gauge(t.window_keys as f64))));
     out.many(
         "window_held_seconds",

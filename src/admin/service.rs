@@ -16,6 +16,7 @@ use super::status::{Forgotten, Reloads};
 use super::{Token, accept, routes};
 use crate::cluster::Address;
 use crate::cluster::log::Warmer;
+use crate::dedup::Unsure;
 use crate::proxy::Proxy;
 use crate::report::Report;
 use crate::rules::Rules;
@@ -75,6 +76,7 @@ impl Admin {
         });
         tokio::spawn(accept::serve(listener, routes::router(admin.clone())));
         tokio::spawn(admin.clone().keep_history());
+        tokio::spawn(admin.clone().follow_evictions());
         info!("the status page is at http://{bound}/");
         Ok(admin)
     }
@@ -112,6 +114,21 @@ impl Admin {
             .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("cannot save the change: {error}")))?;
         info!(?topic, "the window was emptied on request");
         Ok(Forgotten { identities: held.unwrap_or(0) })
+    }
+
+    /// Keeps the edge of each window known while the memory limit moves it. The store's status takes
+    /// work, so it is not asked for while every window is whole.
+    async fn follow_evictions(self: Arc<Self>) {
+        let mut evicted_before = 0;
+        loop {
+            tokio::time::sleep(history::INTERVAL).await;
+            let topics = self.report.topics();
+            let evicted: u64 = topics.iter().map(|(_, topic)| topic.unsure_count(Unsure::Evicted)).sum();
+            if evicted > evicted_before || topics.iter().any(|(_, topic)| topic.window_cut_to().is_some()) {
+                self.note_cut_windows(&self.store.status().await.windows);
+            }
+            evicted_before = evicted;
+        }
     }
 
     /// Also logs each topic whose records have no identity, once until its rule changes.

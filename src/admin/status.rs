@@ -92,6 +92,9 @@ pub struct TopicStatus {
     pub records: BTreeMap<String, u64>,
     /// Dropped, tagged and observed records.
     pub duplicates: u64,
+    /// Those whose twin was in the oldest tenth of what the window held.
+    #[serde(default)]
+    pub duplicates_near_edge: u64,
     /// Of all records since the start, from 0 to 1.
     pub duplicate_share: f64,
     /// Over the last minute.

@@ -18,6 +18,9 @@ pub struct TopicReport {
     unsure: [Counter; Unsure::ALL.len()],
     refusals: [Counter; Refusal::ALL.len()],
     duplicate_ages: Histogram<BUCKETS>,
+    near_edge: Counter,
+    /// What the memory limit has left of the window, if that is less than the rule asks for.
+    window_cut_to: Mutex<Option<Duration>>,
     senders: Mutex<Vec<Sender>>,
 }
 
@@ -46,10 +49,23 @@ impl TopicReport {
         self.refusals[reason as usize].add(1);
     }
 
-    /// Notes the duplicates of one batch: who sent them, and how old their twins were.
-    pub fn duplicates(&self, client_id: &str, ages: impl Iterator<Item = Duration>) {
-        let mut count = 0;
-        self.duplicate_ages.observe(&AGE_BOUNDS, ages.inspect(|_| count += 1));
+    /// Notes the duplicates of one batch: who sent them, and how old their twins were. `window` is the
+    /// rule's, unless the rule has been removed since.
+    pub fn duplicates(
+        &self,
+        client_id: &str,
+        ages: impl Iterator<Item = Duration>,
+        window: Option<Duration>,
+    ) {
+        let held = window.map(|window| window.min(self.window_cut_to().unwrap_or(window)));
+        let oldest_tenth = held.map(|held| held - held / 10);
+        let (mut count, mut near_edge) = (0, 0);
+        let ages = ages.inspect(|&age| {
+            count += 1;
+            near_edge += u64::from(oldest_tenth.is_some_and(|start| age >= start));
+        });
+        self.duplicate_ages.observe(&AGE_BOUNDS, ages);
+        self.near_edge.add(near_edge);
         if count == 0 {
             return;
         }
@@ -65,6 +81,20 @@ impl TopicReport {
         } else if let Some(lightest) = senders.iter_mut().min_by_key(|sender| sender.weight) {
             *lightest = newcomer(lightest.weight + count);
         }
+    }
+
+    pub fn set_window_cut_to(&self, held: Option<Duration>) {
+        *self.window_cut_to.lock() = held;
+    }
+
+    pub fn window_cut_to(&self) -> Option<Duration> {
+        *self.window_cut_to.lock()
+    }
+
+    /// Duplicates whose twin was in the oldest tenth of what the window held. Where there are
+    /// some, others are likely to come just too late, and pass.
+    pub fn duplicates_near_edge(&self) -> u64 {
+        self.near_edge.get()
     }
 
     pub fn record_count(&self, outcome: Outcome) -> u64 {
@@ -97,9 +127,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_edge_is_the_oldest_tenth_of_what_the_window_holds() {
+        for (window, cut_to, near_edge) in
+            [(Some(100), None, 2), (Some(100), Some(50), 4), (Some(50), Some(100), 4), (None, Some(50), 0)]
+        {
+            let topic = TopicReport::default();
+            topic.set_window_cut_to(cut_to.map(Duration::from_secs));
+            let ages = [0, 44, 45, 89, 90, 100].map(Duration::from_secs);
+            topic.duplicates("client", ages.into_iter(), window.map(Duration::from_secs));
+            assert_eq!(topic.duplicates_near_edge(), near_edge, "{window:?} cut to {cut_to:?}");
+        }
+    }
+
+    #[test]
     fn a_busy_sender_stays_listed_among_endless_client_ids() {
         let topic = TopicReport::default();
-        let send = |client_id: &str, n| topic.duplicates(client_id, std::iter::repeat_n(Duration::ZERO, n));
+        let send =
+            |client_id: &str, n| topic.duplicates(client_id, std::iter::repeat_n(Duration::ZERO, n), None);
         for n in 0..1000 {
             send(&format!("{n}{}", "é".repeat(500)), 2);
             if n >= 100 {

@@ -100,7 +100,7 @@ function windowHeld({ rule, warming, log_read: read, window_held_seconds: held }
 function showTables(status, topics) {
   fillTable(
     "topics",
-    ["Topic", "Action", ">Records/s", ">Records", ">Duplicates", ">Share", ">No identity", ">Unsure", ">Identities", ">Window held"],
+    ["Topic", "Action", ">Records/s", ">Records", ">Duplicates", ">Share", ">Near edge", ">No identity", ">Unsure", ">Identities", ">Window held"],
     topics.map((topic) => [
       topic.topic,
       topic.rule?.action ?? "no rule",
@@ -108,6 +108,7 @@ function showTables(status, topics) {
       count(recordsOf(topic)),
       count(topic.duplicates),
       percent(topic.duplicates, recordsOf(topic)),
+      count(topic.duplicates_near_edge),
       count(topic.records.no_identity),
       unsure(topic),
       count(topic.window_keys),

@@ -76,7 +76,8 @@ impl Tally {
         };
         report.records(outcome, duplicates.into());
         let ages = self.verdicts.duplicates.iter().map(|&(_, age)| Duration::from_millis(age));
-        report.duplicates(&String::from_utf8_lossy(&self.client_id), ages);
+        let window = self.rule.as_ref().map(|rule| rule.window);
+        report.duplicates(&String::from_utf8_lossy(&self.client_id), ages, window);
         if let Some(audit) = shared.report.audit() {
             let (seed, limit) = (shared.store.seed(), shared.limits.decompressed_bytes);
             // The batch was read when it was decided. Only a tally from before the audit began has none.

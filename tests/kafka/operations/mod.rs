@@ -4,6 +4,7 @@ mod accounting;
 mod admin;
 mod browser;
 mod check;
+mod edge;
 mod page;
 mod reload;
 mod rules;
