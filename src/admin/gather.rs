@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Admin;
 use super::history::Counts;
 use super::status::{
     ClientStatus, ReplicaStatus, RuleStatus, ShiftedProducer, Status, StoreSummary, TopicStatus,
 };
+use super::{Admin, reasons};
 use crate::dedup::{Refusal, Unsure};
 use crate::report::{Outcome, TopicReport};
 use crate::rules::Pattern;
@@ -34,6 +34,9 @@ impl Admin {
             rules: RuleStatus::all(&self.rules.load()),
             topics: self.topics(&store.windows),
             shifted_producers: store.shifted.into_iter().map(shifted_producer).collect(),
+            unsure_meanings: by_label(Unsure::ALL, Unsure::label, |reason| {
+                reasons::meaning(reason).to_owned()
+            }),
             reloads: self.reloads.lock().clone(),
             warnings: Vec::new(),
         };
@@ -146,12 +149,12 @@ impl Admin {
     }
 }
 
-fn by_label<T: Copy>(
+fn by_label<T: Copy, V>(
     all: &[T],
     label: fn(T) -> &'static str,
-    count: impl Fn(T) -> u64,
-) -> BTreeMap<String, u64> {
-    all.iter().map(|&each| (label(each).to_owned(), count(each))).collect()
+    value: impl Fn(T) -> V,
+) -> BTreeMap<String, V> {
+    all.iter().map(|&each| (label(each).to_owned(), value(each))).collect()
 }
 
 fn shifted_producer(producer: store::ShiftedProducer) -> ShiftedProducer {

@@ -45,7 +45,7 @@ fn topics(out: &mut Exposition, topics: &[TopicStatus]) {
     out.many("window_keys", "Identities in the window.", each(|t| Some(Gauge(t.window_keys as f64))));
     out.many(
         "window_held_seconds",
-        "The rule's window, or less if the memory limit has cut into it.",
+        "How far back the window reaches: the rule's length, or less at the memory limit.",
         each(|t| Some(Gauge(t.window_held_seconds))),
     );
     out.many(
@@ -75,7 +75,7 @@ fn store(out: &mut Exposition, status: &Status) {
     out.one("claims", "Batches whose identities are held until their outcome is known.", gauge(store.claims));
     out.one(
         "shifted_producers",
-        "Producers that must be restarted if they are to bypass the proxy.",
+        "Producers whose batches the proxy renumbers. They must be restarted if they are to bypass it.",
         gauge(status.shifted_producers.len() as u64),
     );
 }

@@ -6,6 +6,7 @@ mod gather;
 mod guard;
 mod history;
 mod metrics;
+mod reasons;
 mod routes;
 mod service;
 pub mod status;

@@ -60,6 +60,9 @@ pub struct Status {
     pub topics: Vec<TopicStatus>,
     /// These must be restarted if they are to bypass the proxy.
     pub shifted_producers: Vec<ShiftedProducer>,
+    /// What each label in a topic's `unsure` means.
+    #[serde(default)]
+    pub unsure_meanings: BTreeMap<String, String>,
     pub reloads: Reloads,
     pub warnings: Vec<String>,
 }

@@ -14,7 +14,11 @@ Examples:
   kdedup status
   kdedup status --admin kdedup.example.com:9644 --json
 
-Counts are since the proxy started, and rates are over the last minute.";
+Counts are since the proxy started, and rates are over the last minute.
+
+NEAR EDGE  Duplicates whose earlier copy was in the oldest tenth of the window
+UNSURE     Records that were written although they may be duplicates
+REMEMBERS  How far back the window reaches, of what the rule asks for";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -40,10 +44,9 @@ fn text(status: &Status) -> String {
         count(status.connections),
     )];
     if !status.replicas.is_empty() {
-        let rows = status
-            .replicas
-            .iter()
-            .map(|replica| [replica.name.clone(), if replica.live { "live" } else { "silent" }.to_owned()]);
+        let rows = status.replicas.iter().map(|replica| {
+            [replica.name.clone(), if replica.live { "live" } else { "not heard from" }.to_owned()]
+        });
         sections.push(table(["REPLICA", "STATE"], rows));
     }
     if !status.rules.is_empty() {
@@ -53,8 +56,8 @@ fn text(status: &Status) -> String {
     if status.topics.iter().any(|topic| !topic.clients.is_empty()) {
         sections.push(format!("Who sends the duplicates:\n{}", clients_table(&status.topics)));
     }
-    sections.extend(unsure_table(&status.topics));
-    sections.push(shifted_table(&status.shifted_producers));
+    sections.extend(unsure_table(status));
+    sections.push(renumbered_table(&status.shifted_producers));
     sections.push(warning_lines(&status.warnings));
     sections.join("\n")
 }
@@ -115,7 +118,7 @@ fn topics_table(topics: &[TopicStatus]) -> String {
         ">NO IDENTITY",
         ">UNSURE",
         ">IDENTITIES",
-        "WINDOW HELD",
+        "REMEMBERS",
     ];
     table(headings, rows)
 }
@@ -128,19 +131,22 @@ fn clients_table(topics: &[TopicStatus]) -> String {
     table(["TOPIC", "CLIENT ID", ">DUPLICATES"], rows)
 }
 
-fn unsure_table(topics: &[TopicStatus]) -> Option<String> {
-    let rows = topics.iter().flat_map(|topic| {
+fn unsure_table(status: &Status) -> Option<String> {
+    let rows = status.topics.iter().flat_map(|topic| {
         let reasons = topic.unsure.iter().filter(|(_, records)| **records > 0);
-        reasons.map(|(reason, records)| [topic.topic.clone(), reason.clone(), count(*records)])
+        reasons.map(|(reason, records)| {
+            let meaning = status.unsure_meanings.get(reason).cloned().unwrap_or_default();
+            [topic.topic.clone(), reason.clone(), count(*records), meaning]
+        })
     });
     let rows: Vec<_> = rows.collect();
-    (!rows.is_empty())
-        .then(|| format!("Why duplicates may have passed:\n{}", table(["TOPIC", "REASON", ">RECORDS"], rows)))
+    let headings = ["TOPIC", "REASON", ">RECORDS", "MEANING"];
+    (!rows.is_empty()).then(|| format!("Why duplicates may have passed:\n{}", table(headings, rows)))
 }
 
-fn shifted_table(producers: &[ShiftedProducer]) -> String {
+fn renumbered_table(producers: &[ShiftedProducer]) -> String {
     if producers.is_empty() {
-        return "No producer's sequences are shifted, so all can bypass the proxy as they are.\n".to_owned();
+        return "No producer's batches are renumbered, so all can bypass the proxy as they are.\n".to_owned();
     }
     let rows = producers.iter().map(|producer| {
         [
@@ -151,7 +157,10 @@ fn shifted_table(producers: &[ShiftedProducer]) -> String {
         ]
     });
     let table = table(["CLIENT ID", "TOPICS", ">PRODUCER ID", ">IDLE FOR"], rows);
-    format!("These producers' sequences are shifted. Restart them if they are to bypass the proxy:\n{table}")
+    format!(
+        "The proxy renumbers these producers' batches to make up for dropped records. \
+         Restart them if they are to bypass it:\n{table}"
+    )
 }
 
 pub fn warning_lines(warnings: &[String]) -> String {

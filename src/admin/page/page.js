@@ -86,9 +86,10 @@ function showAges(topics) {
 }
 
 /** How many duplicates may have passed, and why, commonest reason first. */
-function unsure(topic) {
-  const reasons = Object.entries(topic.unsure).filter(([, n]) => n > 0).sort((a, b) => b[1] - a[1]);
-  return reasons.map(([reason, n]) => `${count(n)} ${reason}`).join(", ") || "0";
+function unsureRows(topics, meanings) {
+  const counted = topics.flatMap(({ topic, unsure }) => Object.entries(unsure).map(([reason, n]) => ({ topic, reason, n })));
+  const commonest = counted.filter(({ n }) => n > 0).sort((a, b) => b.n - a.n);
+  return commonest.map(({ topic, reason, n }) => [topic, reason, count(n), meanings[reason]]);
 }
 
 function windowHeld({ rule, warming, log_read: read, window_held_seconds: held }) {
@@ -100,7 +101,7 @@ function windowHeld({ rule, warming, log_read: read, window_held_seconds: held }
 function showTables(status, topics) {
   fillTable(
     "topics",
-    ["Topic", "Action", ">Records/s", ">Records", ">Duplicates", ">Share", ">Near edge", ">No identity", ">Unsure", ">Identities", ">Window held"],
+    ["Topic", "Action", ">Records/s", ">Records", ">Duplicates", ">Share", ">Near edge", ">No identity", ">Unsure", ">Identities", ">Remembers"],
     topics.map((topic) => [
       topic.topic,
       topic.rule?.action ?? "no rule",
@@ -110,12 +111,13 @@ function showTables(status, topics) {
       percent(topic.duplicates, recordsOf(topic)),
       count(topic.duplicates_near_edge),
       count(topic.records.no_identity),
-      unsure(topic),
+      count(sum(Object.values(topic.unsure))),
       count(topic.window_keys),
       windowHeld(topic),
     ]),
     "Nothing has been produced to a topic with a rule. Point a producer at the proxy's listen address.",
   );
+  fillTable("unsure", ["Topic", "Reason", ">Records", "Meaning"], unsureRows(topics, status.unsure_meanings), "None so far.");
   const clients = topics.flatMap((topic) => topic.clients.map((client) => ({ ...client, topic })));
   clients.sort((a, b) => b.duplicates - a.duplicates);
   fillTable(

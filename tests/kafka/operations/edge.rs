@@ -56,4 +56,9 @@ fn the_edge_is_where_the_memory_limit_has_cut_the_window() {
     let passed = cluster.log(&topic).len() as u64 - 100_000;
     let (dropped, near_edge) = (100 - passed, near_edge(&proxy, &topic));
     assert!(passed > 0 && (1..dropped / 4).contains(&near_edge), "{near_edge} of {dropped}");
+    let text = command(&proxy, &["status"]);
+    assert!(
+        text.lines().any(|line| line.contains(" evicted ") && line.contains("forgotten early")),
+        "{text}"
+    );
 }

@@ -1,0 +1,22 @@
+//! The reasons why a duplicate may pass, in plain words. `status` and the page show them beside the labels.
+
+use crate::dedup::Unsure;
+
+pub fn meaning(reason: Unsure) -> &'static str {
+    match reason {
+        Unsure::InDoubt => "a write got no answer, and the log did not show whether it had landed",
+        Unsure::OpenTransaction => "the twin is in another producer's open transaction",
+        Unsure::TwinInFlight => "the twin was still being written, and the request could not wait",
+        Unsure::UnderReplicated => "too few replicas were in sync to rely on the write",
+        Unsure::Unverified => "the broker did not say whether the client may write the topic",
+        Unsure::Unreadable => "the batch is damaged, too large, or in a format from before Kafka 0.11",
+        Unsure::UnknownProducer => "the proxy had no record of the producer's earlier batches",
+        Unsure::Replayed => "a producer retried a batch, which must keep the records of its first try",
+        Unsure::BelowFloor => {
+            "the key was deleted or set back after the twin, so a drop could leave it wrong"
+        }
+        Unsure::Evicted => "the identity was forgotten early, at the memory limit",
+        Unsure::Warming => "the window was still being restored or read from the log",
+        Unsure::StoreAway => "the shared store, or another replica, could not be reached",
+    }
+}
