@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use wildcard::Wildcard;
 
 /// Kafka's limit on a topic's name.
 const NAME_LEN_MAX: usize = 249;
@@ -25,15 +26,13 @@ pub enum PatternError {
 
 impl Pattern {
     pub fn matches(&self, topic: &str) -> bool {
-        let Some((prefix, rest)) = self.0.split_once('*') else {
-            return self.0 == topic;
-        };
-        let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
-        let between = topic.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(suffix));
-        let found = between.and_then(|between| {
-            middle.split('*').try_fold(between, |rest, piece| Some(rest.split_once(piece)?.1))
-        });
-        found.is_some() && !is_internal(topic)
+        if let Some(name) = self.literal() {
+            return name == topic;
+        }
+        // The library's other special characters, `?` and `\`, cannot be in a pattern.
+        let found =
+            Wildcard::new(self.0.as_bytes()).is_ok_and(|wildcard| wildcard.is_match(topic.as_bytes()));
+        found && !is_internal(topic)
     }
 
     /// The one topic that it names, unless it has a wildcard.
