@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use strum::VariantArray;
+
 use super::history::Counts;
 use super::status::{
     ClientStatus, ReplicaStatus, RuleStatus, ShiftedProducer, Status, StoreSummary, TopicStatus,
@@ -82,7 +84,7 @@ impl Admin {
         TopicStatus {
             topic: name.to_owned(),
             rule,
-            records: by_label(Outcome::ALL, Outcome::label, |outcome| report.record_count(outcome)),
+            records: by_label(Outcome::VARIANTS, Outcome::into, |outcome| report.record_count(outcome)),
             duplicates: totals.duplicates,
             duplicates_near_edge: report.duplicates_near_edge(),
             duplicate_share: totals.duplicates as f64 / totals.total().max(1) as f64,

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use strum::VariantArray;
+
 use super::exposition::Value::{self, Counter, Gauge, Histogram};
 use super::exposition::{Exposition, Labels};
 use super::status::{Status, TopicStatus};
@@ -96,14 +98,16 @@ fn connections(out: &mut Exposition, status: &Status, report: &Report) {
     out.many(
         "connection_failures",
         "Connections that ended in a fault.",
-        ConnectionFailure::ALL
+        ConnectionFailure::VARIANTS
             .iter()
-            .map(|&why| (label("reason", why.label()), Counter(report.failure_count(why)))),
+            .map(|&why| (label("reason", why.into_str()), Counter(report.failure_count(why)))),
     );
     out.many(
         "limit_reached",
         "Times that a limit held back or turned away a peer.",
-        Limit::ALL.iter().map(|&limit| (label("limit", limit.label()), Counter(report.limit_count(limit)))),
+        Limit::VARIANTS
+            .iter()
+            .map(|&limit| (label("limit", limit.into_str()), Counter(report.limit_count(limit)))),
     );
 }
 

@@ -2,9 +2,8 @@
 
 use std::io::{self, IsTerminal};
 
+use strum::{IntoStaticStr, VariantArray};
 use tracing::Level;
-
-use crate::dedup::labels;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LogSettings {
@@ -12,11 +11,11 @@ pub struct LogSettings {
     pub level: Level,
 }
 
-labels! {
-    LogFormat {
-        Text = "text",
-        Json = "json",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 pub fn start(settings: &LogSettings) {

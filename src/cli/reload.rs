@@ -75,11 +75,11 @@ pub fn announce(settings: &Settings) {
         info!(
             "rule {}: {} duplicates in {}, by {} within {}, match {}",
             index + 1,
-            rule.action.label(),
+            rule.action.into_str(),
             rule.topics.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
             printable(&rule.identity.to_string()),
             duration(rule.window),
-            rule.matching.label(),
+            rule.matching.into_str(),
         );
     }
     settings.warnings.iter().for_each(|warning| warn!("{warning}"));

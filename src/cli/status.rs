@@ -68,11 +68,11 @@ pub fn rules_table(rules: &[RuleStatus]) -> String {
             rule.number.to_string(),
             rule.topics.join(", "),
             rule.identity.clone(),
-            rule.matching.label().to_owned(),
+            rule.matching.into_str().to_owned(),
             seconds(rule.window_seconds),
-            rule.window_from.label().to_owned(),
-            rule.scope.label().to_owned(),
-            rule.action.label().to_owned(),
+            rule.window_from.into_str().to_owned(),
+            rule.scope.into_str().to_owned(),
+            rule.action.into_str().to_owned(),
         ]
     });
     table(["RULE", "TOPICS", "IDENTITY", "MATCH", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
@@ -90,14 +90,14 @@ fn topics_table(topics: &[TopicStatus]) -> String {
         };
         [
             topic.topic.clone(),
-            topic.rule.as_ref().map_or("no rule", |rule| rule.action.label()).to_owned(),
+            topic.rule.as_ref().map_or("no rule", |rule| rule.action.into_str()).to_owned(),
             count(topic.records.values().sum()),
             format!("{:.1}", topic.records_per_second),
             count(topic.duplicates),
             format!("{:.1}", topic.duplicates_per_second),
             format!("{:.1}%", 100.0 * topic.duplicate_share),
             count(topic.duplicates_near_edge),
-            count(topic.records.get(Outcome::NoIdentity.label()).copied().unwrap_or(0)),
+            count(topic.records.get(Outcome::NoIdentity.into_str()).copied().unwrap_or(0)),
             count(topic.unsure.values().sum()),
             count(topic.window_keys),
             topic

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::RwLock;
+use strum::VariantArray;
 
 use super::histogram::{BUCKETS, Distribution, Histogram, LATENCY_BOUNDS};
 use super::{Audit, ConnectionFailure, Limit, TopicReport};
@@ -19,8 +20,8 @@ const OTHER_TOPICS: &str = "(other)";
 pub struct Report {
     topics: RwLock<BTreeMap<String, Arc<TopicReport>>>,
     added_latency: Histogram<BUCKETS>,
-    limits: [Counter; Limit::ALL.len()],
-    failures: [Counter; ConnectionFailure::ALL.len()],
+    limits: [Counter; Limit::VARIANTS.len()],
+    failures: [Counter; ConnectionFailure::VARIANTS.len()],
     connections_opened: Counter,
     connections_closed: Counter,
     audit: RwLock<Option<Arc<Audit>>>,

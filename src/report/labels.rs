@@ -1,40 +1,40 @@
 //! The fixed values of metric labels.
 
-use crate::dedup::labels;
+use strum::{IntoStaticStr, VariantArray};
 
-labels! {
-    /// What became of a record of a topic with a rule. Each record has exactly one.
-    Outcome {
-        Forwarded = "forwarded",
-        Dropped = "dropped",
-        Tagged = "tagged",
-        /// A duplicate that was only counted.
-        Observed = "observed",
-        NoIdentity = "no_identity",
-    }
+/// What became of a record of a topic with a rule. Each record has exactly one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Outcome {
+    Forwarded,
+    Dropped,
+    Tagged,
+    /// A duplicate that was only counted.
+    Observed,
+    NoIdentity,
 }
 
-labels! {
-    /// A bound that a client ran into.
-    Limit {
-        Connections = "connections",
-        FrameBytes = "frame_bytes",
-        BufferedBytes = "buffered_bytes",
-        OpenRequests = "open_requests",
-        DecompressedBytes = "decompressed_bytes",
-        Ledgers = "ledgers",
-        HandshakeTimeout = "handshake_timeout",
-        StallTimeout = "stall_timeout",
-        IdleTimeout = "idle_timeout",
-    }
+/// A bound that a client ran into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Limit {
+    Connections,
+    FrameBytes,
+    BufferedBytes,
+    OpenRequests,
+    DecompressedBytes,
+    Ledgers,
+    HandshakeTimeout,
+    StallTimeout,
+    IdleTimeout,
 }
 
-labels! {
-    /// Why a connection ended other than by a peer's own choice.
-    ConnectionFailure {
-        BrokerUnreachable = "broker_unreachable",
-        ClientTls = "client_tls",
-        ClientFrame = "client_frame",
-        BrokerFrame = "broker_frame",
-    }
+/// Why a connection ended other than by a peer's own choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum ConnectionFailure {
+    BrokerUnreachable,
+    ClientTls,
+    ClientFrame,
+    BrokerFrame,
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use strum::VariantArray;
 
 use super::histogram::{AGE_BOUNDS, BUCKETS, Distribution, Histogram};
 use super::{Counter, Outcome};
@@ -14,7 +15,7 @@ const CLIENT_ID_CHARS_MAX: usize = 200;
 
 #[derive(Debug, Default)]
 pub struct TopicReport {
-    records: [Counter; Outcome::ALL.len()],
+    records: [Counter; Outcome::VARIANTS.len()],
     unsure: [Counter; Unsure::ALL.len()],
     refusals: [Counter; Refusal::ALL.len()],
     duplicate_ages: Histogram<BUCKETS>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantArray};
 
 use super::{Identity, Pattern};
 
@@ -77,8 +78,11 @@ impl Default for Rule {
 }
 
 /// Which twins justify a drop.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr, VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Match {
     /// One anywhere in the window.
     #[default]
@@ -88,8 +92,9 @@ pub enum Match {
 }
 
 /// When an identity's window starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr, VariantArray)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum WindowFrom {
     Written,
     /// Each duplicate extends the window.
@@ -97,65 +102,22 @@ pub enum WindowFrom {
 }
 
 /// Where a record's twin may be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr, VariantArray)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Scope {
     Topic,
     Partition,
 }
 
 /// What happens to a duplicate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr, VariantArray)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Action {
     Drop,
     Tag,
     Observe,
-}
-
-impl Match {
-    pub const ALL: &[Self] = &[Self::Any, Self::Latest];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Any => "any",
-            Self::Latest => "latest",
-        }
-    }
-}
-
-impl WindowFrom {
-    pub const ALL: &[Self] = &[Self::Written, Self::Seen];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Written => "written",
-            Self::Seen => "seen",
-        }
-    }
-}
-
-impl Scope {
-    pub const ALL: &[Self] = &[Self::Topic, Self::Partition];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Topic => "topic",
-            Self::Partition => "partition",
-        }
-    }
-}
-
-impl Action {
-    pub const ALL: &[Self] = &[Self::Drop, Self::Tag, Self::Observe];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Drop => "drop",
-            Self::Tag => "tag",
-            Self::Observe => "observe",
-        }
-    }
 }
 
 #[cfg(test)]

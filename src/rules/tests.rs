@@ -1,6 +1,7 @@
 //! Which records are the same, which differ, and which have no identity.
 
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use super::*;
 use crate::wire::record::{Records, encode};
@@ -240,7 +241,7 @@ fn the_last_header_of_exactly_that_name_counts() {
 
 #[test]
 fn a_tombstone_has_an_identity_only_by_a_header_and_always_has_its_key() {
-    for &matching in Match::ALL {
+    for &matching in Match::VARIANTS {
         let record = |identity, value| under(matching, identity, Some(b"k"), value, &[(b"id", Some(b"1"))]);
         assert!(record("key", Some(b"")).is_only_its_key(), "an empty value is no tombstone");
         for identity in ["header:id", "key+header:id"] {
@@ -303,7 +304,7 @@ fn a_schema_named_in_a_header_counts_wherever_a_prefix_does() {
     ] {
         let names = of_key.map(|name| (name, key_counts)).into_iter();
         for (name, counts) in names.chain(of_value.map(|name| (name, value_counts))) {
-            for &matching in Match::ALL {
+            for &matching in Match::VARIANTS {
                 let [absent, frozen, again, unfrozen] =
                     [&b""[..], b"\x01a", b"\x01a", b"\x01b"].map(|schema| {
                         let headers: [(&[u8], Field); 2] =

@@ -22,7 +22,7 @@ pub struct Topic {
 impl Topic {
     pub fn row(&self) -> [String; 3] {
         let rule = self.rule.as_ref().map(|RuleStatus { number, action, identity, matching, .. }| {
-            format!("{number}: {} by {identity}, match {}", action.label(), matching.label())
+            format!("{number}: {} by {identity}, match {}", action.into_str(), matching.into_str())
         });
         [self.topic.clone(), self.partitions.to_string(), rule.unwrap_or("none".to_owned())]
     }

@@ -102,8 +102,8 @@ impl TopicSummary {
         Self {
             topic: topic.name.clone(),
             identity: rule.identity.to_string(),
-            matching: rule.matching.label(),
-            scope: rule.scope.label(),
+            matching: rule.matching.into_str(),
+            scope: rule.scope.into_str(),
             counts: tally.counts,
             partial: tally.followed() < 1.0 || unreadable.batches > 0,
             identities_followed: tally.followed(),

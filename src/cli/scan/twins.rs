@@ -152,6 +152,8 @@ impl Shards {
 
 #[cfg(test)]
 mod tests {
+    use strum::VariantArray;
+
     use super::*;
     use crate::cluster::log::Logged;
     use crate::rules::{Identifier, Match};
@@ -203,7 +205,7 @@ mod tests {
 
     #[test]
     fn beyond_the_limit_a_sample_gives_an_estimate_and_floors_still_hold() {
-        for &matching in Match::ALL {
+        for &matching in Match::VARIANTS {
             let rule = rule("value", matching);
             let mut twins = Twins::new(&rule, 2 << 20);
             let mut estimate = |keys: std::ops::Range<u32>, is_tombstone: bool| -> f64 {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 pub use flags::{AdminFlags, ConfigFlag, Flags, UpstreamFlags, apply};
 pub use sources::{SettingsError, Sources};
+use strum::VariantArray;
 use tracing::Level;
 
 use super::logging::{LogFormat, LogSettings};
@@ -132,7 +133,7 @@ fn log(sources: &mut Sources) -> LogSettings {
     };
     LogSettings {
         format: sources
-            .get("log.format", choice(LogFormat::ALL, LogFormat::label))
+            .get("log.format", choice(LogFormat::VARIANTS, LogFormat::into))
             .unwrap_or(LogFormat::Text),
         level: sources.get("log.level", level).unwrap_or(Level::INFO),
     }

@@ -1,5 +1,7 @@
 //! The `[[rule]]` tables, and the flags that make or change a rule.
 
+use strum::VariantArray;
+
 use super::sources::{Sources, Value};
 use super::values::{self, choice};
 use crate::rules::{Action, Identity, Match, Pattern, Rule, Rules, Scope, WindowFrom};
@@ -40,15 +42,15 @@ fn changed(rule: Rule, table: &str, sources: &mut Sources) -> Rule {
     if topics.as_ref().is_some_and(Vec::is_empty) {
         sources.reject(&key("topics"), "name at least one topic");
     }
-    let window_from = choice(WindowFrom::ALL, WindowFrom::label);
+    let window_from = choice(WindowFrom::VARIANTS, WindowFrom::into);
     Rule {
         topics: topics.unwrap_or(rule.topics),
         identity: sources.value(&key("identity"), identity).unwrap_or(rule.identity),
-        matching: sources.get(&key("match"), choice(Match::ALL, Match::label)).unwrap_or(rule.matching),
+        matching: sources.get(&key("match"), choice(Match::VARIANTS, Match::into)).unwrap_or(rule.matching),
         window: sources.get(&key("window"), values::window).unwrap_or(rule.window),
         window_from: sources.get(&key("window_from"), window_from).unwrap_or(rule.window_from),
-        scope: sources.get(&key("scope"), choice(Scope::ALL, Scope::label)).unwrap_or(rule.scope),
-        action: sources.get(&key("action"), choice(Action::ALL, Action::label)).unwrap_or(rule.action),
+        scope: sources.get(&key("scope"), choice(Scope::VARIANTS, Scope::into)).unwrap_or(rule.scope),
+        action: sources.get(&key("action"), choice(Action::VARIANTS, Action::into)).unwrap_or(rule.action),
     }
 }
 
