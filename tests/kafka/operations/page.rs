@@ -35,6 +35,7 @@ fn the_page_follows_the_proxy_and_fetches_nothing_from_elsewhere() {
         &["1,500", "599", "300 dropped · 299 observed", "39.9%", "901"],
     );
     page.expect("#clients td:first-child, #producers td:first-child", &[MARKUP, "raw", MARKUP]);
+    page.expect("#unsure td, #rules td:nth-child(4)", &["None so far.", "any", "any"]);
     for shape in ["#traffic .forwarded", "#traffic .duplicates", "#ages rect"] {
         let is_drawn =
             format!("[...document.querySelectorAll({shape:?})].some((each) => each.getBBox().height > 20)");
