@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use strum::VariantArray;
+
 use super::exposition::Value::{self, Counter, Gauge, Histogram};
 use super::exposition::{Exposition, Labels};
 use super::status::{Status, TopicStatus};
@@ -37,10 +39,15 @@ fn topics(out: &mut Exposition, topics: &[TopicStatus]) {
     );
     out.many("unsure", "Records for which a duplicate may have passed.", split("reason", |t| &t.unsure));
     out.many("refusals", "Batches that a producer was told to retry.", split("reason", |t| &t.refusals));
+    out.many(
+        "duplicates_near_edge",
+        "Duplicates whose twin was in the oldest tenth of what the window held.",
+        each(|t| Some(Counter(t.duplicates_near_edge))),
+    );
     out.many("window_keys", "Identities in the window.", each(|t| Some(Gauge(t.window_keys as f64))));
     out.many(
         "window_held_seconds",
-        "The rule's window, or less if the memory limit has cut into it.",
+        "How far back the window reaches: the rule's length, or less at the memory limit.",
         each(|t| Some(Gauge(t.window_held_seconds))),
     );
     out.many(
@@ -70,7 +77,7 @@ fn store(out: &mut Exposition, status: &Status) {
     out.one("claims", "Batches whose identities are held until their outcome is known.", gauge(store.claims));
     out.one(
         "shifted_producers",
-        "Producers that must be restarted if they are to bypass the proxy.",
+        "Producers whose batches the proxy renumbers. They must be restarted if they are to bypass it.",
         gauge(status.shifted_producers.len() as u64),
     );
 }
@@ -91,14 +98,16 @@ fn connections(out: &mut Exposition, status: &Status, report: &Report) {
     out.many(
         "connection_failures",
         "Connections that ended in a fault.",
-        ConnectionFailure::ALL
+        ConnectionFailure::VARIANTS
             .iter()
-            .map(|&why| (label("reason", why.label()), Counter(report.failure_count(why)))),
+            .map(|&why| (label("reason", why.into_str()), Counter(report.failure_count(why)))),
     );
     out.many(
         "limit_reached",
         "Times that a limit held back or turned away a peer.",
-        Limit::ALL.iter().map(|&limit| (label("limit", limit.label()), Counter(report.limit_count(limit)))),
+        Limit::VARIANTS
+            .iter()
+            .map(|&limit| (label("limit", limit.into_str()), Counter(report.limit_count(limit)))),
     );
 }
 

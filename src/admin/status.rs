@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::log::Progress;
 use crate::report::Distribution;
-use crate::rules::{Action, Rule, Rules, Scope, WindowFrom};
+use crate::rules::{Action, Match, Rule, Rules, Scope, WindowFrom};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleStatus {
@@ -14,6 +14,8 @@ pub struct RuleStatus {
     pub number: usize,
     pub topics: Vec<String>,
     pub identity: String,
+    #[serde(rename = "match", default)]
+    pub matching: Match,
     pub window_seconds: f64,
     pub window_from: WindowFrom,
     pub scope: Scope,
@@ -34,6 +36,7 @@ impl RuleStatus {
             number: index + 1,
             topics: rule.topics.iter().map(ToString::to_string).collect(),
             identity: rule.identity.to_string(),
+            matching: rule.matching,
             window_seconds: rule.window.as_secs_f64(),
             window_from: rule.window_from,
             scope: rule.scope,
@@ -57,6 +60,9 @@ pub struct Status {
     pub topics: Vec<TopicStatus>,
     /// These must be restarted if they are to bypass the proxy.
     pub shifted_producers: Vec<ShiftedProducer>,
+    /// What each label in a topic's `unsure` means.
+    #[serde(default)]
+    pub unsure_meanings: BTreeMap<String, String>,
     pub reloads: Reloads,
     pub warnings: Vec<String>,
 }
@@ -89,6 +95,9 @@ pub struct TopicStatus {
     pub records: BTreeMap<String, u64>,
     /// Dropped, tagged and observed records.
     pub duplicates: u64,
+    /// Those whose twin was in the oldest tenth of what the window held.
+    #[serde(default)]
+    pub duplicates_near_edge: u64,
     /// Of all records since the start, from 0 to 1.
     pub duplicate_share: f64,
     /// Over the last minute.

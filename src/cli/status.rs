@@ -14,7 +14,11 @@ Examples:
   kdedup status
   kdedup status --admin kdedup.example.com:9644 --json
 
-Counts are since the proxy started, and rates are over the last minute.";
+Counts are since the proxy started, and rates are over the last minute.
+
+NEAR EDGE  Duplicates whose earlier copy was in the oldest tenth of the window
+UNSURE     Records that were written although they may be duplicates
+REMEMBERS  How far back the window reaches, of what the rule asks for";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -40,10 +44,9 @@ fn text(status: &Status) -> String {
         count(status.connections),
     )];
     if !status.replicas.is_empty() {
-        let rows = status
-            .replicas
-            .iter()
-            .map(|replica| [replica.name.clone(), if replica.live { "live" } else { "silent" }.to_owned()]);
+        let rows = status.replicas.iter().map(|replica| {
+            [replica.name.clone(), if replica.live { "live" } else { "not heard from" }.to_owned()]
+        });
         sections.push(table(["REPLICA", "STATE"], rows));
     }
     if !status.rules.is_empty() {
@@ -53,8 +56,8 @@ fn text(status: &Status) -> String {
     if status.topics.iter().any(|topic| !topic.clients.is_empty()) {
         sections.push(format!("Who sends the duplicates:\n{}", clients_table(&status.topics)));
     }
-    sections.extend(unsure_table(&status.topics));
-    sections.push(shifted_table(&status.shifted_producers));
+    sections.extend(unsure_table(status));
+    sections.push(renumbered_table(&status.shifted_producers));
     sections.push(warning_lines(&status.warnings));
     sections.join("\n")
 }
@@ -65,13 +68,14 @@ pub fn rules_table(rules: &[RuleStatus]) -> String {
             rule.number.to_string(),
             rule.topics.join(", "),
             rule.identity.clone(),
+            rule.matching.into_str().to_owned(),
             seconds(rule.window_seconds),
-            rule.window_from.label().to_owned(),
-            rule.scope.label().to_owned(),
-            rule.action.label().to_owned(),
+            rule.window_from.into_str().to_owned(),
+            rule.scope.into_str().to_owned(),
+            rule.action.into_str().to_owned(),
         ]
     });
-    table(["RULE", "TOPICS", "IDENTITY", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
+    table(["RULE", "TOPICS", "IDENTITY", "MATCH", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
 }
 
 fn topics_table(topics: &[TopicStatus]) -> String {
@@ -86,13 +90,14 @@ fn topics_table(topics: &[TopicStatus]) -> String {
         };
         [
             topic.topic.clone(),
-            topic.rule.as_ref().map_or("no rule", |rule| rule.action.label()).to_owned(),
+            topic.rule.as_ref().map_or("no rule", |rule| rule.action.into_str()).to_owned(),
             count(topic.records.values().sum()),
             format!("{:.1}", topic.records_per_second),
             count(topic.duplicates),
             format!("{:.1}", topic.duplicates_per_second),
             format!("{:.1}%", 100.0 * topic.duplicate_share),
-            count(topic.records.get(Outcome::NoIdentity.label()).copied().unwrap_or(0)),
+            count(topic.duplicates_near_edge),
+            count(topic.records.get(Outcome::NoIdentity.into_str()).copied().unwrap_or(0)),
             count(topic.unsure.values().sum()),
             count(topic.window_keys),
             topic
@@ -109,10 +114,11 @@ fn topics_table(topics: &[TopicStatus]) -> String {
         ">DUPLICATES",
         ">/S",
         ">SHARE",
+        ">NEAR EDGE",
         ">NO IDENTITY",
         ">UNSURE",
         ">IDENTITIES",
-        "WINDOW HELD",
+        "REMEMBERS",
     ];
     table(headings, rows)
 }
@@ -125,19 +131,22 @@ fn clients_table(topics: &[TopicStatus]) -> String {
     table(["TOPIC", "CLIENT ID", ">DUPLICATES"], rows)
 }
 
-fn unsure_table(topics: &[TopicStatus]) -> Option<String> {
-    let rows = topics.iter().flat_map(|topic| {
+fn unsure_table(status: &Status) -> Option<String> {
+    let rows = status.topics.iter().flat_map(|topic| {
         let reasons = topic.unsure.iter().filter(|(_, records)| **records > 0);
-        reasons.map(|(reason, records)| [topic.topic.clone(), reason.clone(), count(*records)])
+        reasons.map(|(reason, records)| {
+            let meaning = status.unsure_meanings.get(reason).cloned().unwrap_or_default();
+            [topic.topic.clone(), reason.clone(), count(*records), meaning]
+        })
     });
     let rows: Vec<_> = rows.collect();
-    (!rows.is_empty())
-        .then(|| format!("Why duplicates may have passed:\n{}", table(["TOPIC", "REASON", ">RECORDS"], rows)))
+    let headings = ["TOPIC", "REASON", ">RECORDS", "MEANING"];
+    (!rows.is_empty()).then(|| format!("Why duplicates may have passed:\n{}", table(headings, rows)))
 }
 
-fn shifted_table(producers: &[ShiftedProducer]) -> String {
+fn renumbered_table(producers: &[ShiftedProducer]) -> String {
     if producers.is_empty() {
-        return "No producer's sequences are shifted, so all can bypass the proxy as they are.\n".to_owned();
+        return "No producer's batches are renumbered, so all can bypass the proxy as they are.\n".to_owned();
     }
     let rows = producers.iter().map(|producer| {
         [
@@ -148,7 +157,10 @@ fn shifted_table(producers: &[ShiftedProducer]) -> String {
         ]
     });
     let table = table(["CLIENT ID", "TOPICS", ">PRODUCER ID", ">IDLE FOR"], rows);
-    format!("These producers' sequences are shifted. Restart them if they are to bypass the proxy:\n{table}")
+    format!(
+        "The proxy renumbers these producers' batches to make up for dropped records. \
+         Restart them if they are to bypass it:\n{table}"
+    )
 }
 
 pub fn warning_lines(warnings: &[String]) -> String {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Coverage, Position, Serial, Time, TopicId, WindowId};
+use super::{Coverage, Position, Serial, Time, WindowId};
 use crate::rules::Fingerprint;
 
 pub type ClaimId = u64;
@@ -126,7 +126,6 @@ impl Settlement {
 pub struct Expired {
     pub claim: Claim,
     pub topic: Arc<str>,
-    pub topic_id: TopicId,
     /// The write, if it happened, is at or after this position.
     pub look_from: Option<Position>,
     pub identities: Vec<Fingerprint>,

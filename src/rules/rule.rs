@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use strum::{IntoStaticStr, VariantArray};
+
 use super::{Identity, Pattern};
 
 /// The first rule that matches a topic wins.
@@ -60,6 +62,12 @@ impl Rule {
     pub fn enforces(&self) -> bool {
         self.action != Action::Observe
     }
+
+    /// Whether `latest` would protect a key's last record where this rule does not. The `key`
+    /// identity behaves alike under both kinds of match.
+    pub fn can_leave_a_key_stale(&self) -> bool {
+        self.matching == Match::Any && !self.identity.is_key()
+    }
 }
 
 /// Matches no topic; the other fields are what a user gets by leaving them out.
@@ -78,7 +86,10 @@ impl Default for Rule {
 }
 
 /// Which twins justify a drop.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, IntoStaticStr, VariantArray,
+)]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Match {
     /// One anywhere in the window.
     #[default]
@@ -88,7 +99,8 @@ pub enum Match {
 }
 
 /// When an identity's window starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum WindowFrom {
     Written,
     /// Each duplicate extends the window.
@@ -96,63 +108,20 @@ pub enum WindowFrom {
 }
 
 /// Where a record's twin may be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Scope {
     Topic,
     Partition,
 }
 
 /// What happens to a duplicate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Action {
     Drop,
     Tag,
     Observe,
-}
-
-impl Match {
-    pub const ALL: &[Self] = &[Self::Any, Self::Latest];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Any => "any",
-            Self::Latest => "latest",
-        }
-    }
-}
-
-impl WindowFrom {
-    pub const ALL: &[Self] = &[Self::Written, Self::Seen];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Written => "written",
-            Self::Seen => "seen",
-        }
-    }
-}
-
-impl Scope {
-    pub const ALL: &[Self] = &[Self::Topic, Self::Partition];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Topic => "topic",
-            Self::Partition => "partition",
-        }
-    }
-}
-
-impl Action {
-    pub const ALL: &[Self] = &[Self::Drop, Self::Tag, Self::Observe];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Drop => "drop",
-            Self::Tag => "tag",
-            Self::Observe => "observe",
-        }
-    }
 }
 
 #[cfg(test)]

@@ -76,9 +76,8 @@ impl Store {
         settings: &ValkeySettings,
         applicant: Applicant,
         clock: Clock,
-        report: Arc<Report>,
     ) -> Result<Self, StoreError> {
-        let store = Valkey::open(settings, applicant, clock.clone(), report).await?;
+        let store = Valkey::open(settings, applicant, clock.clone()).await?;
         Ok(Self { backend: Backend::Valkey(store), clock })
     }
 

@@ -243,11 +243,9 @@ impl Memory {
         {
             held.handed_over = true;
             let Held { claim, window, look_from, identities, keys, .. } = &*held;
-            let (topic, topic_id) = (window.topic.clone(), window.topic_id);
-            expired.push(Expired {
+                        expired.push(Expired {
                 claim: *claim,
-                topic,
-                topic_id,
+                topic: window.topic.clone(),
                 look_from: *look_from,
                 identities: identities.clone(),
                 keys: keys.clone(),

@@ -43,7 +43,6 @@ use crate::dedup::{
     self, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory, Serial,
     Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows, labels,
 };
-use crate::report::Report;
 use crate::rules::{Fingerprint, Rule, Rules};
 
 /// How long a call may go unanswered.
@@ -99,7 +98,6 @@ pub struct Valkey {
     changes_rules: bool,
     producer_idle: Duration,
     clock: Clock,
-    report: Arc<Report>,
     topology: Topology,
     keys: Keys,
     /// Those in the settings, which may not be in force yet.
@@ -141,7 +139,6 @@ impl Valkey {
         settings: &ValkeySettings,
         applicant: Applicant,
         clock: Clock,
-        report: Arc<Report>,
     ) -> Result<Arc<Self>, StoreError> {
         let topology = persist(|| Topology::new(settings)).await?;
         let lanes = persist(|| topology.confirm()).await?;
@@ -152,7 +149,6 @@ impl Valkey {
             changes_rules: settings.changes_rules,
             producer_idle: applicant.producer_idle,
             clock,
-            report,
             keys: Keys::new(&applicant.namespace, topology.lane_count()),
             topology,
             rules: ArcSwap::from_pointee(applicant.rules),
