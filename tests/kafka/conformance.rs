@@ -17,7 +17,7 @@ use kdedup::dedup::Time;
 
 use self::Step::*;
 use self::model::code::*;
-use self::model::frames::{Record, decode_response, encode_batch, encode_request};
+use self::model::frames::{Record, Value, decode_response, encode_batch, encode_request};
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
 use crate::support::raw::{Codec, Connection, Coordinator, Numbering, now_ms, produce_request, text};
@@ -129,7 +129,8 @@ impl Player {
     }
 
     fn write(&mut self, epoch: i16, sequence: i32, keys: &[Option<u8>]) -> Outcome {
-        let record = |&key| Record { send: 0, key, value: Some(fastrand::u16(..)), tagged: false };
+        let value = || Some(Value { id: fastrand::u16(..), time: 0 });
+        let record = |&key| Record { send: 0, key, value: value(), header: None, tagged: false };
         let records: Vec<_> = keys.iter().map(record).collect();
         let numbering = Numbering { producer_id: self.producer_id, epoch, sequence };
         let transactional = self.protocol != Protocol::Idempotent;

@@ -8,12 +8,13 @@ mod trace;
 mod kafka;
 mod world;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
 use kdedup::dedup::Safeguard;
 use world::host::{Embedded, Host, Replicas};
-use world::{Broken, Chance, Promise, Summary};
+use world::{Broken, Chance, Plan, Promise, Summary};
 
 const RUNS: u64 = 3000;
 const FAILURES_SHOWN: usize = 40;
@@ -37,7 +38,7 @@ fn seeds() -> Range<u64> {
 }
 
 fn keeps_every_promise<H: Host>() {
-    let (seeds, mut total, mut failures) = (seeds(), Summary::default(), 0);
+    let (seeds, mut total, mut failures) = (seeds(), Summary::default(), BTreeMap::new());
     for seed in seeds.clone() {
         if seed > seeds.start && seed.is_multiple_of(100_000) {
             println!("at seed {seed}");
@@ -45,14 +46,18 @@ fn keeps_every_promise<H: Host>() {
         match run::<H>(seed) {
             Ok(summary) => total += summary,
             Err(Broken { promise, how }) => {
-                println!("KDEDUP_SIM_SEED={seed} breaks {promise:?}: {how}");
-                failures += 1;
-                assert!(failures < FAILURES_SHOWN, "{failures} runs have broken a promise so far");
+                let runs = failures.entry(promise).or_insert(0);
+                *runs += 1;
+                if *runs <= FAILURES_SHOWN {
+                    let terms = Plan::choose(&mut Chance::new(seed, &[])).terms;
+                    let rule = format!("{:?}, {:?}", terms.identity, terms.matching);
+                    println!("KDEDUP_SIM_SEED={seed} ({rule}) breaks {promise:?}: {how}");
+                }
             }
         }
     }
     println!("seeds {seeds:?}: {total:?}");
-    assert_eq!(failures, 0, "runs have broken a promise");
+    assert!(failures.is_empty(), "runs have broken promises: {failures:?}");
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use kafka_protocol::messages::{RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
-use kdedup::wire::batch::{self, Batch, Header, Numbering};
+use kdedup::wire::batch::{self, Batch, Header, Numbering, TAG_HEADER};
 use kdedup::wire::codec::Codec;
 use kdedup::wire::record::Records;
 use kdedup::wire::write::put_varint;
@@ -15,16 +15,52 @@ pub struct Record {
     /// and does not compare, so two sends can be the same to it and still be told apart.
     pub send: usize,
     pub key: Option<u8>,
-    pub value: Option<u16>,
+    pub value: Option<Value>,
+    /// The header `i`.
+    pub header: Option<u16>,
     pub tagged: bool,
+}
+
+/// Travels as `{"i":ID,"t":TIME}`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Value {
+    pub id: u16,
+    /// One digit.
+    pub time: u8,
+}
+
+impl Record {
+    pub fn has_contents_of(&self, other: &Self) -> bool {
+        (self.key, self.value, self.header) == (other.key, other.value, other.header)
+    }
 }
 
 impl std::fmt::Debug for Record {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "#{}", self.send)?;
         self.key.map_or(Ok(()), |key| write!(f, ":k{key}"))?;
-        f.write_str(if self.value.is_none() { ":tombstone" } else { "" })?;
+        match self.value {
+            Some(Value { id, time }) => write!(f, ":v{id}.{time}")?,
+            None => f.write_str(":tombstone")?,
+        }
+        self.header.map_or(Ok(()), |header| write!(f, ":h{header}"))?;
         f.write_str(if self.tagged { ":tagged" } else { "" })
+    }
+}
+
+impl Value {
+    /// The id is padded with spaces, so that every value has one length.
+    fn encode(self) -> [u8; 17] {
+        let mut json = *br#"{"i":    0,"t":0}"#;
+        let digits = std::iter::successors(Some(self.id), |rest| Some(rest / 10).filter(|&rest| rest > 0));
+        json[5..10].iter_mut().rev().zip(digits).for_each(|(byte, rest)| *byte = b'0' + (rest % 10) as u8);
+        json[15] += self.time;
+        json
+    }
+
+    fn decode(json: &[u8]) -> Self {
+        let digits = json[5..10].trim_ascii_start().iter();
+        Self { id: digits.fold(0, |id, digit| id * 10 + u16::from(digit - b'0')), time: json[15] - b'0' }
     }
 }
 
@@ -35,21 +71,29 @@ pub fn encode_batch(
     transactional: bool,
     timestamp: i64,
 ) -> Bytes {
-    let (mut plain, mut body) = (Vec::with_capacity(64), Vec::with_capacity(16));
+    let (mut plain, mut body) = (Vec::with_capacity(160), Vec::with_capacity(40));
     for (index, record) in (0..).zip(records) {
         body.push(0);
         put_varint(&mut body, record.send as i32);
         put_varint(&mut body, index);
-        let (key, value) = (record.key.map(|key| [key]), record.value.map(u16::to_be_bytes));
+        let (key, value) = (record.key.map(|key| [key]), record.value.map(Value::encode));
         for field in [key.as_ref().map(|key| &key[..]), value.as_ref().map(|value| &value[..])] {
-            put_varint(&mut body, field.map_or(-1, |field| field.len() as i32));
-            body.extend_from_slice(field.unwrap_or_default());
+            put_field(&mut body, field);
         }
-        body.push(0);
+        put_varint(&mut body, record.header.is_some().into());
+        if let Some(header) = record.header {
+            put_field(&mut body, Some(b"i"));
+            put_field(&mut body, Some(&header.to_be_bytes()));
+        }
         put_varint(&mut plain, body.len() as i32);
         plain.append(&mut body);
     }
     batch::encode(&plain, records.len() as i32, codec, numbering, transactional, timestamp).unwrap().into()
+}
+
+fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    put_varint(out, field.map_or(-1, |field| field.len() as i32));
+    out.extend_from_slice(field.unwrap_or_default());
 }
 
 /// Panics unless the batch is well formed: every model client's is.
@@ -60,11 +104,13 @@ pub fn decode_batch(bytes: &[u8]) -> (Header, Vec<Record>) {
     let records = (0..).zip(Records::new(&plain)).map(|(index, record)| {
         let record = record.unwrap();
         assert_eq!(record.offset_delta, index, "a batch's offsets have a gap");
+        let header = |name: &[u8]| record.headers().find(|header| header.0 == name)?.1;
         Record {
             send: record.timestamp_delta as usize,
             key: record.key.map(|key| key[0]),
-            value: record.value.map(|value| u16::from_be_bytes([value[0], value[1]])),
-            tagged: record.headers().next().is_some(),
+            value: record.value.map(Value::decode),
+            header: header(b"i").map(|id| u16::from_be_bytes([id[0], id[1]])),
+            tagged: header(TAG_HEADER.0).is_some(),
         }
     });
     let records: Vec<_> = records.collect();

@@ -32,10 +32,11 @@ pub struct Cluster {
     pub denied: Vec<(usize, usize)>,
     /// How long a leader remembers an idle producer.
     pub producer_expiry: Duration,
-    /// Batches acknowledged without being written, and the first record of each.
-    pub swallowed: Vec<(Numbering, Record)>,
-    /// Where a leader has forgotten a producer, or taken a first sequence other than 0 on trust.
-    pub unchecked: Vec<Place>,
+    /// Records acknowledged without being written: the batch's numbering, and the record's `send`.
+    pub swallowed: Vec<(Numbering, usize)>,
+    /// When a leader that had forgotten the producer, or was offered a first sequence other than 0,
+    /// took a batch on trust. With the batch's first record.
+    pub unchecked: Vec<(Time, Record)>,
     producers_issued: i64,
 }
 

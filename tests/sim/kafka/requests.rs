@@ -261,12 +261,12 @@ impl Cluster {
             !header.is_transactional() && self.partition(place).expire(numbering.producer_id, idle, now);
         let offset = match self.partition(place).check(numbering, records.len())? {
             Sequenced::Repeats(offset) => {
-                self.swallowed.extend(records.iter().map(|&record| (numbering, record)));
+                self.swallowed.extend(records.iter().map(|record| (numbering, record.send)));
                 offset
             }
             sequenced => {
                 if matches!(sequenced, Sequenced::Unchecked) && (expired || numbering.sequence != 0) {
-                    self.unchecked.push(place);
+                    self.unchecked.push((now, records[0]));
                 }
                 self.append(
                     place,

@@ -25,6 +25,8 @@ pub struct Connection<S> {
     pub to_broker: Link<Bytes>,
     pub from_broker: Link<Bytes>,
     pub to_client: Link<Reply>,
+    /// When the proxy let go of it.
+    pub closed_at: Option<Time>,
     task: Task<S>,
     wake_at: Option<Time>,
     client_left_at: Option<Time>,
@@ -116,6 +118,7 @@ impl<S: Store> Connection<S> {
             from_broker: Link::new(),
             to_client: Link::new(),
             task: exchange.map_or(Task::Gone, |exchange| Task::Idle(Box::new(exchange))),
+            closed_at: None,
             wake_at: None,
             client_left_at: None,
         };
@@ -152,6 +155,7 @@ impl<S: Store> Connection<S> {
     /// The proxy's process dies. What it has handed to the kernel may still arrive.
     pub fn kill(&mut self, scene: &mut Scene) {
         self.task = Task::Gone;
+        self.closed_at.get_or_insert(scene.now);
         self.to_proxy.discard();
         self.from_broker.discard();
         self.to_broker.send(None, scene);

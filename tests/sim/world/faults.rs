@@ -1,13 +1,10 @@
 //! What goes wrong, or is done by an operator, while a run is stormy.
 
-use std::time::Duration;
-
 use kdedup::dedup::{Store, TopicPartition};
 
 use super::World;
 use super::host::{Host, at_once};
 use super::judge::PROOF_LASTS;
-use super::plan::ACTIONS;
 use crate::kafka::{Place, TOPICS, sequence_after};
 
 /// Under the thirty seconds for which the proxy expects that an abort may still arrive.
@@ -93,20 +90,10 @@ impl<H: Host> World<H> {
             }
             Fault::WrapSequences => self.wrap_sequences(client),
             Fault::Reload => {
-                if scene.chance.one_in(4) {
-                    scene.plan.window = Duration::from_secs(scene.chance.pick(&[1, 20]));
-                } else {
-                    scene.plan.actions[topic] = scene.chance.pick(ACTIONS);
-                }
-                note!("rules: {:?} for {:?}", scene.plan.actions, scene.plan.window);
+                scene.plan.change_rules(topic, &mut scene.chance);
+                note!("rules: {:?} with {:?}", scene.plan.actions, scene.plan.terms);
                 for (history, action) in scene.judge.topics.iter_mut().zip(scene.plan.actions) {
-                    if history
-                        .rules
-                        .last()
-                        .is_some_and(|rule| (rule.1, rule.2) != (action, scene.plan.window))
-                    {
-                        history.rules.push((now, action, scene.plan.window));
-                    }
+                    history.reload(action, scene.plan.terms, now);
                 }
                 self.host.reload(scene);
             }
@@ -117,6 +104,7 @@ impl<H: Host> World<H> {
             }
             Fault::Host(kind) => {
                 let killed = self.host.inject(kind, scene);
+                scene.judge.kills.extend(killed.map(|_| now));
                 for connection in self.connections.iter_mut().filter(|open| Some(open.replica) == killed) {
                     connection.kill(scene);
                 }

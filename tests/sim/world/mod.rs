@@ -8,11 +8,12 @@ mod faults;
 pub mod host;
 mod judge;
 mod plan;
+mod workload;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::Time;
+use kdedup::dedup::{Time, Unsure};
 use kdedup::proxy::exchange::{Exchange, Reply};
 use kdedup::report::Report;
 use kdedup::wire::addresses::Addressed;
@@ -21,10 +22,11 @@ pub use self::chance::Chance;
 use self::client::{Client, Scene};
 use self::connection::Connection;
 use self::host::Host;
-use self::judge::Judge;
 pub use self::judge::{Broken, Promise};
-use self::plan::Plan;
-use crate::kafka::{BROKER_HOST, Cluster, Mishap, NODES, Response};
+use self::judge::{Excused, Judge};
+pub use self::plan::Plan;
+use self::workload::Workload;
+use crate::kafka::{BROKER_HOST, Cluster, Mishap, NODES, Response, TOPICS};
 use crate::trace::TELLING;
 
 const START: Time = Time(1_800_000_000_000);
@@ -44,6 +46,7 @@ pub struct Summary {
     pub dropped: u64,
     /// Each covered by a counter.
     pub duplicates: u64,
+    pub excused: Excused,
 }
 
 impl std::ops::AddAssign for Summary {
@@ -53,6 +56,7 @@ impl std::ops::AddAssign for Summary {
         self.written += other.written;
         self.dropped += other.dropped;
         self.duplicates += other.duplicates;
+        self.excused += other.excused;
     }
 }
 
@@ -76,7 +80,10 @@ enum Step {
 }
 
 pub fn run<H: Host>(mut chance: Chance) -> Result<Summary, Broken> {
-    let plan = Plan::choose(&mut chance);
+    run_plan::<H>(Plan::choose(&mut chance), chance)
+}
+
+pub fn run_plan<H: Host>(plan: Plan, mut chance: Chance) -> Result<Summary, Broken> {
     note!("{plan:?}");
     let mut cluster = Cluster::new(START);
     if plan.long_silences {
@@ -86,9 +93,11 @@ pub fn run<H: Host>(mut chance: Chance) -> Result<Summary, Broken> {
         topic.compacted = chance.one_in(3);
         topic.partitions.iter_mut().for_each(|partition| partition.leader = chance.below(NODES));
     }
-    let mut scene = Scene { now: START, judge: Judge::new(&plan), plan, chance, cluster, stormy: true };
-    scene.judge.disturbed = scene.plan.keyless && scene.cluster.topics.iter().any(|topic| topic.compacted);
     let report = Arc::new(Report::new());
+    let mut judge = Judge::new(&plan, &report);
+    judge.disturbed = plan.incomplete && cluster.topics.iter().any(|topic| topic.compacted);
+    let workload = Workload::default();
+    let mut scene = Scene { now: START, judge, plan, chance, cluster, workload, stormy: true };
     let world = World {
         host: H::start(report.clone(), &mut scene),
         clients: (0..scene.plan.clients).map(|id| Client::new(id, &mut scene)).collect(),
@@ -118,6 +127,10 @@ impl<H: Host> World<H> {
                 self.inject(fault);
                 self.summary.faults += 1;
             }
+            if self.scene.plan.pretends {
+                Unsure::ALL.iter().for_each(|&reason| self.report.topic(TOPICS[0]).unsure(reason, 4));
+            }
+            self.scene.judge.observe(self.scene.now);
             self.scene.judge.verdict.take().map_or(Ok(()), Err)?;
         }
         self.conclude()
@@ -132,14 +145,18 @@ impl<H: Host> World<H> {
         self.calm_down();
         self.pass_time(self.scene.now + UPKEEP_EVERY);
         self.host.settle_down(&mut self.scene);
+        self.scene.judge.observe(self.scene.now);
         self.pass_time(self.scene.now + AFTERMATH);
         let Scene { judge, cluster, now, .. } = &mut self.scene;
         if self.host.inspect(|memory| memory.status(*now).claims) != Some(0) {
             judge.broken(Promise::Bounded, "claims are never let go".into());
         }
-        let duplicates = judge.conclude(cluster, &self.report);
-        let (written, dropped) = (cluster.entries.len() as u64, judge.dropped);
-        judge.verdict.take().map_or(Ok(Summary { written, dropped, duplicates, ..self.summary }), Err)
+        let duplicates = judge.conclude(cluster);
+        let (written, dropped, excused) = (cluster.entries.len() as u64, judge.dropped, judge.excused);
+        judge
+            .verdict
+            .take()
+            .map_or(Ok(Summary { written, dropped, duplicates, excused, ..self.summary }), Err)
     }
 
     fn next_step(&mut self) -> Option<(Time, Step)> {
@@ -171,6 +188,7 @@ impl<H: Host> World<H> {
         if now >= self.upkeep_at {
             self.upkeep_at = now + UPKEEP_EVERY;
             self.host.upkeep(&mut self.scene);
+            self.scene.judge.observe(now);
         }
     }
 
@@ -225,14 +243,17 @@ impl<H: Host> World<H> {
         let Some(frame) = connection.to_broker.receive(scene.now).flatten() else {
             return connection.from_broker.send(None, scene);
         };
-        let Scene { cluster, chance, plan, stormy, judge, now } = scene;
+        let Scene { cluster, chance, plan, stormy, judge, now, .. } = scene;
         let mishap = || {
             plan.mishap_odds.filter(|&odds| *stormy && chance.one_in(odds))?;
             self.summary.faults += 1;
             judge.disturbed = true;
             Some(chance.pick(&[Mishap::Before, Mishap::After])(chance.below(66)))
         };
-        match cluster.handle((connection.client, connection.node), &frame, *now, mishap) {
+        let before = cluster.entries.len();
+        let response = cluster.handle((connection.client, connection.node), &frame, *now, mishap);
+        judge.strays.extend(connection.closed_at.map(|at| (before..cluster.entries.len(), at)));
+        match response {
             Response::Frame(frame) => connection.from_broker.send(Some(frame), scene),
             Response::Nothing => {}
             Response::Close => {

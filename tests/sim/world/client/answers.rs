@@ -13,7 +13,7 @@ use super::{Awaited, BACKOFF_MIN, Batch, Client, Scene};
 use crate::kafka::code::*;
 use crate::kafka::frames::decode_response;
 use crate::kafka::{Producer, TOPICS, sequence_after};
-use crate::world::judge::Promise;
+use crate::world::judge::{Amiss, Promise};
 
 /// While faults come, a batch runs out of retries at one failure in so many.
 const GIVE_UP_ODDS: usize = 8;
@@ -21,6 +21,11 @@ const GIVE_UP_ODDS: usize = 8;
 fn is_retriable(error: i16) -> bool {
     error == CONCURRENT_TRANSACTIONS
         || kafka_protocol::ResponseError::try_from_code(error).is_some_and(|error| error.is_retriable())
+}
+
+/// Sequences wrap.
+fn precedes(sequence: i32, other: i32) -> bool {
+    (1..1 << 30).contains(&(other.wrapping_sub(sequence) & i32::MAX))
 }
 
 impl Client {
@@ -64,11 +69,9 @@ impl Client {
             return self.back_off(scene);
         }
         if error != NONE {
-            if ending
-                && self.run.transaction.as_ref().is_some_and(|open| open.commit)
-                && !self.run.stray_ending
-            {
-                scene.judge.commit_failed(error, self.run.producer.unwrap(), self.id, &scene.cluster);
+            if let Some(open) = self.run.transaction.as_ref().filter(|open| ending && open.commit) {
+                let (producer, torn) = (self.run.producer.unwrap(), self.run.stray_ending);
+                scene.judge.commit_failed(error, producer, &open.sends, torn, &scene.cluster);
             }
             return self.restart(scene);
         }
@@ -150,14 +153,15 @@ impl Client {
     fn delivered(&mut self, lane: usize, at: usize, base_offset: i64, scene: &mut Scene) {
         let infers = self.habits.library == Library::Librdkafka && self.delivery.is_numbered();
         let first = if infers { 0 } else { at };
-        self.run.lanes[lane].established = true;
-        self.run.lanes[lane].scattered |= first > 0;
-        let in_order =
-            !self.run.lanes[lane].scattered || !scene.judge.may_start_over(self.run.lanes[lane].place);
-        for (position, batch) in (first..).zip(self.run.lanes[lane].batches.drain(first..=at)) {
+        let lane = &mut self.run.lanes[lane];
+        lane.established = true;
+        lane.scattered |= first > 0;
+        let sequence = lane.batches[at].numbering.map(|numbering| numbering.sequence);
+        lane.reused_until.take_if(|until| sequence.is_some_and(|sequence| !precedes(sequence, *until)));
+        for (position, batch) in (first..).zip(lane.batches.drain(first..=at)) {
             let known = position == at && (base_offset != -1 || self.habits.library != Library::Java);
-            if !in_order {
-                scene.judge.unordered(&batch.records);
+            if lane.scattered {
+                scene.judge.scattered(&batch.records);
             }
             scene.judge.acknowledged(&batch.records, known.then_some(base_offset), &scene.cluster, scene.now);
         }
@@ -187,7 +191,7 @@ impl Client {
                 });
                 if batch.may_be_written {
                     // The parts match no batch that the broker has seen.
-                    lane.reckless = true;
+                    lane.reused_until = batch.numbering.map(|_| lane.next_sequence);
                 }
                 lane.batches.insert(at + 1, rest);
             }
@@ -197,10 +201,12 @@ impl Client {
             | INVALID_PRODUCER_ID_MAPPING
             | INVALID_TXN_STATE
             | TRANSACTION_ABORTABLE => {
-                let lost_its_place = lane.scattered && scene.judge.may_start_over(lane.place);
-                if !lane.broken && !lane.reckless && !self.run.stray_ending && !lost_its_place {
-                    scene.judge.producer_failed(error, batch.numbering.unwrap(), lane.place, &scene.cluster);
+                if lane.scattered {
+                    scene.judge.scattered(&batch.records);
                 }
+                let reused = lane.reused_until.is_some();
+                let amiss = Amiss { skipped: lane.broken, reused, torn: self.run.stray_ending };
+                scene.judge.producer_failed(error, batch.records[0], amiss, &scene.cluster, scene.now);
                 let takes_new_epoch = match self.delivery {
                     Delivery::Transactional => {
                         self.habits.transactions_v2() || self.habits.after_failure == AfterFailure::NewEpoch
@@ -262,8 +268,11 @@ impl super::Lane {
     /// Fails every batch.
     fn abandon(&mut self, reuse_sequences: bool) {
         if let Some(first) = self.batches.front().and_then(|batch| batch.numbering) {
-            self.reckless |=
-                self.batches.iter().any(|batch| batch.may_be_written || batch.in_flight.is_some());
+            if self.batches.iter().any(|batch| batch.may_be_written || batch.in_flight.is_some())
+                && self.reused_until.is_none_or(|until| precedes(until, self.next_sequence))
+            {
+                self.reused_until = Some(self.next_sequence);
+            }
             self.broken |= !reuse_sequences;
             if reuse_sequences {
                 self.next_sequence = first.sequence;

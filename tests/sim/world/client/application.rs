@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::habits::Delivery;
 use super::{Batch, Client, Scene, Transaction};
-use crate::kafka::Place;
 use crate::kafka::frames::Record;
 
 pub const LONG_SILENCE: Duration = Duration::from_secs(150);
@@ -24,11 +23,15 @@ impl Client {
 
     pub(super) fn feed(&mut self, scene: &mut Scene) {
         while self.wants_batch() && scene.now >= self.next_batch_at {
+            let Scene { workload, plan, chance, .. } = scene;
             // What is sent only to end on a success must be something that can succeed.
-            let (place, contents) = invent(scene, self.batches_left == 0);
+            let events = match self.batches_left {
+                0 => workload.harmless_batch(plan, chance),
+                _ => workload.next_batch(&mut self.replay, plan, chance),
+            };
             self.batches_left = self.batches_left.saturating_sub(1);
             self.succeeded = false;
-            let records = scene.judge.sending((self.id, self.run.id), self.delivery, place, &contents);
+            let records = scene.judge.sending((self.id, self.run.id), self.delivery, &events);
             if self.delivery == Delivery::Transactional {
                 let open = self.run.transaction.get_or_insert_with(|| Transaction {
                     sends: Vec::new(),
@@ -39,10 +42,14 @@ impl Client {
                 open.batches_left -= 1;
                 open.sends.extend(records.iter().map(|record| record.send));
             }
-            let lane = self.run.lanes.iter_mut().find(|lane| lane.place == place).unwrap();
+            let lane = self.run.lanes.iter_mut().find(|lane| lane.place == events[0].place).unwrap();
             lane.batches.push_back(Batch::of(records));
             let pause = match scene.chance.below(16) {
                 15 if scene.plan.long_silences => LONG_SILENCE,
+                // So that the window's edge falls among recent records.
+                15 if scene.plan.terms.window < LONG_SILENCE => {
+                    scene.plan.terms.window - scene.chance.millis(8 * scene.plan.latency_ms)
+                }
                 14 => scene.chance.millis(3000),
                 ..8 if self.batches_left > 0 => Duration::ZERO,
                 _ => scene.chance.millis(8 * scene.plan.latency_ms) + Duration::from_millis(1),
@@ -56,27 +63,4 @@ impl Batch {
     pub(super) fn of(records: Vec<Record>) -> Self {
         Self { records, numbering: None, in_flight: None, sent_behind: false, may_be_written: false }
     }
-}
-
-/// New records, or a replay of a recent batch as an application makes after a failure.
-fn invent(scene: &mut Scene, harmless: bool) -> (Place, Vec<Record>) {
-    let Scene { plan, chance, judge, .. } = scene;
-    if !harmless
-        && chance.one_in(4)
-        && let Some(replay) = judge.recent_batch(chance.below(4))
-    {
-        return replay;
-    }
-    let place = Place { topic: chance.below(plan.topics), partition: chance.below(plan.partitions) };
-    let records = (0..if harmless { 1 } else { 1 + chance.below(4) }).map(|_| {
-        let mut key = chance.below(plan.keys);
-        if plan.tombstones {
-            // A tombstone comes before or after a record only within one partition.
-            key = key * plan.partitions + place.partition;
-        }
-        let key = (harmless || !plan.keyless || !chance.one_in(8)).then_some(key as u8);
-        let tombstone = plan.tombstones && key.is_some() && chance.one_in(5);
-        Record { send: 0, key, value: (!tombstone).then(|| chance.bits() as u16), tagged: false }
-    });
-    (place, records.collect())
 }

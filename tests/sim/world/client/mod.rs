@@ -18,6 +18,7 @@ use self::habits::{Delivery, Habits};
 use super::chance::Chance;
 use super::judge::Judge;
 use super::plan::Plan;
+use super::workload::{Replay, Workload};
 use crate::kafka::frames::{Record, encode_request};
 use crate::kafka::{Cluster, NODES, Place, Producer, sequence_after};
 
@@ -30,6 +31,7 @@ pub struct Scene {
     pub plan: Plan,
     pub chance: Chance,
     pub cluster: Cluster,
+    pub workload: Workload,
     pub judge: Judge,
     /// Whether faults still come.
     pub stormy: bool,
@@ -49,6 +51,7 @@ pub struct Client {
     backoff_until: Time,
     batches_left: usize,
     next_batch_at: Time,
+    replay: Replay,
     /// The application is done only when its latest work has succeeded.
     succeeded: bool,
     run: Run,
@@ -91,8 +94,9 @@ struct Lane {
     scattered: bool,
     /// A batch was given up in this epoch, so a broker may find the next out of order.
     broken: bool,
-    /// Sequences are used again that may have been written: Kafka itself can lose records then.
-    reckless: bool,
+    /// Sequences before this one are used again, and may have been written. Kafka itself can lose
+    /// records then.
+    reused_until: Option<i32>,
 }
 
 struct Batch {
@@ -129,6 +133,7 @@ impl Client {
             backoff_until: scene.now,
             batches_left: 3 + scene.chance.below(if scene.plan.clients == 1 { 24 } else { 10 }),
             next_batch_at: scene.now,
+            replay: Replay::new(),
             succeeded: false,
             run: Run::new(scene),
         }
@@ -171,6 +176,7 @@ impl Client {
             self.outbox.push((node, None));
         }
         self.run = Run::new(scene);
+        self.replay = scene.workload.rewind(&scene.plan, &mut scene.chance);
         self.back_off(scene);
     }
 
@@ -243,14 +249,14 @@ impl Run {
                 established: false,
                 scattered: false,
                 broken: false,
-                reckless: false,
+                reused_until: None,
             };
             lane.refresh(&mut scene.cluster, false);
             lane
         });
         Self {
             lanes: lanes.collect(),
-            id: scene.judge.next_run(),
+            id: scene.judge.next_run(scene.now),
             producer: None,
             needs_epoch: false,
             asking_coordinator: false,

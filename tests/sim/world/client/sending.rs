@@ -8,11 +8,13 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::Request;
 use kdedup::wire::batch::Numbering;
+use kdedup::wire::codec::Codec;
 
 use super::habits::{Delivery, Habits, Library};
 use super::{Client, Lane, Scene};
 use crate::kafka::frames::{encode_batch, text};
 use crate::kafka::{NODES, TOPICS, sequence_after};
+use crate::world::judge::Attempt;
 
 const TRANSACTIONAL_IDS: [&str; 3] = ["first", "second", "third"];
 const TRANSACTION_TIMEOUT_MS: i32 = 60_000;
@@ -120,7 +122,13 @@ impl Client {
                 lane.place,
                 batch.records
             );
-            scene.judge.sent(&batch.records, numbering, lane.reckless || self.run.stray_ending, scene.now);
+            let attempt = Attempt {
+                numbering,
+                reused: lane.reused_until.is_some(),
+                torn: self.run.stray_ending,
+                may_be_unreadable: scene.plan.low_decompression_limit && habits.codec != Codec::None,
+            };
+            scene.judge.sent(&batch.records, attempt, &scene.cluster, scene.now);
             let transactional = request.transactional_id.is_some();
             // Every other producer writes records so old that a broker may expire it at any time.
             let timestamp = if numbering.producer_id % 2 == 0 { 0 } else { 1 << 50 };
@@ -160,7 +168,7 @@ impl Lane {
             }
         }
         (self.epoch, self.next_sequence) = (epoch, 0);
-        (self.established, self.scattered, self.broken, self.reckless) = Default::default();
+        (self.established, self.scattered, self.broken, self.reused_until) = Default::default();
     }
 
     fn next_to_send(&self, habits: Habits, numbered: bool, epoch: i16) -> Option<usize> {

@@ -1,124 +1,138 @@
-//! What can be judged only once every claim has settled and been counted.
+//! Once per window: each duplicate in the log has a count of its own, for a reason that fits it.
 
-use std::time::Duration;
+use kdedup::dedup::Unsure;
 
-use kdedup::dedup::{Time, Unsure};
-use kdedup::report::Report;
-use kdedup::rules::Action;
-
-use super::{Judge, Promise, Sent};
-use crate::kafka::{Cluster, Entry, Fate, Place, TOPICS};
+use super::counters::Increment;
+use super::model::Terms;
+use super::tables::consumed;
+use super::{Excuse, Judge, NOTICED_WITHIN, Promise, Sent};
+use crate::kafka::partition::BATCHES_REMEMBERED;
+use crate::kafka::{Cluster, Entry};
 use crate::world::client::habits::Delivery;
-
-/// The window's dates are rounded down to this.
-const TICK: Duration = Duration::from_millis(10);
 
 impl Judge {
     /// Returns how many duplicates have passed.
-    pub fn conclude(&mut self, cluster: &Cluster, report: &Report) -> u64 {
-        for send in 0..self.sends.len() {
-            if self.sends[send].delivery.acks() == 0 && !self.disturbed {
-                self.check_kept(send, cluster);
-            }
+    pub(super) fn check_duplicates(&mut self, cluster: &Cluster) -> u64 {
+        // A record that passes unsure is counted once, although it may both be a duplicate and have
+        // one. So only originals are held against later records.
+        let (mut originals, mut duplicates, mut fitting) = (Vec::new(), Vec::new(), Vec::new());
+        for (_, later) in consumed(cluster) {
+            let repeated =
+                |earlier: &&Entry| Some((self.send_of(earlier), self.should_have_stopped(earlier, later)?));
+            let Some((original, terms)) = originals.iter().rev().find_map(repeated) else {
+                originals.push(later);
+                continue;
+            };
+            let increments = self.counters.increments.iter().enumerate();
+            let fit = increments.filter(|(_, count)| self.fits(count, original, later, terms));
+            fitting.push(fit.map(|(at, _)| at).collect());
+            duplicates.push((original.event.record, later.record));
         }
-        let visible: Vec<_> = cluster.entries.iter().filter(|entry| entry.fate == Fate::Visible).collect();
-        let aborted = |entry: &&&Entry| self.sends[entry.record.send].aborted && !self.is_torn(entry);
-        if let Some(entry) = visible.iter().find(aborted) {
-            self.broken(Promise::NoWeakerThanKafka, format!("{:?} is visible after its abort", entry.record));
-        }
-        (0..TOPICS.len()).map(|topic| self.check_duplicates(topic, &visible, cluster, report)).sum()
-    }
-
-    fn is_torn(&self, entry: &Entry) -> bool {
-        let send = &self.sends[entry.record.send];
-        self.sends.iter().any(|other| other.run == send.run && other.reckless)
-    }
-
-    fn check_duplicates(
-        &mut self,
-        topic: usize,
-        visible: &[&Entry],
-        cluster: &Cluster,
-        report: &Report,
-    ) -> u64 {
-        let entries: Vec<_> = visible.iter().filter(|entry| entry.place.topic == topic).collect();
-        // The entries that repeat an original. One that passes unsure is counted once, although it may
-        // both be a duplicate and have one.
-        let repeating = |repeats: &dyn Fn(&Entry, &Entry) -> bool| {
-            let (mut originals, mut copies) = (Vec::<&Entry>::new(), Vec::new());
-            for &&entry in &entries {
-                match originals
-                    .iter()
-                    .any(|earlier| earlier.incarnation == entry.incarnation && repeats(earlier, entry))
-                {
-                    true => copies.push(entry.record),
-                    false => originals.push(entry),
-                }
-            }
-            copies
-        };
-        let duplicates = repeating(&|earlier, later| self.should_have_stopped(earlier, later));
-        let retries = repeating(&|earlier, later| {
-            let send = &self.sends[later.record.send];
-            earlier.record.send == later.record.send
-                && send.delivery.is_numbered()
-                && !send.renumbered
-                && !send.reckless
-                && !cluster.unchecked.contains(&later.place)
-        });
-        let counts = report.topic(TOPICS[topic]);
-        let unsure: u64 = Unsure::ALL.iter().map(|&reason| counts.unsure_count(reason)).sum();
-        if duplicates.len() as u64 > unsure {
-            note!(
-                "unsure: {:?}",
-                Unsure::ALL.iter().map(|&why| (why, counts.unsure_count(why))).collect::<Vec<_>>()
-            );
-            self.broken(
+        for (original, copy) in self.counters.unmatched(&fitting).into_iter().map(|at| duplicates[at]) {
+            let excuse =
+                [original, copy].iter().find_map(|twin| self.excuse_duplicate(&self.sends[twin.send]));
+            self.broken_unless(
+                excuse,
                 Promise::OncePerWindow,
-                format!("{duplicates:?} are duplicates, and {unsure} are counted"),
+                format!("{copy:?} repeats {original:?} uncounted"),
             );
-        }
-        let history = &self.topics[topic];
-        let excused = self.may_start_over(Place { topic, partition: 0 });
-        let counted = history.rules.iter().any(|rule| rule.1.is_none())
-            || retries.len() as u64 <= counts.unsure_count(Unsure::UnknownProducer);
-        let allowed = excused && counted;
-        if !retries.is_empty() && !allowed {
-            self.broken(Promise::NoWeakerThanKafka, format!("retries of {retries:?} are written twice"));
         }
         duplicates.len() as u64
     }
 
-    /// Whether one rule and one window have seen both from their sending to their writing.
-    fn should_have_stopped(&self, earlier: &Entry, later: &Entry) -> bool {
-        let (a, b) = (&self.sends[earlier.record.send], &self.sends[later.record.send]);
-        if !self.are_twins(a, b) || earlier.record.tagged || later.record.tagged {
+    /// The terms of the window, if the two are twins and it has seen both from their sending to their writing.
+    pub(super) fn twins_in_one_window(&self, earlier: &Entry, later: &Entry) -> Option<&Terms> {
+        let (a, b) = (self.send_of(earlier), self.send_of(later));
+        let from = a.first_sent.min(b.first_sent).time;
+        let terms = self.topics[later.place.topic].window_over(from, later.appended_at)?;
+        (terms.are_twins(&a.event, &b.event) && earlier.incarnation == later.incarnation).then_some(terms)
+    }
+
+    fn should_have_stopped(&self, earlier: &Entry, later: &Entry) -> Option<&Terms> {
+        let terms = self.twins_in_one_window(earlier, later)?;
+        let follows_a_change =
+            terms.only_last_counts() && self.key_changed(self.send_of(earlier), later, terms);
+        (!follows_a_change).then_some(terms)
+    }
+
+    /// Whether another record of the key may have come between the two. The proxy must reckon with
+    /// one that was sent, whatever became of it, and with any in a batch that it cannot read.
+    fn key_changed(&self, original: &Sent, later: &Entry, terms: &Terms) -> bool {
+        let copy = self.send_of(later);
+        let from = original.first_sent.min(copy.first_sent).time;
+        self.sends.iter().any(|other| {
+            let changes_it = terms.same_key(&other.event, &copy.event)
+                && !(terms.only_last_counts() && terms.are_twins(&other.event, &copy.event));
+            (changes_it || (other.may_be_unreadable && other.event.place == later.place))
+                && other.first_sent.time <= later.appended_at
+                && other.settled_by() >= from
+        })
+    }
+
+    /// Whether the count can be this duplicate's: it came while the record or a twin was under way,
+    /// and what its reason names did happen to that one.
+    fn fits(&self, count: &Increment, original: &Sent, later: &Entry, terms: &Terms) -> bool {
+        let (copy, at) = (self.send_of(later), count.at);
+        let from = original.first_sent.min(copy.first_sent).time;
+        let under_way = |send: &Sent| (send.first_sent.time..=send.settled_by()).contains(&at);
+        let twins = || {
+            self.sends.iter().filter(|twin| {
+                terms.are_twins(&twin.event, &copy.event) && twin.first_sent.time <= later.appended_at
+            })
+        };
+        let struck = |cause: &dyn Fn(&Sent) -> bool| twins().any(|twin| under_way(twin) && cause(twin));
+        let store_failed =
+            |from, to| self.store_failed.iter().any(|at| (from..=to + NOTICED_WITHIN).contains(at));
+        let lost_ledger =
+            |twin: &Sent, batches| twin.delivery.is_numbered() && self.ledger_lost_within(batches, twin, at);
+        if count.topic != later.place.topic || at < from {
             return false;
         }
-        let (topic, from, to) =
-            (&self.topics[a.place.topic], a.first_sent.min(b.first_sent), later.appended_at);
-        let &(since, action, window) = topic.rules.iter().rfind(|rule| rule.0 <= to).unwrap();
-        let between = |at: &Time| (from..=to).contains(at);
-        let buried = self.sends.iter().any(|other| {
-            (other.place.topic, other.record.key, other.record.value) == (a.place.topic, a.record.key, None)
-                && other.first_sent <= to
-                && other.delivered_at.is_none_or(|at| at >= from || other.attempts > 1)
-        });
+        match count.reason {
+            Unsure::Evicted => at <= later.appended_at + NOTICED_WITHIN,
+            Unsure::BelowFloor => {
+                !terms.only_last_counts() && under_way(copy) && self.key_changed(original, later, terms)
+            }
+            Unsure::InDoubt => {
+                let unanswered = |twin: &Sent| !twin.went_smoothly() && (self.disturbed || twin.attempts > 1);
+                struck(&|twin| unanswered(twin) || lost_ledger(twin, 1))
+                    || twins().any(|twin| store_failed(twin.first_sent.time, twin.settled_by()))
+            }
+            Unsure::OpenTransaction => struck(&|twin| {
+                let transaction = |send: &Sent| (send.run, send.delivered_at.or(send.aborted_at));
+                let is_open = |open: &Sent| match open.delivery {
+                    Delivery::Transactional if under_way(open) => {
+                        transaction(open) != transaction(twin)
+                            || !open.went_smoothly()
+                            || lost_ledger(open, 1)
+                    }
+                    Delivery::Transactional => store_failed(open.first_sent.time, open.settled_by()),
+                    _ => false,
+                };
+                twins().any(is_open)
+            }),
+            Unsure::TwinInFlight | Unsure::UnderReplicated => {
+                self.disturbed && struck(&|twin| twin.delivery.acks() != -1)
+            }
+            Unsure::Unverified => struck(&|twin| {
+                (self.disturbed && twin.delivery.acks() == 0)
+                    || self.denials.iter().any(|denial| denial.0 == twin.client)
+            }),
+            Unsure::Unreadable => struck(&|twin| twin.may_be_unreadable),
+            Unsure::UnknownProducer => {
+                struck(&|twin| twin.reused || lost_ledger(twin, BATCHES_REMEMBERED + 1))
+            }
+            Unsure::Replayed => struck(&|twin| twin.attempts > 1 || twin.reused),
+            Unsure::Warming => struck(&|_| self.reads_log || self.kills.iter().any(|&killed| killed <= at)),
+            Unsure::StoreAway => struck(&|twin| store_failed(twin.first_sent.time, at)),
+        }
+    }
+
+    fn excuse_duplicate(&self, twin: &Sent) -> Option<Excuse> {
         // A commit goes ahead without the store, and a later abort then lets its identities go.
-        let commit_missed = |send: &Sent| {
-            send.delivery == Delivery::Transactional
-                && self.store_failed.iter().any(|&at| at >= send.first_sent)
-        };
-        matches!(action, Some(Action::Drop | Action::Tag))
-            && since < from
-            && to + TICK < from + window
-            && !topic.forgotten.iter().any(between)
-            && !topic.lapses.iter().any(|lapse| lapse.start <= to && from <= lapse.end + TICK)
-            && !buried
-            && !commit_missed(a)
-            && !commit_missed(b)
-            && ![earlier, later]
-                .iter()
-                .any(|entry| self.sends[entry.record.send].delivered_at.is_none() && self.is_torn(entry))
+        let ending = twin.last_sent..=twin.settled_by() + NOTICED_WITHIN;
+        let missed = twin.delivery == Delivery::Transactional
+            && self.store_failed.iter().any(|at| ending.contains(at));
+        Excuse::StrayEndTxn.when(twin.torn).or(Excuse::CommitMissed.when(missed))
     }
 }

@@ -1,28 +1,48 @@
 //! Holds what clients are told against the model's log. It knows nothing of how the proxy decides.
+//!
+//! This file takes note of what happens. `model` says what is right, and each promise is checked in
+//! a file of its own.
 
+mod counters;
 mod duplicates;
-mod twins;
+mod excuses;
+mod history;
+mod kafka;
+mod loss;
+pub mod model;
+mod tables;
 
 use std::ops::Range;
 use std::time::Duration;
 
 use kdedup::dedup::Time;
-use kdedup::rules::{Action, Scope, WindowFrom};
+use kdedup::report::Report;
+use kdedup::rules::WindowFrom;
 use kdedup::wire::batch::Numbering;
 
+use self::counters::Counters;
+use self::excuses::Excuse;
+pub use self::excuses::Excused;
+pub use self::history::History;
+pub use self::kafka::Amiss;
+use self::model::Event;
 use super::client::habits::Delivery;
 use super::plan::Plan;
-use crate::kafka::code::{INVALID_PRODUCER_EPOCH, OUT_OF_ORDER_SEQUENCE_NUMBER, UNKNOWN_PRODUCER_ID};
 use crate::kafka::frames::Record;
-use crate::kafka::partition::{BATCHES_REMEMBERED, Partition};
-use crate::kafka::{Cluster, Entry, Fate, Place, Producer, TOPICS};
+use crate::kafka::{Cluster, Entry, TOPICS};
 
 /// How long the proxy may go by a topic's id, or by a client's right to write it.
 pub const PROOF_LASTS: Duration = Duration::from_secs(1);
+/// Two rounds of upkeep, which is when hosts report failed calls and evictions are counted.
+const NOTICED_WITHIN: Duration = Duration::from_millis(200);
+/// How long after its last sending the proxy may still wonder what became of a record: a stall on
+/// each leg, the transaction's timeout, and the wait for a retry.
+const DOUBT_LASTS: Duration = Duration::from_secs(120);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
     NoLoss,
+    TablesStayRight,
     NoWeakerThanKafka,
     NoWayRound,
     NoFalseOffset,
@@ -39,7 +59,7 @@ pub struct Broken {
 pub struct Judge {
     pub verdict: Option<Broken>,
     pub topics: [History; TOPICS.len()],
-    /// The proxy may have lost track of producers.
+    /// Set when the proxy may have lost track of producers. The judge notes the time, and clears it.
     pub ledgers_lost: bool,
     /// Since when a client has been denied a topic.
     pub denials: Vec<(usize, usize, Time)>,
@@ -47,63 +67,109 @@ pub struct Judge {
     pub disturbed: bool,
     /// Times just after a call to the store has failed.
     pub store_failed: Vec<Time>,
+    /// When a process was killed.
+    pub kills: Vec<Time>,
+    /// Entries that were appended after their connection had closed, and when it had.
+    pub strays: Vec<(Range<usize>, Time)>,
     pub dropped: u64,
+    pub excused: Excused,
     sends: Vec<Sent>,
-    batches: Vec<Range<usize>>,
-    runs: usize,
-    scope: Scope,
+    /// When each run of an application began.
+    runs: Vec<Time>,
+    ledger_losses: Vec<Time>,
+    /// What is broken unless that record's ledger was lost by then, which a host may tell later.
+    unless_ledger_lost: Vec<(usize, Time, Broken)>,
+    counters: Counters,
     window_from: WindowFrom,
-}
-
-/// What has happened to a topic and its window.
-#[derive(Default)]
-pub struct History {
-    /// Its rule from each time on.
-    pub rules: Vec<(Time, Option<Action>, Duration)>,
-    pub forgotten: Vec<Time>,
-    /// When each incarnation ended.
-    pub deleted: Vec<Time>,
-    /// Times across which the window is not expected to remember.
-    pub lapses: Vec<Range<Time>>,
+    long_silences: bool,
+    reads_log: bool,
 }
 
 /// One record, as its application handed it over.
 struct Sent {
-    record: Record,
+    event: Event,
     client: usize,
     run: usize,
+    /// The first record of the batch that it was last sent in.
     batch: usize,
-    place: Place,
     delivery: Delivery,
     numbering: Numbering,
     attempts: u32,
-    first_sent: Time,
-    acknowledged: bool,
+    first_sent: Moment,
+    last_sent: Time,
+    acknowledged: Option<Moment>,
     /// When the client heard that it is in the log for good.
     delivered_at: Option<Time>,
-    aborted: bool,
+    /// It, or a twin that may stand for it, has been found in the log.
+    kept: bool,
+    aborted_at: Option<Time>,
+    may_be_unreadable: bool,
     /// Its client gave it other sequences, so Kafka itself may write it twice.
     renumbered: bool,
-    /// Its client did something that can cost it with no proxy at all.
-    reckless: bool,
+    /// Its sequences may have been written with other records.
+    reused: bool,
+    /// A stray EndTxn request may have split its transaction, as it can under version 1.
+    torn: bool,
+    /// Its client had batches at two leaders, or a gap among its unacknowledged ones.
+    scattered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Moment {
+    time: Time,
+    /// How many entries the cluster had.
+    position: usize,
+}
+
+/// What a client knows as it sends a batch.
+pub struct Attempt {
+    pub numbering: Numbering,
+    pub reused: bool,
+    pub torn: bool,
+    pub may_be_unreadable: bool,
+}
+
+impl Sent {
+    fn shares_lane(&self, other: &Self) -> bool {
+        (self.run, self.event.place) == (other.run, other.event.place)
+    }
+
+    /// Whether its only attempt was acknowledged, and its transaction ended as the client asked.
+    fn went_smoothly(&self) -> bool {
+        let ended = self.delivered_at.or(self.aborted_at).is_some();
+        self.attempts == 1 && self.acknowledged.is_some() && ended && !self.reused && !self.torn
+    }
+
+    /// From then on no copy of it is under way, and the proxy has no more to learn about it.
+    fn settled_by(&self) -> Time {
+        match self.delivered_at.or(self.aborted_at) {
+            Some(at) if self.went_smoothly() => at,
+            at => at.unwrap_or_default().max(self.last_sent) + DOUBT_LASTS,
+        }
+    }
 }
 
 impl Judge {
-    pub fn new(plan: &Plan) -> Self {
-        let history = |action| History { rules: vec![(Time(0), action, plan.window)], ..History::default() };
+    pub fn new(plan: &Plan, report: &Report) -> Self {
         Self {
             verdict: None,
-            topics: plan.actions.map(history),
-            ledgers_lost: plan.low_decompression_limit || plan.long_silences,
+            topics: plan.actions.map(|action| History::new(action, plan.terms)),
+            ledgers_lost: false,
             denials: Vec::new(),
             disturbed: false,
             store_failed: Vec::new(),
+            kills: Vec::new(),
+            strays: Vec::new(),
             dropped: 0,
+            excused: Excused::default(),
             sends: Vec::new(),
-            batches: Vec::new(),
-            runs: 0,
-            scope: plan.scope,
+            runs: Vec::new(),
+            ledger_losses: Vec::new(),
+            unless_ledger_lost: Vec::new(),
+            counters: Counters::new(report),
             window_from: plan.window_from,
+            long_silences: plan.long_silences,
+            reads_log: plan.reads_log,
         }
     }
 
@@ -112,14 +178,23 @@ impl Judge {
         self.verdict.get_or_insert(Broken { promise, how });
     }
 
-    pub fn next_run(&mut self) -> usize {
-        self.runs += 1;
-        self.runs
+    fn broken_unless(&mut self, excuse: Option<Excuse>, promise: Promise, how: String) {
+        let Some(excuse) = excuse else { return self.broken(promise, how) };
+        note!("excused as {excuse:?}: {how}");
+        self.excused.grant(excuse);
     }
 
-    pub fn recent_batch(&self, age: usize) -> Option<(Place, Vec<Record>)> {
-        let sends = &self.sends[self.batches.iter().nth_back(age)?.clone()];
-        Some((sends[0].place, sends.iter().map(|send| send.record).collect()))
+    /// Follows whatever may have moved a counter or lost a ledger.
+    pub fn observe(&mut self, now: Time) {
+        self.counters.read(now);
+        if std::mem::take(&mut self.ledgers_lost) {
+            self.ledger_losses.push(now);
+        }
+    }
+
+    pub fn next_run(&mut self, now: Time) -> usize {
+        self.runs.push(now);
+        self.runs.len() - 1
     }
 
     /// Returns the records, each with a name of its own.
@@ -127,59 +202,55 @@ impl Judge {
         &mut self,
         (client, run): (usize, usize),
         delivery: Delivery,
-        place: Place,
-        contents: &[Record],
+        events: &[Event],
     ) -> Vec<Record> {
         let first = self.sends.len();
-        let records: Vec<_> =
-            (first..).zip(contents).map(|(send, &record)| Record { send, ..record }).collect();
-        self.sends.extend(records.iter().map(|&record| Sent {
-            record,
+        self.sends.extend((first..).zip(events).map(|(send, &event)| Sent {
+            event: Event { record: Record { send, ..event.record }, ..event },
             client,
             run,
-            batch: self.batches.len(),
-            place,
+            batch: first,
             delivery,
             numbering: Numbering::NONE,
             attempts: 0,
-            first_sent: Time(u64::MAX),
-            acknowledged: false,
+            first_sent: Moment { time: Time(u64::MAX), position: usize::MAX },
+            last_sent: Time(0),
+            acknowledged: None,
             delivered_at: None,
-            aborted: false,
+            kept: false,
+            aborted_at: None,
+            may_be_unreadable: false,
             renumbered: false,
-            reckless: false,
+            reused: false,
+            torn: false,
+            scattered: false,
         }));
-        self.batches.push(first..self.sends.len());
-        records
+        self.sends[first..].iter().map(|send| send.event.record).collect()
     }
 
-    pub fn sent(&mut self, records: &[Record], numbering: Numbering, reckless: bool, now: Time) {
+    pub fn sent(&mut self, records: &[Record], attempt: Attempt, cluster: &Cluster, now: Time) {
+        let moment = Moment { time: now, position: cluster.entries.len() };
         for record in records {
             // Nobody can tell a batch that reuses a sequence for the same contents from a retry.
-            let place = self.sends[record.send].place;
             let alike = self.sends.iter().filter(|other| {
-                reckless
-                    && numbering.producer_id >= 0
-                    && (other.numbering, other.place) == (numbering, place)
-                    && (other.record.key, other.record.value) == (record.key, record.value)
+                attempt.reused
+                    && other.numbering == attempt.numbering
+                    && other.shares_lane(&self.sends[record.send])
+                    && other.event.record.has_contents_of(record)
             });
-            let first_sent = alike.map(|other| other.first_sent).fold(now, Time::min);
+            let first_sent = alike.map(|other| other.first_sent).fold(moment, Moment::min);
             let send = &mut self.sends[record.send];
-            (send.numbering, send.first_sent) = (numbering, send.first_sent.min(first_sent));
+            (send.first_sent, send.last_sent) = (send.first_sent.min(first_sent), now);
+            (send.numbering, send.batch) = (attempt.numbering, records[0].send);
             send.attempts += 1;
-            send.reckless |= reckless;
+            send.reused |= attempt.reused;
+            send.torn |= attempt.torn;
+            send.may_be_unreadable |= attempt.may_be_unreadable;
         }
     }
 
-    /// Whether the proxy may have had to begin a ledger in the middle of a producer's sequences.
-    /// It is then as blind as a broker with no state, and takes the first batch that it sees.
-    pub fn may_start_over(&self, place: Place) -> bool {
-        let topic = &self.topics[place.topic];
-        self.ledgers_lost || topic.rules.len() > 1 || !topic.deleted.is_empty()
-    }
-
-    pub fn unordered(&mut self, records: &[Record]) {
-        records.iter().for_each(|record| self.sends[record.send].reckless = true);
+    pub fn scattered(&mut self, records: &[Record]) {
+        records.iter().for_each(|record| self.sends[record.send].scattered = true);
     }
 
     pub fn renumbered(&mut self, records: &[Record]) {
@@ -194,25 +265,24 @@ impl Judge {
         cluster: &Cluster,
         now: Time,
     ) {
-        for (index, record) in (0..).zip(records) {
-            self.sends[record.send].acknowledged = true;
+        for (index, &Record { send, .. }) in (0..).zip(records) {
+            self.sends[send].acknowledged = Some(Moment { time: now, position: cluster.entries.len() });
             if let Some(offset) = base_offset.map(|base| base + index).filter(|&offset| offset >= 0) {
-                self.check_offset(record.send, offset, cluster);
+                self.check_offset(send, offset, cluster);
             }
-            self.check_authorized(record.send);
-            self.check_order(record.send, cluster);
-            if self.sends[record.send].delivery != Delivery::Transactional {
-                self.check_kept(record.send, cluster);
-                self.sends[record.send].delivered_at = Some(now);
+            self.check_authorized(send);
+            self.check_order(send, cluster, now);
+            if self.sends[send].delivery != Delivery::Transactional {
+                self.check_kept(send, cluster);
+                self.sends[send].delivered_at = Some(now);
             }
         }
     }
 
-    /// `torn` if a stray EndTxn request may have split the transaction, as it can under version 1.
     pub fn ended(&mut self, sends: &[usize], commit: bool, torn: bool, cluster: &Cluster, now: Time) {
         for &send in sends {
-            self.sends[send].reckless |= torn;
-            self.sends[send].aborted = !commit;
+            self.sends[send].torn |= torn;
+            self.sends[send].aborted_at = (!commit).then_some(now);
             if commit {
                 self.check_kept(send, cluster);
             }
@@ -220,127 +290,35 @@ impl Judge {
         sends.iter().filter(|_| commit).for_each(|&send| self.sends[send].delivered_at = Some(now));
     }
 
-    /// An error that ends a producer or its transaction, although its client did nothing wrong.
-    pub fn producer_failed(&mut self, error: i16, batch: Numbering, place: Place, cluster: &Cluster) {
-        let topic = &self.topics[place.topic];
-        let producer = (batch.producer_id, batch.epoch);
-        let transactional = cluster.transactionals.iter().find(|known| known.producer.0 == producer.0);
-        let Partition { openings, batches: stored, .. } =
-            &cluster.topics[place.topic].partitions[place.partition];
-        let opened_by_a_stray_retry = stored.iter().any(|stored| {
-            stored.numbering.producer_id == batch.producer_id && openings.contains(&stored.numbering)
-        });
-        // With no dropping rule a retry is the broker's to recognise, and it remembers five batches.
-        let since = stored.iter().skip_while(|stored| stored.numbering != batch);
-        let outran_the_broker =
-            since.filter(|later| later.numbering.producer_id == batch.producer_id).count()
-                > BATCHES_REMEMBERED
-                && topic.rules.iter().any(|rule| rule.1 != Some(Action::Drop));
-        // A topic that is created again takes the producer's sequence from whatever arrives first.
-        let first = stored
-            .iter()
-            .find(|stored| stored.numbering.producer_id == batch.producer_id && !stored.entries.is_empty());
-        let began_with_a_stray = first.zip(topic.deleted.last()).is_some_and(|(first, &deleted)| {
-            self.sends[cluster.entries[first.entries.start].record.send].first_sent <= deleted
-        });
-        let explained = match error {
-            OUT_OF_ORDER_SEQUENCE_NUMBER if self.broker_lost_track(place, cluster) => true,
-            OUT_OF_ORDER_SEQUENCE_NUMBER
-                if opened_by_a_stray_retry || outran_the_broker || began_with_a_stray =>
-            {
-                true
+    /// Judges what needs the whole run. Returns how many duplicates have passed.
+    pub fn conclude(&mut self, cluster: &Cluster) -> u64 {
+        for send in 0..self.sends.len() {
+            if self.sends[send].delivery.acks() == 0 && !self.disturbed {
+                self.check_kept(send, cluster);
             }
-            OUT_OF_ORDER_SEQUENCE_NUMBER | UNKNOWN_PRODUCER_ID => {
-                transactional.is_some() && (self.ledgers_lost || !topic.deleted.is_empty())
-            }
-            INVALID_PRODUCER_EPOCH => transactional.is_some_and(|known| known.producer != producer),
-            _ => false,
-        };
-        if !explained {
-            self.broken(Promise::NoWeakerThanKafka, format!("{batch:?} gets error {error} for no reason"));
         }
-    }
-
-    pub fn commit_failed(&mut self, error: i16, producer: Producer, client: usize, cluster: &Cluster) {
-        let fenced = cluster.transactionals.iter().all(|known| known.producer != producer);
-        if !fenced && !self.ledgers_lost && self.denials.iter().all(|denial| denial.0 != client) {
-            self.broken(Promise::NoWeakerThanKafka, format!("the commit of {producer:?} fails with {error}"));
+        self.check_tables(cluster);
+        self.check_aborts_and_retries(cluster);
+        for (send, at, Broken { promise, how }) in std::mem::take(&mut self.unless_ledger_lost) {
+            self.broken_unless(
+                Excuse::LedgerLost.when(self.ledger_lost(&self.sends[send], at)),
+                promise,
+                how,
+            );
         }
+        self.check_duplicates(cluster)
     }
 
-    /// Kafka itself reorders batches, and lets librdkafka lose them, where a leader takes a sequence
-    /// on trust. A dropping rule prevents that, unless the topic is deleted under it.
-    fn broker_lost_track(&self, place: Place, cluster: &Cluster) -> bool {
-        let topic = &self.topics[place.topic];
-        let always_dropped = topic.rules.iter().all(|rule| rule.1 == Some(Action::Drop));
-        cluster.unchecked.contains(&place) && (!always_dropped || !topic.deleted.is_empty())
+    fn send_of(&self, entry: &Entry) -> &Sent {
+        &self.sends[entry.record.send]
     }
 
-    /// Whether the broker took the record for another because its client used a sequence twice.
-    fn swallowed_by_its_own_fault(&self, send: &Sent, cluster: &Cluster) -> bool {
-        let own = |&(numbering, record): &(Numbering, Record)| {
-            record.send == send.record.send && numbering == send.numbering
-        };
-        send.reckless && cluster.swallowed.iter().any(own)
-    }
-
-    /// Whether the entry is this record. Nobody can tell a batch that reuses a sequence for the
-    /// same contents from a retry.
+    /// Whether the entry is this record, or cannot be told from it.
     fn is_copy(&self, entry: &Entry, send: &Sent) -> bool {
-        let same = || (entry.record.key, entry.record.value) == (send.record.key, send.record.value);
-        entry.record.send == send.record.send
-            || (send.reckless && same() && self.sends[entry.record.send].run == send.run)
-    }
-
-    fn check_offset(&mut self, send: usize, offset: i64, cluster: &Cluster) {
-        let send = &self.sends[send];
-        let holds = cluster.entries.iter().any(|entry| entry.offset == offset && self.is_copy(entry, send));
-        if !holds && !self.swallowed_by_its_own_fault(send, cluster) {
-            self.broken(Promise::NoFalseOffset, format!("{:?} is not at offset {offset}", send.record));
-        }
-    }
-
-    fn check_authorized(&mut self, send: usize) {
-        let send = &self.sends[send];
-        let denied = |&(client, topic, since): &(usize, usize, Time)| {
-            (client, topic) == (send.client, send.place.topic) && since + PROOF_LASTS < send.first_sent
-        };
-        if self.denials.iter().any(denied) {
-            self.broken(
-                Promise::NoWeakerThanKafka,
-                format!("{:?} is acknowledged against an ACL", send.record),
-            );
-        }
-    }
-
-    /// An idempotent producer's acknowledged records first appear in the order of sending.
-    fn check_order(&mut self, send: usize, cluster: &Cluster) {
-        let ours = &self.sends[send];
-        let kept = |entry: &&Entry| entry.fate != Fate::Truncated;
-        let Some(first) = cluster.entries.iter().position(|entry| entry.record.send == send && kept(&entry))
-        else {
-            return;
-        };
-        let overtakes = |entry: &&Entry| {
-            let other = &self.sends[entry.record.send];
-            entry.record.send > send
-                && (other.run, other.place) == (ours.run, ours.place)
-                && entry.incarnation == cluster.entries[first].incarnation
-        };
-        // Decided a second time, a record may pass that was dropped the first time, in its turn.
-        let had_twin = |entry: &Entry| self.are_twins(&self.sends[entry.record.send], ours);
-        let decided_again = ours.renumbered || (ours.attempts > 1 && self.may_start_over(ours.place));
-        let excused = ours.reckless
-            || self.broker_lost_track(ours.place, cluster)
-            || (decided_again && cluster.entries[..first].iter().any(had_twin));
-        if ours.delivery.is_numbered()
-            && !excused
-            && let Some(later) = cluster.entries[..first].iter().filter(kept).find(overtakes)
-        {
-            self.broken(
-                Promise::NoWeakerThanKafka,
-                format!("{:?} has overtaken {:?}", later.record, ours.record),
-            );
-        }
+        entry.record.send == send.event.record.send
+            || (send.reused
+                && entry.record.has_contents_of(&send.event.record)
+                && self.send_of(entry).shares_lane(send)
+                && entry.appended_at >= send.first_sent.time)
     }
 }
