@@ -1,6 +1,7 @@
 //! Once per window: each duplicate in the log has a count of its own, for a reason that fits it.
 
 use kdedup::dedup::Unsure;
+use kdedup::rules::Action;
 
 use super::counters::Increment;
 use super::model::Terms;
@@ -101,7 +102,7 @@ impl Judge {
             Unsure::OpenTransaction => struck(&|twin| {
                 let transaction = |send: &Sent| (send.run, send.delivered_at.or(send.aborted_at));
                 let is_open = |open: &Sent| match open.delivery {
-                    Delivery::Transactional if under_way(open) => {
+                    Delivery::Transactional if open.settled_by() >= twin.first_sent.time => {
                         transaction(open) != transaction(twin)
                             || !open.went_smoothly()
                             || lost_ledger(open, 1)
@@ -119,9 +120,20 @@ impl Judge {
                     || self.denials.iter().any(|denial| denial.0 == twin.client)
             }),
             Unsure::Unreadable => struck(&|twin| twin.may_be_unreadable),
-            Unsure::UnknownProducer => {
-                struck(&|twin| twin.reused || lost_ledger(twin, BATCHES_REMEMBERED + 1))
-            }
+            Unsure::UnknownProducer => struck(&|twin| {
+                // Where nothing is dropped the proxy only follows the sequences. It then stays unsure
+                // of a producer that it has once lost, and loses its place when a batch fails.
+                let rules = &self.topics[count.topic];
+                let followed =
+                    rules.in_force(twin.first_sent.time, at).any(|rule| rule.1 != Some(Action::Drop));
+                let since = self.untroubled_at(twin, BATCHES_REMEMBERED + 1);
+                let failed = |other: &Sent| {
+                    other.shares_lane(twin) && !other.went_smoothly() && other.settled_by() >= since
+                };
+                twin.reused
+                    || lost_ledger(twin, if followed { usize::MAX } else { BATCHES_REMEMBERED + 1 })
+                    || (followed && twin.delivery.is_numbered() && self.sends.iter().any(failed))
+            }),
             Unsure::Replayed => struck(&|twin| twin.attempts > 1 || twin.reused),
             Unsure::Warming => struck(&|_| self.reads_log || self.kills.iter().any(|&killed| killed <= at)),
             Unsure::StoreAway => struck(&|twin| store_failed(twin.first_sent.time, at)),

@@ -29,7 +29,10 @@ impl Judge {
                 continue;
             }
             let Some(turn) = self.turn_if_dropped(at, &copies, &put_back, cluster) else { continue };
-            let (mut point, mut excuse, mut left_on) = (None, None, None);
+            let truncated =
+                |entry: &Entry| entry.fate == Fate::Truncated && self.send_of(entry).batch == send.batch;
+            let lost = send.delivery.acks() != -1 && cluster.entries.iter().any(truncated);
+            let (mut point, mut excuse, mut left_on) = (None, Excuse::LeaderOnly.when(lost), None);
             for terms in self.rules_for(send, Action::Drop).chain(self.rules_for(send, Action::Tag)) {
                 let history: Vec<_> = consumed(cluster)
                     .map(|(position, entry)| (position, self.send_of(entry).event))
