@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
-use kdedup::dedup::{Contents, RuleHistory, Store as _, Time, producer};
+use kdedup::dedup::{Catalog as _, Contents, RuleHistory, Time, producer};
 use kdedup::report::Report;
 use kdedup::rules::Rule;
 use kdedup::store::memory::{Memory, MemoryLimits};

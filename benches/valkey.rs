@@ -5,12 +5,10 @@
 
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kdedup::dedup::{Claim, ClaimState, Probe, Settlement, Store as _};
-use kdedup::report::Report;
+use kdedup::dedup::{Catalog as _, Claim, ClaimState, Probe, Settlement, Windows as _};
 use kdedup::rules::{Fingerprint, Rule, Rules};
 use kdedup::store::valkey::{Applicant, OnOutage, ValkeySettings};
 use kdedup::store::{Clock, Store};
@@ -86,7 +84,7 @@ async fn compare(program: &str, identities: u64, batch: u64) -> Result<()> {
                 expires_at: now + window,
             };
             let claiming = async {
-                let findings = store.claim(&claim, &keys, Probe::Strict { extend: false }, now).await?;
+                let findings = store.claim(&claim, &keys, Probe::Strict, now).await?;
                 ensure!(findings.twins.is_empty(), "a new identity had a twin");
                 Ok(store
                     .settle(claim.id, Settlement::Remember { replicated: true, end_offset: None }, now)
@@ -139,7 +137,7 @@ impl Server {
         };
         let (rules, producer_idle) = (Rules::new(vec![rule.clone()]), rule.window);
         let applicant = Applicant { namespace: "bench".into(), name: "bench".into(), rules, producer_idle };
-        Ok(Store::join(&settings, applicant, Clock::start(), Arc::new(Report::new())).await?)
+        Ok(Store::join(&settings, applicant, Clock::start()).await?)
     }
 
     fn connection(&mut self) -> Result<&mut MultiplexedConnection> {

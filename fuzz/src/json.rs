@@ -1,6 +1,6 @@
 //! JSON identities against serde_json. An input is a rule's identity, a line break, and a value.
 
-use kdedup::rules::{OldIdentified, Identifier, Identity, Rule};
+use kdedup::rules::{Identifier, Identity, Rule};
 use kdedup::wire::record::{self, Records};
 use serde_json::Value;
 
@@ -15,11 +15,11 @@ pub fn check(input: &[u8]) {
         let mut bytes = Vec::new();
         record::encode(0, Some(b"key"), Some(value), &[], &mut bytes);
         let record = Records::new(&bytes).next().unwrap().unwrap();
-        (identifier.old_identify(&record), identifier.identity_bytes(&record))
+        (identifier.identify(&record), identifier.identity_bytes(&record))
     };
     let (identified, canonical) = identify(value);
     assert_eq!(identify(value).0, identified, "a value leaves nothing behind for the next");
-    let (OldIdentified::Identity(_), Some(canonical)) = (identified, canonical) else { return };
+    let (Some(_), Some(canonical)) = (identified.identity, canonical) else { return };
     let Ok(document) = serde_json::from_slice::<Value>(value) else { return };
     assert!(form.contains("value") || identify(&[b" \n", value, b"\t"].concat()).0 == identified);
 

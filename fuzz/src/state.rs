@@ -4,10 +4,9 @@
 use std::io;
 use std::sync::Arc;
 
-use kdedup::dedup::RuleHistory;
+use kdedup::store::format::directory::{Catalog, Fact};
+use kdedup::store::format::frames::{self, HEADER_BYTES};
 use kdedup::store::memory::Memory;
-use kdedup::store::memory::archive::Fact;
-use kdedup::store::memory::frames::{self, HEADER_BYTES};
 use kdedup::store::memory::journal::Sink;
 use kdedup::store::memory::replay::{Replayed, Verdict};
 use parking_lot::Mutex;
@@ -36,10 +35,13 @@ pub fn check(input: &[u8]) {
     };
     let (memory, mut whole) = (requests::memory(), true);
     // Each entry is a file of its own, so that one which is turned down does not hide the rest.
-    for file in crate::pieces(input).map(|body| [frames::header(), entry(body)].concat()) {
+    let first_format = [b"kdedup\r\n".as_slice(), &1u32.to_le_bytes(), &(!1u32).to_le_bytes()].concat();
+    let in_both =
+        |body| [frames::header(), first_format.clone()].map(|header| [header, entry(body)].concat());
+    for file in crate::pieces(input).flat_map(in_both) {
         whole &= memory.replay(&file, &mut Replayed::default()).is_ok();
         frames::read::<Fact>(&file).flatten().for_each(|(fact, keys)| memory.restore(&fact, &keys, START));
-        for (history, _) in frames::read::<RuleHistory>(&file).flatten() {
+        for (Catalog { history, .. }, _) in frames::read::<Catalog>(&file).flatten() {
             history.rule_unchanged_since("orders", 1);
         }
     }
@@ -85,7 +87,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         seeds.push(journal);
     }
     let mut history = Vec::new();
-    frames::append(&mut history, &requests::history(), &[]);
+    frames::append(&mut history, &Catalog { history: requests::history(), ..Catalog::default() }, &[]);
     seeds.push(crate::joined(bodies(&history)));
     seeds
 }

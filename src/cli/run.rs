@@ -121,7 +121,7 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
 
 async fn open_store(settings: &Settings, clock: Clock, report: Arc<Report>) -> anyhow::Result<Store> {
     if let Some(valkey) = &settings.state.valkey {
-        return shared_store::open(settings, valkey, clock, report).await;
+        return shared_store::open(settings, valkey, clock).await;
     }
     let store = StoreSettings {
         dir: settings.state.dir.clone(),

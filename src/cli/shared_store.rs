@@ -1,6 +1,5 @@
 //! How `run` and `check` come to the shared store.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -8,7 +7,6 @@ use kafka_protocol::messages::MetadataRequest;
 
 use super::settings::Settings;
 use crate::cluster::{ClusterError, Dialer};
-use crate::report::Report;
 use crate::store::valkey::{Applicant, Valkey, ValkeySettings};
 use crate::store::{Clock, Store};
 
@@ -17,17 +15,12 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 const NEEDS_NAMESPACE: &str = "the Kafka cluster's id, which names its keys in the shared store, is not known. \
                                Set state.valkey_namespace, or give the proxy a login under [upstream]";
 
-pub async fn open(
-    settings: &Settings,
-    valkey: &ValkeySettings,
-    clock: Clock,
-    report: Arc<Report>,
-) -> anyhow::Result<Store> {
+pub async fn open(settings: &Settings, valkey: &ValkeySettings, clock: Clock) -> anyhow::Result<Store> {
     let namespace = match &valkey.namespace {
         Some(namespace) => namespace.clone(),
         None => cluster_id(&Dialer::new(settings.upstream.clone())?).await?,
     };
-    let opening = Store::join(valkey, applicant(settings, namespace), clock, report);
+    let opening = Store::join(valkey, applicant(settings, namespace), clock);
     opening.await.context("cannot use the shared store")
 }
 

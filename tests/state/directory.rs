@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kdedup::dedup::producer::{self, EndOutcome, EndRequest};
-use kdedup::dedup::{Gap, Step, Store as _, Time};
+use kdedup::dedup::{Catalog as _, Step, Time, Windows as _};
 use kdedup::report::Report;
-use kdedup::rules::{Fingerprint, OldIdentified, Rules};
+use kdedup::rules::{Fingerprint, Rules};
+use kdedup::store::format::FORMAT;
 use kdedup::store::{Clock, OpenError, Store, StoreSettings};
 use kdedup::wire::batch::Numbering;
 use tempfile::TempDir;
@@ -18,8 +19,8 @@ use crate::support::{TOPIC, acknowledge, attempt, offer, ready, rules, write};
 const WINDOW: Duration = Duration::from_secs(3600);
 const NONE: [&str; 0] = [];
 const TRANSACTION: Option<u64> = Some(99);
-/// Written by `write_the_format_fixture`. Every later version must open it.
-const FIXTURE: &str = "tests/fixtures/state-format-1";
+/// With a format's number. Each was written by `write_the_format_fixture`, and every later version must open it.
+const FIXTURES: &str = "tests/fixtures/state-format-";
 
 struct Running {
     store: Store,
@@ -137,7 +138,7 @@ impl Running {
     fn assert_carries_on(&self) {
         assert_eq!(self.store.brokers(), [(1, "kafka-1".to_owned(), 9092)]);
         assert_eq!(self.write(&["a", "b", "gone"]), ["gone"]);
-        let twin = offer(&self.store, &["c"], Numbering::NONE, None, self.now());
+        let twin = offer(&self.store, &["c"], Numbering::NONE, None, self.now()).step;
         assert!(matches!(twin, Step::Wait(..)), "{twin:?}");
         let retry = attempt(offer(&self.store, &["b", "c"], numbered(1, 2), None, self.now()));
         assert_eq!((retry.upstream, retry.kept), (numbered(1, 1), 1));
@@ -148,10 +149,10 @@ impl Running {
 
     fn assert_trusts_no_producer(&self) {
         for sequence in [0, 2] {
-            let step = offer(&self.store, &["b", "c"], numbered(1, sequence), None, self.now());
+            let step = offer(&self.store, &["b", "c"], numbered(1, sequence), None, self.now()).step;
             assert!(matches!(step, Step::NeedsFreshId), "{step:?}");
         }
-        let step = offer(&self.store, &["t"], numbered(2, 1), TRANSACTION, self.now());
+        let step = offer(&self.store, &["t"], numbered(2, 1), TRANSACTION, self.now()).step;
         assert!(matches!(step, Step::Reject(59)), "{step:?}");
     }
 }
@@ -195,7 +196,7 @@ async fn a_later_batch_of_old_records_is_no_proof_of_an_earlier_one() {
     let (store, now) = (&running.store, running.now());
     // The records are dated 1970, so the broker may have expired the producer and accepted a gap.
     acknowledge(store, &attempt(offer(store, &["d"], numbered(1, 4), None, now)), false, now);
-    assert!(matches!(offer(store, &["c"], Numbering::NONE, None, now), Step::Wait(..)));
+    assert!(matches!(offer(store, &["c"], Numbering::NONE, None, now).step, Step::Wait(..)));
     let retry = attempt(offer(store, &["b", "c"], numbered(1, 2), None, now));
     assert_eq!((retry.upstream, retry.kept), (numbered(1, 1), 1));
 }
@@ -204,9 +205,9 @@ async fn a_later_batch_of_old_records_is_no_proof_of_an_earlier_one() {
 async fn an_identity_that_the_log_has_twice_is_counted_once() {
     let running = Running::from(TempDir::new().unwrap()).await;
     running.write(&["-opens-the-window"]);
-    let (store, identity) = (&running.store, OldIdentified::Identity(Fingerprint::from_bits(1)));
+    let (store, identity) = (&running.store, Fingerprint::from_bits(1));
     let copies = [2, 1].map(|age| (identity, running.now() - Duration::from_secs(age)));
-    store.learn(store.windows().await.unwrap()[0].id, &copies).await.unwrap();
+    store.learn(store.windows().await.unwrap()[0].id, &copies, true, running.now()).await.unwrap();
     assert_eq!(store.status().await.windows[0].keys, 1);
 }
 
@@ -248,8 +249,10 @@ async fn after_damage_a_window_drops_again_once_the_log_has_been_read() {
     damage(&dir, "journal", |file| file.truncate(file.len() - 1));
     let store = open(dir.path(), rules("key", WINDOW), later_by(Duration::from_secs(1))).await.unwrap();
     let window = store.windows().await.unwrap().remove(0);
-    assert_eq!(window.gap, Some(Gap::Since { suspect: true }));
-    assert_eq!(write(&store, &["a"], store.clock().now()), ["a"]);
+    assert!(window.gap.is_some_and(|gap| gap.suspect && !gap.cold));
+    let waiting = offer(&store, &["a"], Numbering::NONE, None, store.clock().now()).step;
+    assert!(matches!(waiting, Step::Wait(_, None)), "{waiting:?}");
+    assert_eq!(write(&store, &["a"], store.clock().now() + Duration::from_secs(2)), ["a"]);
     store.close_gap(window.id, window.positions).await.unwrap();
     assert_eq!(write(&store, &["b"], store.clock().now()), NONE);
 }
@@ -309,13 +312,13 @@ async fn a_damaged_catalog_sets_everything_aside() {
 async fn a_newer_format_is_refused_and_left_alone() {
     let dir = Running::busy().await.stopped().await;
     damage(&dir, "catalog", |file| {
-        file[8..16].copy_from_slice(&[2u32.to_le_bytes(), (!2u32).to_le_bytes()].concat())
+        file[8..16].copy_from_slice(&[3u32.to_le_bytes(), (!3u32).to_le_bytes()].concat())
     });
     let contents =
         || files(dir.path(), "").into_iter().map(|file| fs::read(file).unwrap()).collect::<Vec<_>>();
     let before = contents();
     let error = open(dir.path(), rules("key", WINDOW), Clock::start()).await.err().unwrap();
-    assert!(error.to_string().contains("it has format 2, and this kdedup reads format 1"), "{error}");
+    assert!(error.to_string().contains("it has format 3, and this kdedup reads formats up to 2"), "{error}");
     assert_eq!(contents(), before);
 }
 
@@ -415,25 +418,32 @@ async fn forgetting_lasts_even_if_the_journal_loses_it() {
 }
 
 #[tokio::test]
-async fn format_1_opens_whole() {
-    let clock = Clock::start();
-    clock.set(Time(fs::read_to_string(format!("{FIXTURE}.time")).unwrap().trim().parse().unwrap()));
-    let dir = copy_of(Path::new(FIXTURE));
-    let running = Running::with(dir, rules("key", WINDOW), clock).await;
-    running.assert_carries_on();
-    assert_eq!(set_aside(running.dir.path()), [[0u8; 0]; 0]);
+async fn every_format_opens_whole() {
+    for fixture in (1..=FORMAT).map(|format| format!("{FIXTURES}{format}")) {
+        let open = async |dir| {
+            let clock = Clock::start();
+            clock.set(Time(fs::read_to_string(format!("{fixture}.time")).unwrap().trim().parse().unwrap()));
+            Running::with(dir, rules("key", WINDOW), clock).await
+        };
+        let running = open(copy_of(Path::new(&fixture))).await;
+        // The directory now has files of both formats.
+        for running in [open(running.killed()).await, running] {
+            running.assert_carries_on();
+            assert_eq!(set_aside(running.dir.path()), [[0u8; 0]; 0]);
+        }
+    }
 }
 
 #[tokio::test]
 #[ignore = "writes a fixture; run it once for a new format, under a new name"]
 async fn write_the_format_fixture() {
     let running = Running::busy().await;
-    let now = running.now();
+    let (now, fixture) = (running.now(), format!("{FIXTURES}{FORMAT}"));
     let dir = running.stopped().await;
     reboot(&dir);
-    fs::create_dir(FIXTURE).expect("a released fixture is never written again");
+    fs::create_dir(&fixture).expect("a released fixture is never written again");
     for file in files(dir.path(), "") {
-        fs::copy(&file, Path::new(FIXTURE).join(file.file_name().unwrap())).unwrap();
+        fs::copy(&file, Path::new(&fixture).join(file.file_name().unwrap())).unwrap();
     }
-    fs::write(format!("{FIXTURE}.time"), format!("{}\n", (now + WINDOW / 60).0)).unwrap();
+    fs::write(format!("{fixture}.time"), format!("{}\n", (now + WINDOW / 60).0)).unwrap();
 }

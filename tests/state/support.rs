@@ -1,6 +1,7 @@
 //! Drives a store as the exchange does, with a broker that acknowledges everything.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -41,14 +42,15 @@ pub fn offer(
     numbering: Numbering,
     transactional: Option<u64>,
     now: Time,
-) -> Step {
+) -> Offered {
     offer_batch(store, &batch(keys, numbering, transactional.is_some()), transactional, now)
 }
 
-pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>, now: Time) -> Step {
+pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>, now: Time) -> Offered {
     let batch = Batch::parse(batch).unwrap();
     let history = store.history();
     let rule = history.rules().find(TOPIC).map(Arc::as_ref);
+    let contents = Contents::read(&batch, batch.payload(), rule, 0, store.seed()).unwrap();
     let offer = Offer {
         partition: &TopicPartition { topic: TOPIC.into(), partition: 0 },
         proof: Some(TOPIC_ID),
@@ -58,7 +60,7 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
         numbering: batch.header.numbering,
         transactional,
         joins_by_writing: true,
-        contents: &Contents::read(&batch, batch.payload(), rule, 0, store.seed()).unwrap(),
+        contents: &contents,
         gave_up_earlier: false,
         must_go: false,
         fresh_id: None,
@@ -66,22 +68,44 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
     };
     let step = ready(dedup::decide(store, &offer, &mut Doubts::default(), now));
     store.flush().unwrap();
-    step
+    Offered { step, contents }
 }
 
-pub fn attempt(step: Step) -> Attempt {
+#[derive(Debug)]
+pub struct Offered {
+    pub step: Step,
+    contents: Contents,
+}
+
+pub struct Sent {
+    attempt: Attempt,
+    contents: Contents,
+}
+
+impl std::ops::Deref for Sent {
+    type Target = Attempt;
+
+    fn deref(&self) -> &Attempt {
+        &self.attempt
+    }
+}
+
+pub fn attempt(Offered { step, contents }: Offered) -> Sent {
     match step {
-        Step::Go(attempt) => attempt,
+        Step::Go(attempt) => Sent { attempt, contents },
         other => panic!("the batch was not decided: {other:?}"),
     }
 }
 
-pub fn acknowledge(store: &impl Store, attempt: &Attempt, transactional: bool, now: Time) {
-    if attempt.kept == 0 {
-        assert!(ready(dedup::answer_dropped(store, attempt, now)).unwrap().is_some());
+pub fn acknowledge(store: &impl Store, sent: &Sent, transactional: bool, now: Time) {
+    // One log for all tests, beyond the offsets that any fixture has.
+    static LOG_END: AtomicI64 = AtomicI64::new(1 << 20);
+    if sent.kept == 0 {
+        assert!(ready(dedup::answer_dropped(store, sent, now)).unwrap().is_some());
     } else {
-        let written = Outcome::Written { base_offset: 0, durability: Durability::Replicated };
-        ready(dedup::settle(store, attempt, transactional, written, now)).unwrap();
+        let base_offset = LOG_END.fetch_add(sent.kept.into(), Ordering::Relaxed);
+        let written = Outcome::Written { base_offset, durability: Durability::Replicated };
+        ready(dedup::settle(store, (sent, &sent.contents), transactional, written, now)).unwrap();
     }
     store.flush().unwrap();
 }

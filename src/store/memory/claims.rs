@@ -243,7 +243,7 @@ impl Memory {
         {
             held.handed_over = true;
             let Held { claim, window, look_from, identities, keys, .. } = &*held;
-                        expired.push(Expired {
+            expired.push(Expired {
                 claim: *claim,
                 topic: window.topic.clone(),
                 look_from: *look_from,

@@ -226,7 +226,7 @@ impl Valkey {
                 .on_parts(view, &Parts { claim, shards: u64::MAX }, [b"expire", &state, b""], now)
                 .await?;
             self.on_lease(view, b"change", claim.id, &[&state, again_at]).await?;
-                        // Each shard answers with its list of identities, and then with that of keys.
+            // Each shard answers with its list of identities, and then with that of keys.
             let [identities, keys] = [0, 1]
                 .map(|first| lists.iter().skip(first).step_by(2).flat_map(|list| listed(list)).collect());
             expired.push(Expired { claim, topic: window.topic.clone(), look_from, identities, keys });

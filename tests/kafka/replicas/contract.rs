@@ -1,27 +1,21 @@
 //! What the decisions rely on, asked of every store. Each scenario has two replicas.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kdedup::dedup::{Claim, ClaimState, Floors, Gap, Probe, Settlement, Store as _, TopicPartition, Twin};
-use kdedup::report::Report;
-use kdedup::rules::OldIdentified;
-use kdedup::store::{Clock, Store, StoreSettings};
+use kdedup::dedup::{
+    Catalog as _, Claim, ClaimState, Ends, Probe, Producers as _, Settlement, TopicPartition, Twin, Unsure,
+    Windows as _,
+};
+use kdedup::rules::Identified;
+use kdedup::store::Store;
 
-use super::{Desk, REMEMBER, STRICT, WINDOW, eventually, join, keys, rules};
-use crate::support::process::scratch;
-use crate::support::unique;
+use super::comparison::answers_as_the_embedded_store_does;
+use super::{Desk, REMEMBER, STRICT, WINDOW, embedded, eventually, join, keys};
 use crate::support::valkey::{self, Form, Servers};
 
 const SECOND: Duration = Duration::from_secs(1);
-
-async fn embedded() -> Store {
-    let settings =
-        StoreSettings { dir: scratch("state"), memory: 1 << 28, ledgers: 1000, producer_idle: WINDOW };
-    Store::open(&settings, rules("*"), Clock::start(), Arc::new(Report::new())).await.unwrap()
-}
 
 #[tokio::test]
 async fn the_embedded_store() {
@@ -55,7 +49,7 @@ async fn shared(servers: &Servers) -> Store {
     assert!(one.claim(&late, &keys([1]), STRICT, desk.now).await.is_err());
     desk.settle(&late, REMEMBER).await;
     assert_eq!(desk.twins(&keys([1])).await, []);
-    for seed in 0..3 {
+    for seed in 1..=8 {
         answers_as_the_embedded_store_does(&one, seed).await;
     }
     one
@@ -77,7 +71,7 @@ async fn keeps_the_contract(one: &Store, other: &Store) {
         only_a_remembered_claim_is_written,
         one_of_many_racing_claims_finds_no_twin,
         entries_leave_with_the_window_unless_seen,
-        a_tombstone_voids_claims_and_stops_learning,
+        a_key_is_held_until_its_floor_has_risen,
         a_transaction_is_settled_whole,
         an_expired_claim_is_handed_over_once,
         a_large_batch_is_held_whole,
@@ -85,8 +79,9 @@ async fn keeps_the_contract(one: &Store, other: &Store) {
         forgetting_replaces_the_window
     );
     let cold = Desk::open(one, "cold").await;
-    assert_eq!(cold.info().await.unwrap().gap, Some(Gap::Cold));
-    assert!(one.claim(&cold.new_claim(), &keys([1]), STRICT, cold.now).await.unwrap().warming);
+    assert!(cold.info().await.unwrap().gap.is_some_and(|gap| gap.cold));
+    let findings = one.claim(&cold.new_claim(), &keys([1]), STRICT, cold.now).await.unwrap();
+    assert_eq!(findings.coverage.lacks, Some(Unsure::Warming));
     assert_eq!(Desk::open(other, "cold").await.window, cold.window);
 
     let brokers = vec![(1, "broker".to_owned(), 9092)];
@@ -109,10 +104,12 @@ async fn only_a_remembered_claim_is_written(one: &Desk, other: &Desk) {
     one.settle(&kept, Settlement::Release).await;
     other.settle(&released, REMEMBER).await;
     assert_eq!(other.store.claim_state(kept.id).await.unwrap(), None);
-    let (later, written) = (other.after(SECOND), Twin::Written { age: SECOND });
-    assert_eq!(later.twins(&keys(1..5)).await, [(0, written), (1, written)]);
-    let lenient = Probe::Lenient { extend: false };
-    assert_eq!(later.claim(&later.new_claim(), &keys([3, 4]), lenient).await, [(1, written)]);
+    let (later, written) = (other.after(SECOND), |replicated| Twin::Written { date: one.now, replicated });
+    assert_eq!(later.twins(&keys(1..5)).await, [(0, written(true)), (1, written(true)), (3, written(false))]);
+    let (lenient, strict) = (later.new_claim(), later.new_claim());
+    later.claim(&lenient, &keys([4]), Probe::Lenient).await;
+    later.claim(&strict, &keys([4]), STRICT).await;
+    assert_eq!(later.twins(&keys([4])).await, [(0, written(false)), (0, Twin::Claimed(strict))]);
 }
 
 async fn one_of_many_racing_claims_finds_no_twin(one: &Desk, other: &Desk) {
@@ -130,37 +127,34 @@ async fn entries_leave_with_the_window_unless_seen(one: &Desk, other: &Desk) {
     let open = one.new_claim();
     one.claim(&open, &keys([3]), STRICT).await;
     let midway = other.after(WINDOW / 2);
-    midway.claim(&midway.new_claim(), &keys([2]), Probe::Strict { extend: true }).await;
+    midway.store.extend(midway.window, &keys([2, 3]), midway.now).await.unwrap();
     assert_eq!(other.after(WINDOW - SECOND).written(&keys([1, 2])).await, [0, 1]);
     let late = other.after(WINDOW);
     late.write(&keys(10..200)).await;
     assert_eq!(
         late.twins(&keys(1..4)).await,
-        [(1, Twin::Written { age: WINDOW / 2 }), (2, Twin::Claimed(open))]
+        [(1, Twin::Written { date: midway.now, replicated: true }), (2, Twin::Claimed(open))]
     );
 }
 
-async fn a_tombstone_voids_claims_and_stops_learning(one: &Desk, other: &Desk) {
-    one.write(&keys([1, 5])).await;
-    let (voided, grave) = (one.new_claim(), other.new_claim());
-    one.claim(&voided, &keys([2, 3]), STRICT).await;
-    other.store.bury(&other.topic, &keys([1, 2]), Some(&grave), other.now).await.unwrap();
-    assert_eq!(one.twins(&keys([1])).await, [(0, Twin::Claimed(grave))]);
-    one.settle(&voided, REMEMBER).await;
-    other.settle(&grave, REMEMBER).await;
-    assert_eq!(one.written(&keys(1..4)).await, [2]);
+async fn a_key_is_held_until_its_floor_has_risen(one: &Desk, other: &Desk) {
+    one.write(&keys(1..6)).await;
+    let claims = [(); 4].map(|()| other.new_claim());
+    for (claim, key) in claims.iter().zip(keys(1..5)) {
+        other.store.hold_keys(claim, &[Identified::key_of(key)], other.now).await.unwrap();
+    }
+    assert_eq!(one.written(&keys(1..6)).await, [4]);
+    // Only a claim that is remembered leaves the floor to its caller, who here has not raised it.
+    other.settle(&claims[3], Settlement::Unplaced).await;
+    for (claim, settlement) in
+        claims.iter().zip([REMEMBER, Settlement::Release, Settlement::UNPROVEN, REMEMBER])
+    {
+        other.settle(claim, settlement).await;
+    }
+    assert_eq!(one.written(&keys(1..6)).await, [0, 4]);
 
-    let mut log: Vec<_> =
-        keys([1, 4]).into_iter().map(|key| (OldIdentified::Identity(key), one.now)).collect();
-    log.extend([
-        (OldIdentified::Tombstone(keys([3])[0]), one.now),
-        (OldIdentified::Tombstone(keys([5])[0]), one.now - SECOND),
-    ]);
-    assert!(one.store.learn(one.window, &log).await.unwrap());
-    assert_eq!(other.written(&keys(1..6)).await, [3, 4]);
-
-    one.write(&keys([2])).await;
-    assert_eq!(other.written(&keys([1, 2])).await, [1]);
+    other.learn_deletes(&keys([5]), 200).await;
+    assert_eq!(one.written(&keys(1..6)).await, [0]);
 }
 
 async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
@@ -173,7 +167,7 @@ async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
         }
         let expires_at = one.now + 2 * WINDOW;
         for claim in &claims[..2] {
-            one.settle(claim, Settlement::Join { expires_at }).await;
+            one.settle(claim, Settlement::Join { expires_at, end_offset: None }).await;
         }
         let joined = Claim { state: ClaimState::Joined, expires_at, ..claims[0] };
         assert_eq!(other.twins(&keys([first])).await, [(0, Twin::Claimed(joined))]);
@@ -189,6 +183,7 @@ async fn an_expired_claim_is_handed_over_once(one: &Desk, other: &Desk) {
     one.write(&keys([0])).await;
     let claim = one.new_claim();
     one.claim(&claim, &keys(0..50), STRICT).await;
+    one.store.hold_keys(&claim, &keys(90..99), one.now).await.unwrap();
     assert!(other.store.take_expired().await.unwrap().is_empty());
     one.settle(&claim, Settlement::Doubt { expires_at: one.now - SECOND }).await;
     let (first, second) = tokio::join!(one.store.take_expired(), other.store.take_expired());
@@ -196,6 +191,7 @@ async fn an_expired_claim_is_handed_over_once(one: &Desk, other: &Desk) {
     assert_eq!((expired.claim.id, &*expired.topic), (claim.id, &*one.topic));
     assert_eq!(expired.look_from.map(|position| position.offset), Some(100));
     assert_eq!(HashSet::<_>::from_iter(expired.identities.clone()), HashSet::from_iter(keys(1..50)));
+    assert_eq!(HashSet::<_>::from_iter(expired.keys.clone()), HashSet::from_iter(keys(90..99)));
     assert_eq!(other.store.claim_state(claim.id).await.unwrap(), Some(ClaimState::InDoubt));
     other.settle(&claim, Settlement::Release).await;
     assert_eq!(one.twins(&keys(1..50)).await, []);
@@ -204,6 +200,7 @@ async fn an_expired_claim_is_handed_over_once(one: &Desk, other: &Desk) {
 async fn a_large_batch_is_held_whole(one: &Desk, other: &Desk) {
     one.write(&keys((0..30_000).step_by(2))).await;
     for _ in 0..2 {
+        assert_eq!(other.twins(&keys(0..30_000)).await.len(), 15_000);
         assert!(other.written(&keys(0..30_000)).await.into_iter().eq((0..30_000).step_by(2)));
     }
     let windows = other.store.status().await.windows;
@@ -236,50 +233,11 @@ async fn forgetting_replaces_the_window(one: &Desk, other: &Desk) {
     one.write(&keys([1])).await;
     let in_flight = other.new_claim();
     other.claim(&in_flight, &keys([2]), STRICT).await;
-    let floors = Floors { topic_id: [1; 16], offsets: [(0, 500)].into() };
-    one.store.forget(&one.topic, Some(floors.clone())).await.unwrap();
+    let ends = Ends { topic_id: [1; 16], offsets: [(0, 500)].into() };
+    one.store.forget(&one.topic, Some(ends.clone())).await.unwrap();
     let next = Desk::open(&other.store, &one.topic).await;
     other.settle(&in_flight, REMEMBER).await;
     assert_eq!(next.twins(&keys([1, 2])).await, []);
-    assert_eq!(next.info().await.unwrap().forgotten.unwrap().floors, Some(floors));
-    assert!(!one.store.learn(one.window, &[(OldIdentified::Identity(keys([1])[0]), one.now)]).await.unwrap());
-}
-
-/// Random calls on a few keys, over several windows' time.
-async fn answers_as_the_embedded_store_does(store: &Store, seed: u64) {
-    let (mut rng, topic) = (fastrand::Rng::with_seed(seed), unique("random"));
-    let mut desks = [Desk::warm(&embedded().await, &topic).await, Desk::warm(store, &topic).await];
-    // Ahead of the clock, so that only these calls say what time it is.
-    let (mut now, mut open) = (desks[0].now + WINDOW, Vec::<Claim>::new());
-    for step in 1..400 {
-        now = now + Duration::from_secs(rng.u64(1..60));
-        desks.iter_mut().for_each(|desk| desk.now = now);
-        let some = keys((0..rng.u32(1..12)).map(|_| rng.u32(0..120)).collect::<Vec<_>>());
-        let claim = Claim { id: step, ..desks[0].new_claim() };
-        let own = |desk: &Desk| Claim { id: seed << 32 | claim.id, window: desk.window, ..claim };
-        if open.len() > 3 {
-            let unreplicated = Settlement::Remember { replicated: false, end_offset: None };
-            let settlement = rng.choice([REMEMBER, REMEMBER, unreplicated, Settlement::Release]).unwrap();
-            let claim = open.remove(rng.usize(0..2));
-            join_all(desks.iter().map(|desk| desk.settle(&claim, settlement))).await;
-        }
-        if rng.u32(0..6) == 0 {
-            for desk in &desks {
-                desk.store.bury(&topic, &some, Some(&own(desk)), now).await.unwrap();
-            }
-        } else {
-            let probe = rng.choice([STRICT, STRICT, Probe::Strict { extend: true }, Probe::Forced]).unwrap();
-            let mut answers = Vec::new();
-            for desk in &desks {
-                let twins = desk.claim(&own(desk), &some, probe).await.into_iter();
-                let plain = twins.map(|(position, twin)| match twin {
-                    Twin::Claimed(other) => (position, format!("claim {}", other.id)),
-                    twin => (position, format!("{twin:?}")),
-                });
-                answers.push(plain.collect::<std::collections::BTreeSet<_>>());
-            }
-            assert_eq!(answers[0], answers[1], "seed {seed}, step {step}");
-        }
-        open.push(own(&desks[0]));
-    }
+    assert_eq!(next.info().await.unwrap().forgotten.unwrap().ends, Some(ends));
+    assert!(one.store.learn(one.window, &[(keys([1])[0], one.now)], true, one.now).await.is_err());
 }

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use kdedup::dedup::{Claim, ClaimState, Gap, ProducerState, Settlement, Store as _, Twin};
-use kdedup::rules::OldIdentified;
+use kdedup::dedup::floor::Marking;
+use kdedup::dedup::{
+    Catalog as _, Claim, ProducerState, Producers as _, Settlement, Unclaimed, Windows as _,
+};
+use kdedup::rules::{Identified, Rule, Rules};
 use kdedup::store::Store;
 
 use super::{Desk, STRICT, WINDOW, eventually, join, keys, rules, try_join};
 use crate::support::process::Signal;
 use crate::support::valkey::{self, Form, Servers, balance};
 
-const SUSPECT: Option<Gap> = Some(Gap::Since { suspect: true });
 /// Where a replica reaches the store through a balancer that can be frozen.
 const DETOUR: &str = "127.0.0.21";
 
@@ -35,11 +37,11 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
     forgotten.write(&keys([1])).await;
     let joined = Claim { owner: Some((7, 0)), transaction: Some(9), ..desk.new_claim() };
     desk.claim(&joined, &keys([3]), STRICT).await;
-    desk.settle(&joined, Settlement::Join { expires_at: desk.now + WINDOW }).await;
+    desk.settle(&joined, Settlement::Join { expires_at: desk.now + WINDOW, end_offset: None }).await;
     let (known, unknown) = (trust(&store, 7).await, store.load(8, None, desk.now).await.unwrap());
     servers.call::<()>(0, &["SAVE"]);
 
-    desk.bury(&keys([1, 3])).await.unwrap();
+    desk.delete(&keys([1, 3])).await.unwrap();
     store.advance(desk.window, desk.positions(900)).await.unwrap();
     store.forget("forgotten", None).await.unwrap();
     servers.process(0).kill();
@@ -54,14 +56,10 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
     assert_eq!(Desk::open(&store, "forgotten").await.twins(&keys([1])).await, []);
 
     let (desk, info) = (Desk::open(&store, "t").await, desk.info().await.unwrap());
-    assert_eq!((info.gap, info.positions[&0].offset), (SUSPECT, 100));
-    let twins = desk.twins(&keys(1..4)).await;
-    assert!(matches!(twins[..], [(2, Twin::Claimed(Claim { state: ClaimState::InDoubt, .. }))]), "{twins:?}");
+    assert_eq!((desk.has_suspect_gap().await, info.positions[&0].offset), (true, 100));
     store.finish(9, super::REMEMBER, desk.now).await.unwrap();
-    assert_eq!(desk.twins(&keys(1..4)).await, []);
-    let tombstones: Vec<_> =
-        keys([1, 3]).into_iter().map(|key| (OldIdentified::Tombstone(key), desk.now)).collect();
-    store.learn(desk.window, &tombstones).await.unwrap();
+    assert_eq!((desk.twins(&keys(1..4)).await.len(), desk.written(&keys(1..4)).await), (3, vec![]));
+    desk.learn_deletes(&keys([1, 3]), 800).await;
     desk.close_gap(900).await;
     assert_eq!(desk.written(&keys(1..4)).await, [1]);
 }
@@ -98,7 +96,11 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
     assert_eq!(other.history().era(), 1);
 
     detour.signal(Signal::STOP);
-    assert!(desk.bury(&keys([1])).await.is_err());
+    assert!(desk.delete(&keys([1])).await.is_err());
+    // One that cannot be refused.
+    let markings = vec![Marking::unplaced(Identified::key_of(keys([2])[0]), desk.now)];
+    let batch = Unclaimed { markings, goes_anyway: true, ..Unclaimed::default() };
+    cut_off.note_unclaimed("t", &batch, desk.now).await.unwrap();
     other.advance(desk.window, desk.positions(900)).await.unwrap();
     other.set_rules(rules("t*")).await.unwrap();
     eventually("the new rules", async || (other.history().era() == 2).then_some(())).await;
@@ -106,17 +108,40 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
     assert!(cut_off.history().is_doubted() && cut_off.history().standing("__any").ever_dropped);
 
     detour.signal(Signal::CONT);
-    let info =
-        eventually("the gap", async || elsewhere.info().await.filter(|info| info.gap == SUSPECT)).await;
+    let info = eventually("the gap", async || elsewhere.info().await.filter(|info| info.gap.is_some())).await;
     assert_eq!(info.positions[&0].offset, 100);
     assert!(eventually("the return", async || is_trusted(&cut_off, 7).await).await);
     assert_eq!(cut_off.history(), other.history());
     // One replica reads the log, and it is only what that one has read that closes the gap.
     assert!(other.take_turn(desk.window).await.unwrap() && !cut_off.take_turn(desk.window).await.unwrap());
     cut_off.close_gap(desk.window, desk.positions(900)).await.unwrap();
-    assert_eq!(desk.info().await.unwrap().gap, SUSPECT);
+    assert!(desk.info().await.unwrap().gap.is_some());
     elsewhere.close_gap(900).await;
-    assert_eq!(elsewhere.written(&keys([1, 2])).await, [1]);
+    assert_eq!(elsewhere.written(&keys([1, 2])).await, [0]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_replica_that_is_cut_off_passes_values_only_while_the_others_drop_none() {
+    let servers = Servers::single();
+    let detour = balance(DETOUR, servers.port(0)..=servers.port(0), &["127.0.0.1"]);
+    let by_value = Rule { identity: "value".parse().unwrap(), ..(**rules("*").find("t").unwrap()).clone() };
+    let join = async |url: &str| try_join(url, Rules::new(vec![by_value.clone()])).await.unwrap();
+    let (cut_off, other) =
+        (join(&servers.url().replace("127.0.0.1", DETOUR)).await, join(&servers.url()).await);
+    let desk = Desk::warm(&cut_off, "t").await;
+    desk.write(&keys([1, 2])).await;
+    let elsewhere = desk.at(&other).await;
+    eventually("the drops", async || (elsewhere.written(&keys([1, 2])).await == [0, 1]).then_some(())).await;
+
+    detour.signal(Signal::STOP);
+    eventually("the batch to pass", async || desk.delete(&keys([1])).await.ok()).await;
+    assert_eq!(elsewhere.written(&keys([1, 2])).await, [0; 0]);
+
+    detour.signal(Signal::CONT);
+    eventually("the gap", async || elsewhere.info().await.filter(|info| info.gap.is_some())).await;
+    elsewhere.close_gap(900).await;
+    let dropped = async || Some(elsewhere.written(&keys([1, 2])).await).filter(|dropped| !dropped.is_empty());
+    assert_eq!(eventually("the drops", dropped).await, [1]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
@@ -163,30 +188,35 @@ async fn one_failover_in_a_cluster_ends_only_its_own_producers_trust() {
     let on_it: Vec<String> = servers.call(1, &["KEYS", "*:producer:*"]);
     servers.call::<()>(1, &["WAIT", "1", "0"]);
     servers.fail_over(1);
-    eventually("the gap", async || desk.info().await.filter(|info| info.gap == SUSPECT)).await;
+    eventually("the gap", async || desk.has_suspect_gap().await.then_some(())).await;
     assert!((1..30).contains(&on_it.len()));
     for producer in 0..30 {
         let was_on_it = on_it.iter().any(|key| key.ends_with(&format!(":{producer}")));
         assert_eq!(is_trusted(&store, producer).await, Some(!was_on_it), "producer {producer}");
     }
-    assert_eq!(Desk::open(&store, "t").await.twins(&keys(0..100)).await, []);
+    assert_eq!(Desk::open(&store, "t").await.written(&keys(0..100)).await, [0; 0]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_full_store_turns_claims_down_and_expired_entries_make_room() {
     let servers = Servers::single();
-    let short =
-        kdedup::rules::Rule { window: Duration::from_secs(5), ..(**rules("*").find("t").unwrap()).clone() };
-    let store = try_join(&servers.url(), kdedup::rules::Rules::new(vec![short])).await.unwrap();
+    let short = Rule { window: Duration::from_secs(5), ..(**rules("*").find("t").unwrap()).clone() };
+    let store = try_join(&servers.url(), Rules::new(vec![short])).await.unwrap();
     let desk = Desk::warm(&store, "t").await;
     desk.write(&keys(0..20_000)).await;
+    desk.learn_deletes(&keys(0..20_000), 200).await;
     servers.call::<()>(0, &["CONFIG", "SET", "maxmemory", "1"]);
+    desk.delete(&keys([1])).await.unwrap();
     assert!(store.claim(&desk.new_claim(), &keys([1]), STRICT, desk.now).await.is_err());
     assert!(store.status().await.failure.unwrap().contains("is full"));
     eventually("the sweep", async || {
         store.status().await.windows.first().filter(|window| window.keys == 0).cloned()
     })
     .await;
+    let marks = || servers.call::<Vec<String>>(0, &["KEYS", "*:marks:*"]);
+    // But for the partition's floor, which is dated half a minute ahead.
+    let count = || marks().iter().map(|key| servers.call::<u64>(0, &["HLEN", key])).sum::<u64>();
+    eventually("the marks to go", async || (count() <= 1).then_some(())).await;
     let shard: Vec<String> = servers.call(0, &["KEYS", "*:window:*"]);
     assert!(servers.call::<u64>(0, &["MEMORY", "USAGE", &shard[0], "SAMPLES", "0"]) < 100_000);
 }

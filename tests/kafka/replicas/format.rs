@@ -1,24 +1,27 @@
-//! What format 1 left in a store is still read.
+//! What each format left in a store is still read.
 //!
-//! `KDEDUP_WRITE_FIXTURE=1` writes the fixture. That is only for a new format, under a new name.
-
-use std::time::Duration;
+//! `KDEDUP_WRITE_FIXTURE=1` writes the fixture of a new format.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
-use kdedup::dedup::{Claim, ClaimState, Ledger, Mode, Settlement, Store as _, Time, TopicPartition, Twin};
-use kdedup::rules::OldIdentified;
+use kdedup::dedup::{
+    Claim, ClaimState, Ledger, Mode, Producers as _, Settlement, Time, TopicPartition, Twin, Windows as _,
+};
 use kdedup::store::Store;
+use kdedup::store::format::FORMAT;
 use kdedup::wire::batch::Numbering;
 
 use super::{Desk, REMEMBER, STRICT, WINDOW, join, keys};
 use crate::support::process::checkout;
 use crate::support::valkey::{self, Form, Servers};
 
-const FIXTURE: &str = "tests/fixtures/valkey-format-1.txt";
 /// So far ahead that no sweep finds the entries expired.
 const THEN: Time = Time(10_000_000_000_000);
 const SERIAL: u64 = 77;
+
+fn fixture(format: u32) -> std::path::PathBuf {
+    checkout(&format!("tests/fixtures/valkey-format-{format}.txt"))
+}
 
 fn partition() -> TopicPartition {
     TopicPartition { topic: "orders".into(), partition: 2 }
@@ -38,9 +41,9 @@ async fn write_fixture() {
     let store = join(&servers.url()).await;
     let desk = Desk { now: THEN, ..Desk::warm(&store, "orders").await };
     desk.write(&keys(0..40)).await;
-    desk.bury(&keys([0])).await.unwrap();
+    desk.delete(&keys([0])).await.unwrap();
     desk.claim(&joined(&desk), &keys([40]), STRICT).await;
-    desk.settle(&joined(&desk), Settlement::Join { expires_at: THEN + WINDOW }).await;
+    desk.settle(&joined(&desk), Settlement::Join { expires_at: THEN + WINDOW, end_offset: None }).await;
     let mut state = store.load(7, Some(&partition()), THEN).await.unwrap();
     state.producer.issued_in = Some(1);
     state.ledgers.insert(ledger());
@@ -52,13 +55,14 @@ async fn write_fixture() {
     names.sort();
     let line =
         |name: &String| format!("{name} {}\n", BASE64.encode(servers.call::<Vec<u8>>(0, &["DUMP", name])));
-    std::fs::write(checkout(FIXTURE), names.iter().map(line).collect::<String>()).unwrap();
+    assert!(!fixture(FORMAT).exists(), "a released fixture is never written again");
+    std::fs::write(fixture(FORMAT), names.iter().map(line).collect::<String>()).unwrap();
 }
 
 /// As if this server had always held it, so that its producers are trusted.
-async fn restore(servers: &Servers) -> Store {
+async fn restore(servers: &Servers, format: u32) -> Store {
     let mut connection = servers.connect(0).unwrap();
-    for line in std::fs::read_to_string(checkout(FIXTURE)).unwrap().lines() {
+    for line in std::fs::read_to_string(fixture(format)).unwrap().lines() {
         let (name, dump) = line.split_once(' ').unwrap();
         redis::cmd("RESTORE")
             .arg(name)
@@ -74,22 +78,30 @@ async fn restore(servers: &Servers) -> Store {
 }
 
 #[tokio::test]
-async fn format_1_is_read() {
+async fn every_format_is_read() {
     if std::env::var_os("KDEDUP_WRITE_FIXTURE").is_some() {
         write_fixture().await;
     }
+    for format in 1..=FORMAT {
+        is_read(format).await;
+    }
+}
+
+async fn is_read(format: u32) {
     let servers = Servers::single();
-    let store = restore(&servers).await;
+    let store = restore(&servers, format).await;
     let desk = Desk { now: THEN, ..Desk::open(&store, "orders").await };
     let info = desk.info().await.unwrap();
     assert_eq!((info.gap, info.positions[&0].offset, store.brokers().len()), (None, 100, 1));
     assert!(Desk::open(&store, "returns").await.info().await.unwrap().forgotten.is_some());
 
-    store.learn(desk.window, &[(OldIdentified::Identity(keys([0])[0]), store.clock().now())]).await.unwrap();
-    let mut wanted: Vec<_> =
-        (1..40).map(|position| (position, Twin::Written { age: Duration::ZERO })).collect();
-    wanted.push((40, Twin::Claimed(Claim { state: ClaimState::Joined, ..joined(&desk) })));
-    assert_eq!(desk.twins(&keys(0..42)).await, wanted);
+    store.learn(desk.window, &[(keys([0])[0], THEN)], true, THEN).await.unwrap();
+    assert!(desk.written(&keys(0..42)).await.into_iter().eq(1..40));
+    let claimed = Twin::Claimed(Claim { state: ClaimState::Joined, ..joined(&desk) });
+    assert_eq!(
+        desk.twins(&keys(39..42)).await,
+        [(0, Twin::Written { date: THEN, replicated: true }), (1, claimed)]
+    );
     assert_eq!(store.claim_state(5).await.unwrap(), Some(ClaimState::Joined));
     store.finish(SERIAL, REMEMBER, THEN).await.unwrap();
     assert_eq!(desk.written(&keys([40])).await, [0]);

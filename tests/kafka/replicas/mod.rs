@@ -1,5 +1,6 @@
-//! Several proxies with one shared store. The first three modules need no Kafka.
+//! Several proxies with one shared store. The first four modules need no Kafka.
 
+mod comparison;
 mod contract;
 mod failures;
 mod format;
@@ -11,22 +12,31 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kdedup::dedup::floor::{Marking, Place};
 use kdedup::dedup::{
-    Claim, ClaimState, Position, Probe, Settlement, Store as _, StoreError, Time, Twin, WindowId, WindowInfo,
+    Catalog as _, Claim, ClaimState, Position, Probe, Settlement, StoreError, Time, Twin, Unclaimed, Window,
+    WindowId, Windows as _,
 };
 use kdedup::report::Report;
-use kdedup::rules::{Fingerprint, Rule, Rules};
+use kdedup::rules::{Fingerprint, Identified, Rule, Rules};
 use kdedup::store::valkey::{Applicant, OnOutage, ValkeySettings};
-use kdedup::store::{Clock, Store};
+use kdedup::store::{Clock, Store, StoreSettings};
 
+use crate::support::process::scratch;
 use crate::support::{PATIENCE, unique};
 
 const WINDOW: Duration = Duration::from_secs(3600);
-const STRICT: Probe = Probe::Strict { extend: false };
+const STRICT: Probe = Probe::Strict;
 const REMEMBER: Settlement = Settlement::Remember { replicated: true, end_offset: None };
 
 fn rules(topics: &str) -> Rules {
     Rules::new(vec![Rule { topics: vec![topics.parse().unwrap()], window: WINDOW, ..Rule::default() }])
+}
+
+async fn embedded() -> Store {
+    let settings =
+        StoreSettings { dir: scratch("state"), memory: 1 << 28, ledgers: 1000, producer_idle: WINDOW };
+    Store::open(&settings, rules("*"), Clock::start(), Arc::new(Report::new())).await.unwrap()
 }
 
 async fn try_join(url: &str, rules: Rules) -> Result<Store, StoreError> {
@@ -40,7 +50,7 @@ async fn try_join(url: &str, rules: Rules) -> Result<Store, StoreError> {
     };
     let applicant =
         Applicant { namespace: "test".into(), name: unique("replica"), rules, producer_idle: WINDOW };
-    Store::join(&settings, applicant, Clock::start(), Arc::new(Report::new())).await
+    Store::join(&settings, applicant, Clock::start()).await
 }
 
 async fn join(url: &str) -> Store {
@@ -97,7 +107,7 @@ impl Desk {
         Self { now: self.now + span, ..self.clone() }
     }
 
-    async fn info(&self) -> Option<WindowInfo> {
+    async fn info(&self) -> Option<Window> {
         self.store.windows().await.ok()?.into_iter().find(|info| info.id == self.window)
     }
 
@@ -137,8 +147,21 @@ impl Desk {
         self.settle(&claim, REMEMBER).await;
     }
 
-    async fn bury(&self, keys: &[Fingerprint]) -> Result<(), StoreError> {
-        self.store.bury(&self.topic, keys, None, self.now).await
+    /// Tombstones of these keys under the `key` identity, sent without a claim.
+    async fn delete(&self, keys: &[Fingerprint]) -> Result<(), StoreError> {
+        let markings = keys.iter().map(|&key| Marking::unplaced(Identified::key_of(key), self.now)).collect();
+        self.store
+            .note_unclaimed(&self.topic, &Unclaimed { markings, ..Unclaimed::default() }, self.now)
+            .await
+    }
+
+    /// Such tombstones, as the log has them at this offset.
+    async fn learn_deletes(&self, keys: &[Fingerprint], offset: i64) {
+        let place = Place { partition: Some(0), offset, date: self.now };
+        let tombstone =
+            |&key| Identified { identity: None, key: Some(Identified::key_of(key)), tombstone: true };
+        let markings = keys.iter().filter_map(|key| Marking::placed(&tombstone(key), place, true, self.now));
+        self.store.mark(self.window, &markings.collect::<Vec<_>>(), self.now).await.unwrap();
     }
 
     /// What a batch of these keys would find. It leaves no trace.
@@ -149,9 +172,21 @@ impl Desk {
         twins
     }
 
-    /// The positions of those keys that would be dropped.
+    /// The positions of those keys that would be dropped under the `key` identity.
     async fn written(&self, keys: &[Fingerprint]) -> Vec<u32> {
-        let twins = self.twins(keys).await.into_iter();
-        twins.filter(|(_, twin)| matches!(twin, Twin::Written { .. })).map(|(position, _)| position).collect()
+        let findings = self.store.claim(&self.new_claim(), keys, Probe::Look, self.now).await.unwrap();
+        let records: Vec<_> = keys.iter().map(|&key| (Identified::key_of(key), key)).collect();
+        let states = self.store.key_states(self.window, &records, self.now).await.unwrap();
+        let drops = |&(position, twin): &(u32, Twin)| {
+            let Twin::Written { date, replicated: true } = twin else { return false };
+            let (identity, key) = (keys[position as usize], &states[position as usize]);
+            let above_floor = key.check_order(identity, date).and(key.check_dates(identity, date, true));
+            date >= findings.coverage.floor && key.holders.is_empty() && above_floor.is_ok()
+        };
+        findings.twins.iter().filter(|twin| drops(twin)).map(|twin| twin.0).collect()
+    }
+
+    async fn has_suspect_gap(&self) -> bool {
+        self.info().await.and_then(|window| window.gap).is_some_and(|gap| gap.suspect && !gap.cold)
     }
 }

@@ -64,6 +64,7 @@ pub struct Entry {
     pub incarnation: usize,
     pub offset: i64,
     pub producer_id: i64,
+    pub transactional: bool,
     pub appended_at: Time,
     pub replicated: bool,
     pub fate: Fate,
@@ -135,6 +136,7 @@ impl Cluster {
             incarnation: self.topics[place.topic].incarnation,
             offset,
             producer_id: numbering.producer_id,
+            transactional: fate == Fate::Open,
             appended_at: self.now,
             replicated: false,
             fate,
@@ -147,7 +149,7 @@ impl Cluster {
     }
 
     /// Followers are as slow as they can be: they catch up only when something waits for them.
-    fn replicate(&mut self, place: Place, through_offset: i64) {
+    pub fn replicate(&mut self, place: Place, through_offset: i64) {
         let partition = &mut self.topics[place.topic].partitions[place.partition];
         while let Some(stored) =
             partition.batches.get(partition.replicated).filter(|stored| stored.offset <= through_offset)

@@ -147,6 +147,10 @@ impl<H: Host> World<H> {
         self.host.settle_down(&mut self.scene);
         self.scene.judge.observe(self.scene.now);
         self.pass_time(self.scene.now + AFTERMATH);
+        let deadline = self.scene.now + Duration::from_secs(10);
+        while self.host.is_reading() && self.scene.now < deadline {
+            self.pass_time(self.scene.now + UPKEEP_EVERY);
+        }
         let Scene { judge, cluster, now, .. } = &mut self.scene;
         if self.host.inspect(|memory| memory.status(*now).claims) != Some(0) {
             judge.broken(Promise::Bounded, "claims are never let go".into());
@@ -178,6 +182,11 @@ impl<H: Host> World<H> {
     }
 
     fn pass_time(&mut self, until: Time) {
+        // The log reader has a round at a time, until it is done or can only be waiting for something.
+        let patience = self.scene.now + Duration::from_secs(3);
+        while self.host.is_reading() && self.upkeep_at < until.min(patience) {
+            self.pass_time(self.upkeep_at);
+        }
         if until > self.upkeep_at + UPKEEP_EVERY {
             // Of the rounds in a quiet spell, only the first and the last can find anything new.
             self.pass_time(self.upkeep_at);

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use kdedup::rules::{Action, Match, Rule, Rules, Scope, WindowFrom};
+use strum::VariantArray;
 
 use super::chance::Chance;
 use super::faults::Fault;
@@ -68,7 +69,12 @@ const IDENTITIES: &[(Identity, &str)] = &[
 
 static FORCED_MATCH: LazyLock<Option<Match>> = LazyLock::new(|| {
     let label = std::env::var("KDEDUP_SIM_MATCH").ok()?;
-    Some(*Match::ALL.iter().find(|kind| kind.label() == label).expect("KDEDUP_SIM_MATCH is any or latest"))
+    Some(
+        *Match::VARIANTS
+            .iter()
+            .find(|kind| kind.into_str() == label)
+            .expect("KDEDUP_SIM_MATCH is any or latest"),
+    )
 });
 
 pub const ACTIONS: &[Option<Action>] =
@@ -143,5 +149,5 @@ impl Plan {
 
 /// The choice is made even if it is overruled, so that a seed's other choices stay the same.
 fn choose_match(chance: &mut Chance) -> Match {
-    FORCED_MATCH.unwrap_or(chance.pick(Match::ALL))
+    FORCED_MATCH.unwrap_or(chance.pick(Match::VARIANTS))
 }

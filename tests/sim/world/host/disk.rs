@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use kdedup::store::memory::frames;
+use kdedup::store::format::frames;
 use kdedup::store::memory::journal::Sink;
 use parking_lot::Mutex;
 

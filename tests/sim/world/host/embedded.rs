@@ -11,14 +11,16 @@ use kdedup::dedup::{Forgotten, RuleHistory, Time};
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
 use kdedup::rules::Action;
-use kdedup::store::memory::archive::{Fact, Segment};
+use kdedup::store::format::directory::{Fact, Segment};
+use kdedup::store::format::frames;
 use kdedup::store::memory::replay::{Replayed, Verdict};
-use kdedup::store::memory::{Memory, MemoryLimits, frames};
+use kdedup::store::memory::{Memory, MemoryLimits};
 use parking_lot::Mutex;
 
 use super::disk::{Disk, JournalFile};
 use super::interleaved::Interleaved;
-use super::{Host, evict_producer, limits, next_forget, release_expired};
+use super::reader::Reader;
+use super::{Host, evict_producer, limits, next_forget};
 use crate::world::client::Scene;
 
 pub struct Embedded {
@@ -46,6 +48,7 @@ struct Process {
     segments: Vec<Segment>,
     unrestored: Vec<Segment>,
     rewrite: Option<Rewrite>,
+    reader: Option<Reader>,
 }
 
 /// What a rewrite of the journal does next.
@@ -114,10 +117,14 @@ impl Host for Embedded {
 
     fn upkeep(&mut self, scene: &mut Scene) {
         match &mut self.process {
-            Some(process) => process.upkeep(&self.report, scene.now),
+            Some(process) => process.upkeep(scene),
             None if scene.now >= self.restart_at && !self.disk.lock().read_only => self.boot(scene),
             None => {}
         }
+    }
+
+    fn is_reading(&self) -> bool {
+        self.process.as_ref().and_then(|process| process.reader.as_ref()).is_some_and(Reader::is_busy)
     }
 
     fn reload(&mut self, scene: &mut Scene) {
@@ -244,18 +251,19 @@ impl Embedded {
         memory.journal.flush().unwrap();
         memory.journal.switch_to(Box::new(JournalFile { disk: self.disk.clone(), number: None })).ok();
         memory.set_restoring(!replayed.segments.is_empty());
-        let store = Interleaved { inner: memory, yields: self.yields };
+        let store = Interleaved { inner: Arc::new(memory), yields: self.yields };
         let process = self.process.insert(Process {
             shared: Arc::new(Shared::new(store, self.report.clone(), limits(scene))),
             disk: self.disk.clone(),
             unrestored: replayed.segments.clone(),
             segments: replayed.segments,
             rewrite: Some(Rewrite::Switch),
+            reader: None,
         });
         while process.rewrite.is_some() {
             process.go_on_rewriting(now);
         }
-        process.memory().do_without_log();
+        process.reader = Some(Reader::new(process.shared.store.inner.clone(), self.report.clone(), scene));
         if !scene.chance.one_in(4) {
             process.restore(usize::MAX, now);
         }
@@ -267,10 +275,16 @@ impl Process {
         &self.shared.store.inner
     }
 
-    fn upkeep(&mut self, report: &Report, now: Time) {
+    fn upkeep(&mut self, scene: &mut Scene) {
+        let (now, mut reader) = (scene.now, self.reader.take().unwrap());
         self.restore(2, now);
+        reader.upkeep(scene, || {
+            let written = self.write_segments().map(|()| self.memory().note_archive(&self.segments, false));
+            self.check(written);
+        });
+        self.reader = Some(reader);
         let memory = self.memory();
-        release_expired(memory, report, now);
+        memory.tidy(now);
         memory.expire_producers(now);
         if memory.horizon() > Time(0) {
             memory.review_windows(now);

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::task::Poll;
 
+use kdedup::dedup::floor::{KeyState, Marking};
 use kdedup::dedup::{
-    Claim, ClaimId, ClaimState, Findings, Probe, ProducerState, RuleHistory, Serial, Settlement, Store,
-    StoreError, Time, TopicId, TopicPartition, WindowId,
+    Catalog, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
+    Serial, Settlement, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
 };
 use kdedup::rules::{Fingerprint, Rule};
 
 pub struct Interleaved<S> {
-    pub inner: S,
+    pub inner: Arc<S>,
     pub yields: bool,
 }
 
@@ -24,43 +25,54 @@ impl<S> Interleaved<S> {
 }
 
 macro_rules! in_turn {
-    ($($method:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
+    ($(fn $method:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
+        fn $method(&self, $($argument: $kind),*) -> $value {
+            self.inner.$method($($argument),*)
+        }
+    )*};
+    ($(async fn $method:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
         async fn $method(&self, $($argument: $kind),*) -> Result<$value, StoreError> {
             self.turn().await.$method($($argument),*).await
         }
     )*};
 }
 
-impl<S: Store> Store for Interleaved<S> {
-    fn seed(&self) -> u64 {
-        self.inner.seed()
-    }
-
-    fn unique(&self) -> u64 {
-        self.inner.unique()
-    }
-
-    fn history(&self) -> Arc<RuleHistory> {
-        self.inner.history()
-    }
-
-    fn refuses_when_away(&self) -> bool {
-        self.inner.refuses_when_away()
-    }
-
-    fn flush(&self) -> Result<(), StoreError> {
-        self.inner.flush()
-    }
-
+impl<S: Store> Catalog for Interleaved<S> {
     in_turn! {
-        bind_cluster(cluster_id: &str) -> ();
-        load(id: i64, partition: Option<&TopicPartition>, now: Time) -> ProducerState;
-        save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, now: Time) -> bool;
-        window(topic: &str, id: TopicId, rule: &Rule, now: Time) -> WindowId;
-        claim(claim: &Claim, identities: &[Fingerprint], probe: Probe, now: Time) -> Findings;
-        bury(topic: &str, keys: &[Fingerprint], claim: Option<&Claim>, now: Time) -> ();
-        claim_state(claim: ClaimId) -> Option<ClaimState>;
-        settle(claim: ClaimId, settlement: Settlement, now: Time) -> ();
-        finish(transaction: Serial, settlement: Settlement, now: Time) -> ();
+        fn seed() -> u64;
+        fn unique() -> u64;
+        fn history() -> Arc<RuleHistory>;
+        fn refuses_when_away() -> bool;
+        fn is_recovering(topic: &str, now: Time) -> bool;
+        fn flush() -> Result<(), StoreError>;
+    }
+    in_turn! {
+        async fn bind_cluster(cluster_id: &str) -> ();
+        async fn window(topic: &str, id: TopicId, rule: &Rule, now: Time) -> WindowId;
+    }
+}
+
+impl<S: Store> Producers for Interleaved<S> {
+    in_turn! {
+        async fn load(id: i64, partition: Option<&TopicPartition>, now: Time) -> ProducerState;
+        async fn save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, now: Time) -> bool;
+    }
+}
+
+impl<S: Store> Windows for Interleaved<S> {
+    in_turn! {
+        fn may_have_floors(window: WindowId) -> bool;
+    }
+    in_turn! {
+        async fn claim(claim: &Claim, identities: &[Fingerprint], probe: Probe, now: Time) -> Findings;
+        async fn hold_keys(claim: &Claim, keys: &[Fingerprint], now: Time) -> ();
+        async fn claim_state(claim: ClaimId) -> Option<ClaimState>;
+        async fn settle(claim: ClaimId, settlement: Settlement, now: Time) -> ();
+        async fn finish(transaction: Serial, settlement: Settlement, now: Time) -> ();
+        async fn learn(window: WindowId, identities: &[(Fingerprint, Time)], replicated: bool, now: Time) -> Vec<Known>;
+        async fn extend(window: WindowId, identities: &[Fingerprint], now: Time) -> ();
+        async fn key_states(window: WindowId, records: &[(Fingerprint, Fingerprint)], now: Time) -> Vec<KeyState>;
+        async fn mark(window: WindowId, markings: &[Marking], now: Time) -> ();
+        async fn note_unclaimed(topic: &str, batch: &Unclaimed, now: Time) -> ();
     }
 }

@@ -3,6 +3,7 @@
 mod disk;
 mod embedded;
 mod interleaved;
+mod reader;
 mod replicas;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use kdedup::dedup::{Forgotten, Settlement, Store, Time, Unsure};
+use kdedup::dedup::{Forgotten, Store, Time};
 use kdedup::proxy::exchange::{ExchangeLimits, Shared};
 use kdedup::report::Report;
 use kdedup::store::memory::Memory;
@@ -39,6 +40,9 @@ pub trait Host {
 
     /// What the processes do in the background, restarts included.
     fn upkeep(&mut self, scene: &mut Scene);
+
+    /// Whether the log reader has work under way.
+    fn is_reading(&self) -> bool;
 
     /// Puts the plan's rules in force.
     fn reload(&mut self, scene: &mut Scene);
@@ -70,18 +74,9 @@ fn limits(scene: &Scene) -> ExchangeLimits {
     ExchangeLimits { decompressed_bytes: if scene.plan.low_decompression_limit { 30 } else { 1 << 20 } }
 }
 
-/// What src/proxy/upkeep.rs does when the log cannot be read.
-fn release_expired(memory: &Memory, report: &Report, now: Time) {
-    for expired in memory.take_expired(now) {
-        note!("a claim on {} identities expires", expired.identities.len());
-        report.topic(&expired.topic).unsure(Unsure::InDoubt, expired.identities.len() as u64);
-        at_once(memory.settle(expired.claim.id, Settlement::Release, now)).unwrap();
-    }
-}
-
 fn next_forget(forgotten: &mut BTreeMap<String, Forgotten>, topic: &str, now: Time) -> Forgotten {
     let earliest = forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
-    let record = Forgotten { at: now.max(earliest.unwrap_or_default()), floors: None };
+    let record = Forgotten { at: now.max(earliest.unwrap_or_default()), ends: None };
     forgotten.insert(topic.to_owned(), record.clone());
     record
 }

@@ -5,15 +5,19 @@
 //!
 //! - any call may fail, having taken effect or not, and replicas' calls interleave freely;
 //! - after a failover or a flush every call fails for a while. Then windows and claims are in some
-//!   earlier state, all producers are unknown, and older entries justify no drop.
+//!   earlier state, all producers are unknown, and older entries drop no keyed record until the log is read;
+//! - a replica that has been cut off for a while passes records unseen, and raises their floors on its
+//!   return. The others drop no keyed record meanwhile.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kdedup::dedup::floor::{KeyState, Marking};
 use kdedup::dedup::{
-    Claim, ClaimId, ClaimState, Findings, Forgotten, Probe, ProducerState, RuleHistory, Serial, Settlement,
-    Store, StoreError, Time, TopicId, TopicPartition, WindowId,
+    Catalog, Claim, ClaimId, ClaimState, Coverage, Findings, Forgotten, Gap, Known, Probe, ProducerState,
+    Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, Unsure,
+    WindowId, Windows,
 };
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
@@ -24,7 +28,8 @@ use parking_lot::Mutex;
 
 use super::disk::{Disk, JournalFile};
 use super::interleaved::Interleaved;
-use super::{Host, at_once, evict_producer, limits, next_forget, release_expired};
+use super::reader::Reader;
+use super::{Host, at_once, evict_producer, limits, next_forget};
 use crate::world::client::Scene;
 use crate::world::faults::STALL_MS_MAX;
 
@@ -42,6 +47,7 @@ pub struct Replicas {
     /// All that the server has been told, of which a failover keeps the start.
     stream: Arc<Mutex<Disk>>,
     forgotten: BTreeMap<String, Forgotten>,
+    reader: Option<Reader>,
 }
 
 struct Server {
@@ -50,6 +56,10 @@ struct Server {
     /// Set from a failover or a flush until the replicas use the store again.
     quarantined_until: Option<Time>,
     cut_off_until: [Time; REPLICAS],
+    /// Until then a replica that is cut off passes nothing unseen.
+    vouched_until: [Time; REPLICAS],
+    /// What each replica has to make up for, by topic.
+    missed: Vec<(usize, String, Unclaimed)>,
     /// One call in so many fails.
     failure_odds: Option<u32>,
     has_failed: bool,
@@ -96,19 +106,22 @@ impl Host for Replicas {
             now: scene.now,
             quarantined_until: None,
             cut_off_until: Default::default(),
+            vouched_until: [scene.now + QUARANTINE; REPLICAS],
+            missed: Vec::new(),
             failure_odds: None,
             has_failed: false,
             rng: fastrand::Rng::with_seed(scene.chance.bits()),
         }));
         let refuses_when_away = scene.chance.one_in(4);
         let replicas = std::array::from_fn(|replica| {
-            let inner = Link { server: server.clone(), replica, refuses_when_away };
+            let inner = Arc::new(Link { server: server.clone(), replica, refuses_when_away });
             Arc::new(Shared::new(Interleaved { inner, yields: true }, report.clone(), limits(scene)))
         });
         let (down_until, awake_at, stream, forgotten) = Default::default();
-        let mut host = Self { report, server, replicas, down_until, awake_at, stream, forgotten };
+        let mut host =
+            Self { report, server, replicas, down_until, awake_at, stream, forgotten, reader: None };
         host.reload(scene);
-        host.serve(&host.memory(), scene.now);
+        host.serve(host.memory(), scene);
         host
     }
 
@@ -137,7 +150,14 @@ impl Host for Replicas {
             scene.judge.topics.iter_mut().for_each(|topic| topic.lapses.push(until - QUARANTINE..scene.now));
             self.promote(scene);
         }
-        self.inspect(|memory| release_expired(memory, &self.report, scene.now));
+        if self.inspect(|_| ()).is_some() {
+            self.beat(scene.now);
+            self.reader.as_mut().unwrap().upkeep(scene, || ());
+        }
+    }
+
+    fn is_reading(&self) -> bool {
+        self.reader.as_ref().is_some_and(Reader::is_busy)
     }
 
     fn reload(&mut self, scene: &mut Scene) {
@@ -176,7 +196,7 @@ impl Host for Replicas {
                     .journal
                     .switch_to(Box::new(JournalFile { disk: Arc::default(), number: None }))
                     .unwrap();
-                server.quarantined_until = Some(now + QUARANTINE);
+                (server.quarantined_until, self.reader) = (Some(now + QUARANTINE), None);
                 for stream in self.stream.lock().journals.values_mut() {
                     let lost = if matches!(TROUBLES[kind], Trouble::Flush) {
                         usize::MAX
@@ -225,12 +245,25 @@ impl Replicas {
         // Evicting a producer is how a `Memory` learns that it may have lost some.
         at_once(memory.save(0, None, ProducerState::default(), now)).unwrap();
         memory.evict_producer(0, now);
-        self.serve(&memory, now);
-        self.server.lock().memory = Arc::new(memory);
+        self.serve(Arc::new(memory), scene);
     }
 
-    fn serve(&self, memory: &Memory, now: Time) {
-        memory.do_without_log();
+    /// Each replica that reaches the store makes up for what it has missed, and vouches anew.
+    fn beat(&self, now: Time) {
+        let Server { memory, cut_off_until, vouched_until, missed, .. } = &mut *self.server.lock();
+        for replica in (0..REPLICAS).filter(|&replica| cut_off_until[replica] <= now) {
+            for (_, topic, batch) in missed.extract_if(.., |missed| missed.0 == replica) {
+                at_once(memory.note_unclaimed(&topic, &batch, now)).unwrap();
+                memory.open_gaps(Gap::after_positions(false, now), now);
+            }
+            vouched_until[replica] = now + QUARANTINE;
+        }
+    }
+
+    fn serve(&mut self, memory: Arc<Memory>, scene: &Scene) {
+        let now = scene.now;
+        self.reader = Some(Reader::new(memory.clone(), self.report.clone(), scene));
+        self.server.lock().memory = memory.clone();
         let number = Some(self.stream.lock().create_journal());
         memory.journal.switch_to(Box::new(JournalFile { disk: self.stream.clone(), number })).unwrap();
         memory.snapshot(now);
@@ -265,7 +298,15 @@ impl Link {
     }
 }
 
-impl Store for Link {
+macro_rules! over_the_link {
+    ($($method:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
+        async fn $method(&self, $($argument: $kind),*) -> Result<$value, StoreError> {
+            self.call(async |memory| memory.$method($($argument),*).await).await
+        }
+    )*};
+}
+
+impl Catalog for Link {
     fn seed(&self) -> u64 {
         self.memory().seed()
     }
@@ -282,6 +323,10 @@ impl Store for Link {
         self.refuses_when_away
     }
 
+    fn is_recovering(&self, _: &str, _: Time) -> bool {
+        false
+    }
+
     fn flush(&self) -> Result<(), StoreError> {
         Ok(())
     }
@@ -290,13 +335,14 @@ impl Store for Link {
         Ok(())
     }
 
-    async fn load(
-        &self,
-        id: i64,
-        at: Option<&TopicPartition>,
-        now: Time,
-    ) -> Result<ProducerState, StoreError> {
-        self.call(async |memory| memory.load(id, at, now).await).await
+    over_the_link! {
+        window(topic: &str, id: TopicId, rule: &Rule, now: Time) -> WindowId;
+    }
+}
+
+impl Producers for Link {
+    over_the_link! {
+        load(id: i64, at: Option<&TopicPartition>, now: Time) -> ProducerState;
     }
 
     async fn save(
@@ -312,9 +358,22 @@ impl Store for Link {
         })
         .await
     }
+}
 
-    async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError> {
-        self.call(async |memory| memory.window(topic, id, rule, now).await).await
+impl Windows for Link {
+    over_the_link! {
+        hold_keys(claim: &Claim, keys: &[Fingerprint], now: Time) -> ();
+        claim_state(claim: ClaimId) -> Option<ClaimState>;
+        settle(claim: ClaimId, settlement: Settlement, now: Time) -> ();
+        finish(transaction: Serial, settlement: Settlement, now: Time) -> ();
+        learn(window: WindowId, identities: &[(Fingerprint, Time)], replicated: bool, now: Time) -> Vec<Known>;
+        extend(window: WindowId, identities: &[Fingerprint], now: Time) -> ();
+        key_states(window: WindowId, records: &[(Fingerprint, Fingerprint)], now: Time) -> Vec<KeyState>;
+        mark(window: WindowId, markings: &[Marking], now: Time) -> ();
+    }
+
+    fn may_have_floors(&self, _: WindowId) -> bool {
+        true
     }
 
     async fn claim(
@@ -324,33 +383,30 @@ impl Store for Link {
         probe: Probe,
         now: Time,
     ) -> Result<Findings, StoreError> {
-        self.call(async |memory| memory.claim(claim, keys, probe, now).await).await
-    }
-
-    async fn bury(
-        &self,
-        topic: &str,
-        keys: &[Fingerprint],
-        claim: Option<&Claim>,
-        now: Time,
-    ) -> Result<(), StoreError> {
-        // As while the primary is down: no replica is dropping, and what the windows hold now will
-        // not be believed afterwards.
-        if self.server.lock().quarantined_until.is_some() {
-            return Ok(());
+        let mut findings = self.call(async |memory| memory.claim(claim, keys, probe, now).await).await?;
+        let server = self.server.lock();
+        let window = || server.memory.windows().into_iter().find(|window| window.id == claim.window);
+        if server.vouched_until.iter().any(|&until| until <= server.now)
+            && window().is_some_and(|window| window.rule.values_can_set_keys_back())
+        {
+            findings.coverage = Coverage { lacks: Some(Unsure::StoreAway), ..Coverage::NONE };
         }
-        self.call(async |memory| memory.bury(topic, keys, claim, now).await).await
+        Ok(findings)
     }
 
-    async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
-        self.call(async |memory| memory.claim_state(claim).await).await
-    }
-
-    async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
-        self.call(async |memory| memory.settle(claim, settlement, now).await).await
-    }
-
-    async fn finish(&self, transaction: Serial, settlement: Settlement, now: Time) -> Result<(), StoreError> {
-        self.call(async |memory| memory.finish(transaction, settlement, now).await).await
+    async fn note_unclaimed(&self, topic: &str, batch: &Unclaimed, now: Time) -> Result<(), StoreError> {
+        let Err(error) = self.call(async |memory| memory.note_unclaimed(topic, batch, now).await).await
+        else {
+            return Ok(());
+        };
+        let (history, mut server) = (self.history(), self.server.lock());
+        let others_refrain = history.rules().find(topic).is_some_and(|rule| rule.values_can_set_keys_back())
+            && server.vouched_until[self.replica] <= server.now;
+        // A quarantine stands for a primary that is down: no replica is dropping.
+        if !(batch.goes_anyway || server.quarantined_until.is_some() || others_refrain) {
+            return Err(error);
+        }
+        server.missed.push((self.replica, topic.to_owned(), batch.clone()));
+        Ok(())
     }
 }
