@@ -209,7 +209,7 @@ impl Memory {
         let (mut voided, mut replaced) = (Vec::new(), Vec::new());
         self.table.each(&identities, window.id.0, now, |position, spot| {
             let old = spot.entry().filter(|old| old.kind != Kind::Erased && old.date >= oldest);
-            if old.is_some_and(|old| old.kind == Kind::Replicated && (!replicated || old.date > date)) {
+            if old.is_some_and(|old| (old.kind == Kind::Replicated, old.date) > (replicated, date)) {
                 spot.release(short(claim.id));
                 voided.push(position);
             } else if spot.commit(short(claim.id), entry, lane) {

@@ -11,7 +11,14 @@ if only_in ~= '' and sub(description, 1, 1) ~= only_in then
 end
 descriptions[stamp] = description
 
--- Removes the claim's entries for the keys of its lists. With `replacement`, each gets that stamp instead.
+local function is_replicated(bucket, key)
+  return without(bucket, key, function(date, kind)
+    return kind == REPLICATED and date >= oldest
+  end) ~= bucket
+end
+
+-- Removes the claim's entries for the keys of its lists. With `replacement`, each gets that stamp
+-- instead, unless the shard has a replicated one.
 local function restamp(kind, how_many, replacement)
   for number = 1, how_many do
     local keys, fields, buckets = fetch(call('HGET', SHARD, list_field(kind, stamp, number)))
@@ -20,7 +27,8 @@ local function restamp(kind, how_many, replacement)
       local at = seek(bucket, key .. stamp, 1)
       if at then
         local rest = sub(bucket, 1, at - 1) .. sub(bucket, at + ENTRY)
-        put_bucket(fields[index], bucket, replacement and rest .. key .. replacement or rest)
+        local stays = replacement and not is_replicated(rest, key)
+        put_bucket(fields[index], bucket, stays and rest .. key .. replacement or rest)
       end
     end
     flush()
