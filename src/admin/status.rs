@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::log::Progress;
 use crate::report::Distribution;
-use crate::rules::{Action, Match, Rule, Rules, Scope, WindowFrom};
+use crate::rules::{Action, Match, Offsets, Rule, Rules, Scope, WindowFrom};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleStatus {
@@ -20,6 +20,8 @@ pub struct RuleStatus {
     pub window_from: WindowFrom,
     pub scope: Scope,
     pub action: Action,
+    #[serde(default)]
+    pub offsets: Offsets,
 }
 
 impl RuleStatus {
@@ -41,6 +43,7 @@ impl RuleStatus {
             window_from: rule.window_from,
             scope: rule.scope,
             action: rule.action,
+            offsets: rule.offsets,
         }
     }
 }

@@ -17,4 +17,4 @@ pub use fingerprint::Fingerprint;
 pub use identifier::{Identified, Identifier};
 pub use identity::{Identity, IdentityError};
 pub use pattern::Pattern;
-pub use rule::{Action, Match, Rule, Rules, Scope, WindowFrom};
+pub use rule::{Action, Match, Offsets, Rule, Rules, Scope, WindowFrom};

@@ -43,6 +43,7 @@ pub struct Rule {
     pub window_from: WindowFrom,
     pub scope: Scope,
     pub action: Action,
+    pub offsets: Offsets,
 }
 
 impl Rule {
@@ -81,6 +82,7 @@ impl Default for Rule {
             window_from: WindowFrom::Written,
             scope: Scope::Topic,
             action: Action::Drop,
+            offsets: Offsets::Exact,
         }
     }
 }
@@ -120,6 +122,17 @@ pub enum Action {
     Drop,
     Tag,
     Observe,
+}
+
+/// What a batch that has lost records is told about its offsets. No base offset is true for all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Offsets {
+    /// A negative base, which clients show as no offset.
+    #[default]
+    Exact,
+    /// The base that puts its last record on the partition's last written offset, and at least 0.
+    Aligned,
 }
 
 #[cfg(test)]

@@ -26,6 +26,10 @@ pub struct Flags {
     /// which keeps compacted topics and changelogs right [default: any]
     #[arg(long = "match", env = "KDEDUP_MATCH", value_name = "TWINS", help_heading = "Rule")]
     matching: Option<String>,
+    /// What a batch that lost duplicates is told. exact: no offsets. aligned: offsets that end at the
+    /// partition's last, for Kafka Streams and others that use it as a mark [default: exact]
+    #[arg(long, env = "KDEDUP_OFFSETS", value_name = "KIND", help_heading = "Rule")]
+    offsets: Option<String>,
     /// How long an identity is remembered [default: 10m]
     #[arg(long, env = "KDEDUP_WINDOW", value_name = "DURATION", help_heading = "Rule")]
     window: Option<String>,
@@ -121,6 +125,7 @@ impl Flags {
             ("topic", "topics", &topics),
             ("identity", "identity", &self.identity),
             ("match", "match", &self.matching),
+            ("offsets", "offsets", &self.offsets),
             ("window", "window", &self.window),
             ("window-from", "window_from", &self.window_from),
             ("scope", "scope", &self.scope),

@@ -25,7 +25,8 @@ macro_rules! layouts {
             type Domain = $name;
 
             #[derive(serde::Serialize, serde::Deserialize)]
-            #[serde(remote = "Domain")]
+            // The names are not stored. They show in the JSON of `status`.
+            #[serde(remote = "Domain", rename_all = "lowercase")]
             $kind Layout $body
 
             impl serde::Serialize for $name {

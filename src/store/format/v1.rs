@@ -1,6 +1,6 @@
 //! Where format 1 differs from format 2, and what its values become.
 //!
-//! It had no `match` and no floors. Under the `key` identity a tombstone removed its key's entry,
+//! It had no `match`, no `offsets` and no floors. Under the `key` identity a tombstone removed its key's entry,
 //! which comes to the same.
 
 use std::borrow::Cow;
@@ -14,7 +14,7 @@ use super::directory::{self, Fact, LedgersChange, Segment};
 use super::frames::Entry;
 use super::valkey::{self, ReplicaId, digest};
 use crate::dedup::{self, Claim, Forgotten, Ledgers, Position, Producer, Time, TopicPartition, WindowId};
-use crate::rules::{self, Action, Fingerprint, Identified, Identity, Match, Pattern, Scope, WindowFrom};
+use crate::rules::{self, Action, Fingerprint, Identified, Identity, Match, Offsets, Pattern, Scope, WindowFrom};
 
 #[derive(Serialize, Deserialize)]
 struct Rule {
@@ -100,7 +100,7 @@ pub enum Change {
 
 impl From<Rule> for rules::Rule {
     fn from(Rule { topics, identity, window, window_from, scope, action }: Rule) -> Self {
-        Self { topics, identity, matching: Match::Any, window, window_from, scope, action }
+        Self { topics, identity, matching: Match::Any, window, window_from, scope, action, offsets: Offsets::Exact }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::dedup::floor::{Mark, Place};
 use crate::dedup::{
     Claim, ClaimState, Ends, Forgotten, Gap, Position, RuleHistory, Settlement, Time, Window, WindowId,
 };
-use crate::rules::{Action, Fingerprint, Identity, Match, Pattern, Rule, Rules, Scope, WindowFrom};
+use crate::rules::{Action, Fingerprint, Identity, Match, Offsets, Pattern, Rule, Rules, Scope, WindowFrom};
 
 // The same in formats 1 and 2.
 stored_as! {
@@ -54,8 +54,10 @@ layouts! {
         window_from: WindowFrom,
         scope: Scope,
         action: Action,
+        offsets: Offsets,
     }
     enum Match { Any, Latest }
+    enum Offsets { Exact, Aligned }
     struct RuleHistory {
         current: Rules,
         era: u64,

@@ -141,6 +141,7 @@ impl Plan {
                 window,
                 window_from: self.window_from,
                 scope,
+                ..Rule::default()
             })
         });
         Rules::new(rules.collect())
