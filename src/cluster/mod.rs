@@ -9,6 +9,7 @@ pub mod log;
 mod sasl;
 mod stream;
 pub mod tls;
+mod topics;
 
 pub use address::Address;
 pub use client::Client;
@@ -17,3 +18,4 @@ pub use directory::Directory;
 pub use error::ClusterError;
 pub use sasl::Sasl;
 pub use stream::{Stream, tune};
+pub use topics::{Check, Confirmation, TopicWatch};

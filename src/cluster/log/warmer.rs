@@ -15,7 +15,7 @@ use tracing::{debug, info, warn};
 
 use super::sieve::Sieve;
 use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
-use crate::cluster::{ClusterError, Dialer};
+use crate::cluster::{ClusterError, Dialer, TopicWatch};
 use crate::dedup::{Catalog as _, Ends, Era, Expired, Position, Window, WindowId};
 use crate::store::Store;
 
@@ -38,6 +38,7 @@ const PARTITIONS_AT_ONCE: usize = 4;
 pub struct Warmer {
     log: Arc<Log>,
     store: Store,
+    topics: Arc<TopicWatch>,
     /// `None` if warming is switched off. Writes in doubt are still looked up.
     lookback: Option<Duration>,
     started: Instant,
@@ -60,6 +61,7 @@ impl Warmer {
         Arc::new(Self {
             log: Arc::new(Log::new(dialer, PATIENCE)),
             store,
+            topics: Arc::default(),
             lookback,
             started: Instant::now(),
             warm: false.into(),
@@ -88,6 +90,10 @@ impl Warmer {
     /// Whether the warming at start-up has ended, has proved impossible, or has had its time.
     pub fn is_ready(&self) -> bool {
         (self.warm.load(Relaxed) && !self.store.is_restoring()) || self.started.elapsed() >= READY_AFTER
+    }
+
+    pub fn topics(&self) -> Arc<TopicWatch> {
+        self.topics.clone()
     }
 
     /// The latest warming of a topic.
