@@ -14,13 +14,27 @@ pub struct Claim {
     pub partition: i32,
     /// The client's producer id and epoch.
     pub owner: Option<(i64, i16)>,
-    /// Set for every transactional batch; zero if it can join no transaction.
-    pub transaction: Option<Serial>,
+    pub transaction: InTransaction,
     /// The batch was written no earlier than this, and its identities are dated by it.
     pub made_at: Time,
     pub state: ClaimState,
     /// When the store hands the claim over to be looked up in the log and settled.
     pub expires_at: Time,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum InTransaction {
+    #[default]
+    No,
+    /// The batch is transactional, but the proxy will not hear how its transaction ends.
+    Unknown,
+    Of(Serial),
+}
+
+impl InTransaction {
+    pub fn serial(self) -> Option<Serial> {
+        if let Self::Of(serial) = self { Some(serial) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,10 +112,14 @@ impl Settlement {
     /// For a batch that may be in the log or not.
     pub const UNPROVEN: Self = Self::Remember { replicated: false, end_offset: None };
 
-    /// Whether the floors of the claim's keys rise to this moment. Otherwise a floor could name a
-    /// record that is not in the log as its key's last.
-    pub fn raises_floors(self) -> bool {
-        matches!(self, Self::Remember { replicated: false, .. } | Self::Release | Self::Unplaced)
+    /// Whether the floors of the keys of a claim in that state rise to this moment. Otherwise a floor
+    /// could name a record that is not in the log as its key's last. One that was turned down set none.
+    pub fn raises_floors(self, state: ClaimState) -> bool {
+        match self {
+            Self::Remember { replicated: false, .. } | Self::Unplaced => true,
+            Self::Release => state != ClaimState::InFlight,
+            _ => false,
+        }
     }
 
     pub fn end_offset(self) -> Option<i64> {

@@ -62,6 +62,8 @@ pub struct KeyState {
     pub place: Option<Mark>,
     /// At `repeats_address`.
     pub repeats: Option<Mark>,
+    /// Marks older than this may have expired or been evicted, even since the twin was found.
+    pub swept_before: Time,
 }
 
 /// Why a twin justifies no drop.
@@ -172,6 +174,9 @@ impl KeyState {
     /// Whether a twin of this date was written after every record of the key that has no known place.
     /// With `dropping`, those include the duplicates that earlier rules let through.
     pub fn check_dates(&self, identity: Fingerprint, date: Time, dropping: bool) -> Result<(), Below> {
+        if date < self.swept_before {
+            return Err(Below::Unplaced);
+        }
         let date = self.place_of(identity).map_or(date, |place| place.date);
         let repeats = self.repeats.filter(|repeats| dropping && repeats.identity != Some(identity));
         let mut marks = [self.floor, self.place, repeats].into_iter().flatten();

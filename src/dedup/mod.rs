@@ -1,33 +1,46 @@
 //! The decisions: which records to drop, and which sequence numbers the broker sees.
+//!
+//! The rules are pure functions, each with a table of tests beside it: `sequence` (a producer's
+//! order), `twins` and `floor` (what is a duplicate), `apply` (ledgers) and `transaction`.
+//! `decide`, `writing`, `settle` and `producer` take their questions to the store.
 
+mod apply;
 mod claim;
 mod contents;
 mod decide;
+mod decision;
+mod failures;
 pub mod floor;
 mod history;
 mod ledger;
+mod offer;
 pub mod producer;
 mod reasons;
-mod safeguard;
+mod sequence;
 mod settle;
 mod store;
+#[cfg(test)]
+mod tests;
 mod time;
-mod trust;
+mod transaction;
 mod twins;
 mod window;
 mod writing;
 
-pub use claim::{Claim, ClaimId, ClaimState, Expired, Findings, Known, Probe, Settlement, Twin};
+pub use apply::RETRY_EXPECTED_WITHIN;
+pub use claim::{Claim, ClaimId, ClaimState, Expired, Findings, InTransaction, Known, Probe, Settlement, Twin};
 pub use contents::Contents;
-pub use decide::{Attempt, Offer, Step, decide};
+pub use decide::decide;
+pub use decision::{Attempted, Attempts, Decision, Progress, Treatment, Verdicts};
+pub use failures::{Arrival, Earlier, Failure, Failures, PartitionKey, partition_key};
 pub use history::{Era, RuleHistory, Standing};
-pub use ledger::{Attempts, Decision, Ledger, Ledgers, Mode, Treatment, Verdicts};
-pub use producer::Producer;
+pub use ledger::{Edited, Ledger, Ledgers, Mode};
+pub use offer::{Access, Attempt, FreshId, InLedger, Offer, Step, Stop};
 pub(crate) use reasons::labels;
 pub use reasons::{Doubts, Refusal, Unsure};
-pub use safeguard::Safeguard;
-pub use settle::{Durability, Outcome, RETRY_EXPECTED_WITHIN, Settled, answer_dropped, settle};
+pub use settle::{Durability, Outcome, Settled, answer_dropped, settle};
 pub use store::*;
+pub use transaction::{EndOutcome, EndRequest, Ending, Producer, Sealed, Transaction, transaction_name};
 pub use time::Time;
 pub use window::{Coverage, Ends, Forgotten, Gap, Position, Positions, Window, WindowId, keep_earlier};
 pub use writing::{Claimed, give_up, pass_unclaimed};

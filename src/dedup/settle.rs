@@ -1,19 +1,14 @@
 //! Takes in what became of an attempt, and saves that before the client hears of it.
 
-use std::time::Duration;
-
-use super::producer::{RACES_MAX, contended};
-use super::{
-    Attempt, ClaimId, Contents, Decision, ProducerState, Serial, Settlement, Store, StoreError, Time, writing,
-};
-
-/// How long a batch in doubt keeps its claims for its producer's retry. Twins wait meanwhile, and
-/// most clients let a request wait for fifteen seconds.
-pub const RETRY_EXPECTED_WITHIN: Duration = Duration::from_secs(10);
+use super::apply::{self, RETRY_EXPECTED_WITHIN, Recorded};
+use super::floor::WRITE_MAY_LINGER;
+use super::producer::update;
+use super::{Attempt, Changed, ClaimId, ProducerState, Contents, InLedger, InTransaction, Settlement, Store, StoreError, Time, writing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    Written { base_offset: i64, durability: Durability },
+    /// There is no offset for a write without acknowledgements.
+    Written { base_offset: Option<i64>, durability: Durability },
     TurnedDown,
     InDoubt,
 }
@@ -37,165 +32,102 @@ pub struct Settled {
     pub unremembered: bool,
 }
 
+/// Fails only if the client must not hear the outcome. A claim that the store fails to settle runs
+/// out, and is looked up in the log then.
 pub async fn settle<S: Store>(
     store: &S,
     (attempt, contents): (&Attempt, &Contents),
-    transactional: bool,
     outcome: Outcome,
     now: Time,
 ) -> Result<Settled, StoreError> {
-    let mut settled = Settled { first: matches!(outcome, Outcome::Written { .. }), ..Settled::default() };
-    let mut recorded = Recorded::default();
-    if let Some(decision) = attempt.decision {
-        match amend(store, attempt, now, |state| record(state, attempt, decision, outcome, now)).await {
-            Ok(Some(found)) => {
-                settled.first = found.acknowledged.iter().any(|other| other.id == decision);
-                recorded = found;
-            }
-            Ok(None) => {}
-            Err(error) if attempt.translated => return Err(error),
-            Err(_) => {}
-        }
-    }
-    let Recorded { acknowledged, open_transaction, retried } = recorded;
-    let claim = attempt.claimed.as_ref().map(|claimed| claimed.claim.id);
+    let saving = amend(store, attempt, now, |state| apply::outcome(state, attempt, outcome, now));
+    let recorded = match attempt.ledger {
+        InLedger::No => None,
+        InLedger::Followed(_) => saving.await.unwrap_or_default(),
+        InLedger::Renumbered(_) => saving.await?,
+    };
+    let (claim, decision) = (attempt.claimed.as_ref().map(|claimed| claimed.claim.id), attempt.ledger.decision());
+    let is_first = |recorded: &Recorded| recorded.acknowledged.iter().any(|other| Some(other.id) == decision);
+    let (first, recorded) = (recorded.as_ref().is_none_or(is_first), recorded.unwrap_or_default());
+    let own = recorded.acknowledged.iter().find(|other| Some(other.id) == decision);
+    let own = settlement(attempt, outcome, own.map_or(InTransaction::Unknown, |own| own.transaction), &recorded, now);
     let Outcome::Written { base_offset, durability } = outcome else {
-        let settlement = match outcome {
-            Outcome::TurnedDown if !retried => Settlement::Release,
-            _ if attempt.decision.is_some() => Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN },
-            _ => Settlement::Doubt { expires_at: now },
-        };
+        if outcome == Outcome::InDoubt {
+            writing::raise_unheld(store, (attempt, contents), now + WRITE_MAY_LINGER, now).await;
+        }
         if let Some(claim) = claim {
-            // Here and below: a claim that cannot be settled runs out, and is looked up then.
-            store.settle(claim, settlement, now).await.ok();
+            store.settle(claim, own, now).await.ok();
         }
-        return Ok(settled);
+        return Ok(Settled::default());
     };
-    let replicated = durability == Durability::Replicated;
-    let placed = match &attempt.claimed {
-        Some(claimed) => {
-            let placing =
-                writing::place(store, claimed, (contents, &attempt.verdicts), (base_offset, replicated), now);
-            placing.await.is_ok() || claimed.raising.is_empty()
+
+    let placed = writing::place(store, (attempt, contents), (base_offset, durability), now).await;
+    let unremembered = first && claim.is_some() && own == Settlement::UNPROVEN && durability != Durability::Unasked;
+    let mut settled = Settled { first, covered: Vec::new(), unremembered };
+    let without_offset = Outcome::Written { base_offset: None, durability };
+    for other in &recorded.acknowledged {
+        let (is_own, theirs) = (Some(other.id) == decision, settlement(attempt, without_offset, other.transaction, &recorded, now));
+        for &earlier in other.claims.iter().filter(|&&earlier| Some(earlier) != claim) {
+            end_claim(store, earlier, theirs, placed && is_own, now).await.ok();
         }
-        None => {
-            // The floors rose before it was sent, but perhaps not as far as its answer took.
-            let at = (&*attempt.partition.topic, attempt.partition.partition);
-            writing::pass_unclaimed(store, at, contents, true, now).await.ok();
-            false
-        }
-    };
-    let written = |transaction: Option<Serial>, end_offset| match (durability, open_transaction) {
-        (Durability::LeaderOnly, _) => Settlement::UNPROVEN,
-        (_, Some((serial, expires_at))) if transactional && transaction == Some(serial) => {
-            Settlement::Join { expires_at, end_offset }
-        }
-        _ if transactional => Settlement::UNPROVEN,
-        _ => Settlement::Remember { replicated, end_offset },
-    };
-    let own = acknowledged.iter().find(|other| Some(other.id) == attempt.decision);
-    let end_offset = (base_offset >= 0).then(|| base_offset.saturating_add(attempt.kept.into()));
-    let settlement = written(own.and_then(|decision| decision.transaction), end_offset);
-    let unproven = settlement == Settlement::UNPROVEN && durability != Durability::Unasked;
-    settled.unremembered = settled.first && claim.is_some() && unproven;
-    for decision in &acknowledged {
-        let is_own = Some(decision.id) == attempt.decision;
-        for &other in decision.attempts.claims.iter().filter(|&&other| Some(other) != claim) {
-            end_claim(store, other, written(decision.transaction, None), placed && is_own, now).await.ok();
-        }
-        settled.covered.extend((!is_own).then_some(decision.id));
+        settled.covered.extend((!is_own).then_some(other.id));
     }
     // If another attempt was acknowledged first, it has settled this one's claim, or will.
-    if let Some(claim) = claim.filter(|_| settled.first || !transactional) {
-        end_claim(store, claim, settlement, placed, now).await.ok();
+    if let Some(claim) = claim.filter(|_| first || !attempt.transactional) {
+        end_claim(store, claim, own, placed, now).await.ok();
     }
     Ok(settled)
 }
 
-/// A written batch lets go of its keys only once their floors have risen.
-async fn end_claim<S: Store>(
-    store: &S,
-    claim: ClaimId,
-    settlement: Settlement,
-    placed: bool,
+/// What becomes of a claim whose batch was decided in `transaction`.
+pub(super) fn settlement(
+    attempt: &Attempt,
+    outcome: Outcome,
+    transaction: InTransaction,
+    recorded: &Recorded,
     now: Time,
-) -> Result<(), StoreError> {
+) -> Settlement {
+    let (base_offset, durability) = match outcome {
+        Outcome::Written { base_offset, durability } => (base_offset, durability),
+        Outcome::TurnedDown if !recorded.retried => return Settlement::Release,
+        // Only an idempotent producer's retry can tell. For any other, the log is read at once.
+        _ if attempt.ledger == InLedger::No => return Settlement::Doubt { expires_at: now },
+        _ => return Settlement::Doubt { expires_at: now + RETRY_EXPECTED_WITHIN },
+    };
+    let end_offset = base_offset.map(|base| base.saturating_add(attempt.kept.into()));
+    match (durability, recorded.open_transaction) {
+        (Durability::LeaderOnly, _) => Settlement::UNPROVEN,
+        _ if !attempt.transactional => Settlement::Remember { replicated: durability == Durability::Replicated, end_offset },
+        (_, Some((serial, expires_at))) if transaction == InTransaction::Of(serial) => {
+            Settlement::Join { expires_at, end_offset }
+        }
+        // Its transaction has ended or is ending, and nothing will say how.
+        _ => Settlement::UNPROVEN,
+    }
+}
+
+/// A written batch lets go of its keys only once their floors have risen.
+async fn end_claim<S: Store>(store: &S, claim: ClaimId, settlement: Settlement, placed: bool, now: Time) -> Result<(), StoreError> {
     if !placed {
         store.settle(claim, Settlement::Unplaced, now).await?;
     }
     store.settle(claim, settlement, now).await
 }
 
-#[derive(Default)]
-struct Recorded {
-    /// The decisions that are acknowledged for the first time.
-    acknowledged: Vec<Decision>,
-    /// With its latest end.
-    open_transaction: Option<(Serial, Time)>,
-    /// Another attempt may yet be written, and may rely on this one's claim.
-    retried: bool,
-}
-
-fn record(
-    state: &mut ProducerState,
-    attempt: &Attempt,
-    decision: u64,
-    outcome: Outcome,
-    now: Time,
-) -> Option<Recorded> {
-    let ledger = state.ledgers.get(attempt.client.epoch)?;
-    let at = ledger.find(decision)?;
-    let (mut acknowledged, mut retried) = (Vec::new(), false);
-    if let Outcome::Written { base_offset, .. } = outcome {
-        acknowledged = ledger.acknowledge(at, base_offset, attempt.backdated, now);
-        state.ledgers.retire_below(attempt.client.epoch);
-    } else if !ledger.decisions[at].is_acknowledged() {
-        let attempts = &mut ledger.decisions[at].attempts;
-        attempts.open = attempts.open.saturating_sub(1);
-        retried = attempts.open > 0 || attempts.in_doubt;
-        if outcome == Outcome::InDoubt || retried {
-            attempts.in_doubt = true;
-            state.producer.in_doubt_until = now + RETRY_EXPECTED_WITHIN;
-        } else {
-            let own = attempt.claimed.as_ref().map(|claimed| claimed.claim.id);
-            attempts.claims.retain(|&claim| Some(claim) != own);
-        }
-    }
-    let open = state.producer.transaction.as_ref().filter(|transaction| transaction.is_open(now));
-    let open_transaction = open.map(|transaction| (transaction.serial, now + transaction.timeout));
-    Some(Recorded { acknowledged, open_transaction, retried })
-}
-
 /// Acknowledges a batch that was dropped whole, if it may be: `None` if it must be refused, and
 /// otherwise whether this is its first acknowledgement.
-pub async fn answer_dropped<S: Store>(
-    store: &S,
-    attempt: &Attempt,
-    now: Time,
-) -> Result<Option<bool>, StoreError> {
-    let Some(decision) = attempt.decision else { return Ok(Some(true)) };
-    amend(store, attempt, now, |state| {
-        let ledger = state.ledgers.get(attempt.client.epoch)?;
-        let at = ledger.find(decision).filter(|&at| ledger.may_acknowledge_unsent(at))?;
-        Some(ledger.decisions[at].acknowledge().is_some())
-    })
-    .await
+pub async fn answer_dropped<S: Store>(store: &S, attempt: &Attempt, now: Time) -> Result<Option<bool>, StoreError> {
+    match attempt.ledger {
+        InLedger::No => Ok(Some(true)),
+        _ => amend(store, attempt, now, |state| apply::dropped_whole(state, attempt)).await,
+    }
 }
 
-/// Saves the attempt's producer and ledgers if `change` returns something.
 async fn amend<S: Store, T>(
     store: &S,
     attempt: &Attempt,
     now: Time,
-    change: impl Fn(&mut ProducerState) -> Option<T>,
+    change: impl Fn(&mut ProducerState) -> Option<(T, Changed)>,
 ) -> Result<Option<T>, StoreError> {
-    let (producer_id, partition) = (attempt.client.producer_id, Some(&attempt.partition));
-    for _ in 0..RACES_MAX {
-        let mut state = store.load(producer_id, partition, now).await?;
-        let result = change(&mut state);
-        if result.is_none() || store.save(producer_id, partition, state, now).await? {
-            return Ok(result);
-        }
-    }
-    Err(contended())
+    update(store, (attempt.client.producer_id, Some(&attempt.partition)), now, change).await
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use super::floor::{KeyState, Marking};
 use super::{
-    Claim, ClaimId, ClaimState, Findings, Known, Ledgers, Probe, Producer, RuleHistory, Settlement, Time,
+    Claim, ClaimId, ClaimState, Edited, Findings, Known, Ledgers, Probe, Producer, RuleHistory, Settlement, Time,
     WindowId,
 };
 use crate::rules::{Fingerprint, Rule};
@@ -43,7 +43,14 @@ pub trait Catalog {
     /// Tells the store which cluster the brokers belong to. Producer ids mean nothing in another.
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError>;
 
-    /// The window that `rule`, which is in force, keeps for a topic. Opens an empty one if need be.
+    /// The topic's window under `rule` and the topic's id, as last confirmed by any connection.
+    fn current_window(&self, topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)>;
+
+    /// The offset after the partition's last record that this process knows of.
+    fn log_end(&self, topic: &str, partition: i32) -> Option<i64>;
+
+    /// The window that `rule`, which is in force, keeps for the topic with this id. If there is none,
+    /// an empty one takes the place of any that the topic has.
     async fn window(&self, topic: &str, id: TopicId, rule: &Rule, now: Time) -> Result<WindowId, StoreError>;
 }
 
@@ -64,6 +71,7 @@ pub trait Producers {
         producer_id: i64,
         partition: Option<&TopicPartition>,
         state: ProducerState,
+        changed: Changed,
         now: Time,
     ) -> Result<bool, StoreError>;
 }
@@ -106,6 +114,8 @@ pub trait Windows {
     async fn extend(&self, window: WindowId, identities: &[Fingerprint], now: Time)
     -> Result<(), StoreError>;
 
+    fn is_open(&self, window: WindowId) -> bool;
+
     /// False only if no key of the window has a mark or is held, which spares most batches a look.
     fn may_have_floors(&self, window: WindowId) -> bool;
 
@@ -117,7 +127,7 @@ pub trait Windows {
         now: Time,
     ) -> Result<Vec<KeyState>, StoreError>;
 
-    /// Merges marks into the window's own, in order.
+    /// Merges marks into the window's own, in order. Fails if it is closed.
     async fn mark(&self, window: WindowId, markings: &[Marking], now: Time) -> Result<(), StoreError>;
 
     /// Tells every window of the topic of a batch that is sent without a claim. A shared store that
@@ -151,6 +161,17 @@ pub struct ProducerState {
     pub lost_until: Time,
     /// Changes are kept, but would not survive a restart.
     pub unsaved: bool,
+}
+
+/// Which parts of a `ProducerState` differ from what was loaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Changed {
+    pub producer: bool,
+    pub ledgers: Edited,
+}
+
+impl Changed {
+    pub const ALL: Self = Self { producer: true, ledgers: Edited::All };
 }
 
 /// What a batch without a claim leaves in a window.

@@ -5,7 +5,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::floor::{Below, KeyState, Marking, WRITE_MAY_LINGER};
 use super::{
-    Claim, ClaimId, ClaimState, Contents, Doubts, Findings, Safeguard, Time, Twin, Unsure, Verdicts,
+    Claim, ClaimId, ClaimState, Contents, Doubts, Findings, InTransaction, Time, TopicId, Twin, Unsure, Verdicts,
 };
 use crate::rules::{Action, Fingerprint, Identified, Match, Rule};
 
@@ -13,6 +13,7 @@ use crate::rules::{Action, Fingerprint, Identified, Match, Rule};
 #[derive(Clone, Copy, Debug)]
 pub struct Claimant<'a> {
     pub claim: Claim,
+    pub topic_id: TopicId,
     pub rule: &'a Rule,
     /// Whether the claims of its own transaction justify drops.
     pub transaction_open: bool,
@@ -25,8 +26,10 @@ pub struct Claimant<'a> {
 pub enum Latitude<'a> {
     MayWait,
     MustGo,
-    /// Its producer's sequences must reach the broker unshifted, so nothing is dropped.
-    KeepsAll,
+    /// It can only go whole and at once, until the broker has confirmed the topic and the client's right.
+    Unchecked,
+    /// Nothing is dropped from it, for this reason.
+    KeepsAll(Unsure),
     /// It is a retry, and repeats these verdicts. The claims are those of its earlier attempts.
     Decided(&'a Verdicts, &'a [ClaimId]),
 }
@@ -57,6 +60,7 @@ pub struct Judgement {
 /// Why a batch cannot be judged yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delay {
+    Access,
     Claim(ClaimId),
     Log,
     /// Waiting could hold up the very retry that it waits for.
@@ -81,7 +85,13 @@ struct Case<'a> {
     raised_in_batch: bool,
 }
 
-pub fn judge(
+pub fn judge(claimant: &Claimant<'_>, contents: &Contents, evidence: &Evidence, now: Time) -> Result<Judgement, Delay> {
+    let judged = judge_records(claimant, contents, evidence, now);
+    let goes_whole = judged.as_ref().is_ok_and(|judged| judged.duplicates.is_empty() && judged.markings.is_empty());
+    if goes_whole || !matches!(claimant.latitude, Latitude::Unchecked) { judged } else { Err(Delay::Access) }
+}
+
+fn judge_records(
     claimant: &Claimant<'_>,
     contents: &Contents,
     evidence: &Evidence,
@@ -145,7 +155,7 @@ impl Judge<'_> {
             (Latitude::Decided(..), Verdict::Duplicate(_) | Verdict::Pass(Some(_))) => {
                 Verdict::Pass(Some(Unsure::Replayed))
             }
-            (Latitude::KeepsAll, Verdict::Duplicate(_)) => Verdict::Pass(Some(Unsure::UnknownProducer)),
+            (Latitude::KeepsAll(reason), Verdict::Duplicate(_)) => Verdict::Pass(Some(reason)),
             (_, found) => found,
         })
     }
@@ -247,7 +257,7 @@ impl Twin {
 
 impl Claimant<'_> {
     pub fn may_wait(&self) -> bool {
-        matches!(self.latitude, Latitude::MayWait) && self.rule.enforces()
+        matches!(self.latitude, Latitude::MayWait | Latitude::Unchecked) && self.rule.enforces()
     }
 
     /// Whether the claim is acknowledged, in this batch's own open transaction.
@@ -288,12 +298,12 @@ impl Claimant<'_> {
 
     /// What to do about a twin whose outcome is open: pass for a reason, or with none take it as written.
     fn meet(&self, other: &Claim) -> Result<Option<Unsure>, Delay> {
-        if other.transaction.is_some()
+        if other.transaction != InTransaction::No
             && (!self.transaction_open || other.transaction != self.claim.transaction)
         {
             return Ok(Some(Unsure::OpenTransaction));
         }
-        if !self.rule.enforces() || !Safeguard::CommittedTwin.holds() {
+        if !self.rule.enforces() {
             return Ok((other.state != ClaimState::InFlight).then_some(Unsure::InDoubt));
         }
         let own = self.claim.owner.zip(other.owner).filter(|(ours, theirs)| ours.0 == theirs.0);

@@ -126,10 +126,6 @@ impl Window {
         })
     }
 
-    pub fn serves(&self, topic_id: TopicId, rule: &Rule) -> bool {
-        self.topic_id == topic_id && self.rule.has_same_twins_as(rule)
-    }
-
     /// Entries from this date on are in the window.
     pub fn oldest(&self, now: Time) -> Time {
         (now - self.rule.window + Duration::from_millis(1)).max(self.valid_from)

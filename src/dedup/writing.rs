@@ -3,7 +3,7 @@
 use super::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
 use super::twins::{self, Claimant, Delay, Evidence, Judgement};
 use super::{
-    Claim, Contents, Expired, Findings, Probe, Settlement, StoreError, Time, Twin, Unclaimed, Unsure,
+    Attempt, Claim, Contents, Durability, Treatment, Expired, Findings, Probe, Settlement, StoreError, Time, TopicId, TopicPartition, Twin, Unclaimed, Unsure,
     Verdicts, Windows,
 };
 use crate::rules::{Fingerprint, WindowFrom};
@@ -12,6 +12,10 @@ use crate::rules::{Fingerprint, WindowFrom};
 #[derive(Debug)]
 pub struct Claimed {
     pub claim: Claim,
+    /// Of the window's topic.
+    pub topic_id: TopicId,
+    /// Whether no earlier attempt can have written the batch.
+    pub is_first: bool,
     /// The indexes of the records that raise their key's floor, ascending.
     pub raising: Vec<u32>,
     /// The log reader is under way, and tells these records from earlier copies by their places.
@@ -48,7 +52,7 @@ pub async fn claim(
         let duplicates = judgement.duplicates.iter().filter_map(|&(index, _)| contents.identity(index));
         store.extend(claim.window, &duplicates.collect::<Vec<_>>(), now).await?;
     }
-    let claimed = raise_floors(store, *claim, contents, &evidence.findings, &mut judgement, now).await?;
+    let claimed = raise_floors(store, (*claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now).await?;
     Ok(Ok((claimed, judgement)))
 }
 
@@ -76,8 +80,8 @@ pub async fn claim_again(
     } else {
         judgement.doubts.add(Unsure::Replayed, kept.len() as u32);
     }
-    let claimed = raise_floors(store, claim, contents, &evidence.findings, &mut judgement, now).await?;
-    Ok((claimed, judgement))
+    let claimed = raise_floors(store, (claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now).await?;
+    Ok((Claimed { is_first: !may_be_written, ..claimed }, judgement))
 }
 
 /// When the identities at these positions were first claimed. `None` if one has left no trace.
@@ -129,7 +133,7 @@ async fn gather(
 
 async fn raise_floors(
     store: &impl Windows,
-    claim: Claim,
+    (claim, topic_id): (Claim, TopicId),
     contents: &Contents,
     findings: &Findings,
     judgement: &mut Judgement,
@@ -149,27 +153,57 @@ async fn raise_floors(
         judgement.doubts.add(reason, (contents.identities.len() - judgement.duplicates.len()) as u32);
     }
     judgement.doubts.add(Unsure::Evicted, findings.unheld);
-    Ok(Claimed { claim, raising, places_all: findings.coverage.awaits_log })
+    Ok(Claimed { claim, topic_id, is_first: true, raising, places_all: findings.coverage.awaits_log })
 }
 
-/// Gives an acknowledged batch's records their places. A negative `base_offset` stands for none.
+/// Gives an acknowledged batch's records their places, and returns whether the floors that it raises
+/// have theirs.
 pub async fn place(
+    store: &impl Windows,
+    (attempt, contents): (&Attempt, &Contents),
+    (base_offset, durability): (Option<i64>, Durability),
+    now: Time,
+) -> bool {
+    let Some(claimed) = attempt.claimed.as_ref().filter(|claimed| store.is_open(claimed.claim.window)) else {
+        raise_unheld(store, (attempt, contents), now, now).await;
+        return false;
+    };
+    let written = (base_offset, durability == Durability::Replicated);
+    mark_places(store, claimed, (contents, &attempt.verdicts), written, now).await.is_ok() || claimed.raising.is_empty()
+}
+
+/// For a batch that may be written up to `until`, and whose keys no claim holds in the topic's window.
+pub async fn raise_unheld(store: &impl Windows, (attempt, contents): (&Attempt, &Contents), until: Time, now: Time) {
+    let TopicPartition { topic, partition } = &attempt.partition;
+    let batch = match &attempt.claimed {
+        // Its floors rose before it was sent, but perhaps not as far as its answer took.
+        None => unclaimed(*partition, contents, until),
+        Some(claimed) if store.is_open(claimed.claim.window) => return,
+        // Another window has taken the place of its own, perhaps with other ideas of a key.
+        Some(_) => unclaimed(*partition, &Contents::unread(0), until),
+    };
+    if !batch.markings.is_empty() {
+        store.note_unclaimed(topic, &Unclaimed { goes_anyway: true, ..batch }, now).await.ok();
+    }
+}
+
+async fn mark_places(
     store: &impl Windows,
     claimed: &Claimed,
     (contents, verdicts): (&Contents, &Verdicts),
-    (base_offset, replicated): (i64, bool),
+    (base_offset, replicated): (Option<i64>, bool),
     now: Time,
 ) -> Result<(), StoreError> {
-    let Claimed { claim, raising, places_all } = claimed;
+    let Claimed { claim, raising, places_all, .. } = claimed;
     if raising.is_empty() && !places_all && !store.may_have_floors(claim.window) {
         return Ok(());
     }
     let (mut raising, mut duplicates) = (raising.iter().peekable(), verdicts.indexes().peekable());
-    let (partition, mut offset) = ((base_offset >= 0).then_some(claim.partition), base_offset.max(0));
+    let (partition, mut offset) = (base_offset.map(|_| claim.partition), base_offset.unwrap_or(0));
     let mut markings = Vec::new();
     for (index, _, record, _) in contents.records() {
         if duplicates.next_if_eq(&index).is_some() {
-            offset += i64::from(verdicts.treatment != super::Treatment::Drop);
+            offset += i64::from(verdicts.treatment != Treatment::Drop);
             continue;
         }
         let place = Place { partition, offset, date: claim.made_at };
@@ -193,8 +227,12 @@ pub async fn pass_unclaimed(
     goes_anyway: bool,
     now: Time,
 ) -> Result<(), StoreError> {
-    let (mut batch, until) =
-        (Unclaimed { partition, goes_anyway, ..Unclaimed::default() }, now + WRITE_MAY_LINGER);
+    let batch = Unclaimed { goes_anyway, ..unclaimed(partition, contents, now + WRITE_MAY_LINGER) };
+    if batch.markings.is_empty() { Ok(()) } else { store.note_unclaimed(topic, &batch, now).await }
+}
+
+fn unclaimed(partition: i32, contents: &Contents, until: Time) -> Unclaimed {
+    let mut batch = Unclaimed { partition, ..Unclaimed::default() };
     if !contents.readable {
         batch.markings.push(Marking::unplaced(partition_key(partition), until));
     }
@@ -205,14 +243,14 @@ pub async fn pass_unclaimed(
             batch.identities.extend(record.identity);
         }
     }
-    if batch.markings.is_empty() { Ok(()) } else { store.note_unclaimed(topic, &batch, now).await }
+    batch
 }
 
 /// Ends a claim whose batch is not known to be in the log, and may yet get there.
 pub async fn give_up(store: &impl Windows, expired: &Expired, now: Time) -> Result<(), StoreError> {
     let Expired { claim, keys, .. } = expired;
     let markings: Vec<_> = keys.iter().map(|&key| Marking::unplaced(key, now + WRITE_MAY_LINGER)).collect();
-    if !markings.is_empty() {
+    if !markings.is_empty() && store.is_open(claim.window) {
         store.mark(claim.window, &markings, now).await?;
     }
     store.settle(claim.id, Settlement::UNPROVEN, now).await

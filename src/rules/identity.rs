@@ -59,6 +59,10 @@ impl Identity {
         self.0.iter().any(|part| matches!(part, Part::Header(_)))
     }
 
+    pub fn parses_value(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Json(_) | Part::JsonExcept(_)))
+    }
+
     pub(super) fn parts(&self) -> &[Part] {
         &self.0
     }

@@ -10,7 +10,7 @@ use super::valkey::{Applicant, Valkey, ValkeySettings};
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    Catalog, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe, ProducerState,
+    Catalog, Changed, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe, ProducerState,
     Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, Window,
     WindowId, Windows,
 };
@@ -262,6 +262,8 @@ impl Catalog for Store {
         fn history() -> Arc<RuleHistory>;
         fn refuses_when_away() -> bool;
         fn is_recovering(topic: &str, now: Time) -> bool;
+        fn current_window(topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)>;
+        fn log_end(topic: &str, partition: i32) -> Option<i64>;
         fn flush() -> Result<(), StoreError>;
     }
     delegate! {
@@ -284,12 +286,13 @@ impl Catalog for Store {
 impl Producers for Store {
     delegate! {
         async fn load(id: i64, partition: Option<&TopicPartition>, now: Time) -> ProducerState;
-        async fn save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, now: Time) -> bool;
+        async fn save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, changed: Changed, now: Time) -> bool;
     }
 }
 
 impl Windows for Store {
     delegate! {
+        fn is_open(window: WindowId) -> bool;
         fn may_have_floors(window: WindowId) -> bool;
     }
     delegate! {

@@ -55,7 +55,7 @@ impl ShiftedProducer {
             ledgers
                 .by_epoch
                 .last()
-                .is_some_and(|ledger| ledger.epoch >= producer.epoch && ledger.is_shifted(producer_id))
+                .is_some_and(|ledger| ledger.epoch >= producer.epoch && ledger.is_renumbered(producer_id))
         });
         let partitions: Vec<_> = shifted.map(|(partition, _)| partition.clone()).collect();
         (!partitions.is_empty()).then(|| Self {

@@ -4,7 +4,7 @@ use bytes::{BufMut, Bytes};
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
-    AddPartitionsToTxnRequest, AddPartitionsToTxnResponse, InitProducerIdRequest, MetadataRequest,
+    AddPartitionsToTxnRequest, AddPartitionsToTxnResponse, ApiVersionsRequest, InitProducerIdRequest, MetadataRequest,
     MetadataResponse, RequestHeader, ResponseHeader, TopicName, TransactionalId,
 };
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request, StrBytes};
@@ -14,9 +14,9 @@ use super::read::Reader;
 use super::request::{EndTxn, response_body};
 use super::write::FrameWriter;
 
-/// The first version with topic ids, and the first that takes them in place of names.
-pub const METADATA_WITH_IDS: i16 = 10;
-pub const METADATA_BY_ID: i16 = 12;
+/// The first version that tells what the client may do, and the newest that is of use here.
+const METADATA_WITH_RIGHTS: i16 = 8;
+const METADATA_MAX: i16 = 12;
 pub const INIT_PRODUCER_ID_VERSION: i16 = 1;
 /// Later versions are for brokers only.
 const ADD_PARTITIONS_VERSION: i16 = 3;
@@ -28,6 +28,13 @@ const WRITE_OPERATION: i32 = 1 << 4;
 pub enum TopicRef {
     Name(std::sync::Arc<str>),
     Id([u8; 16]),
+}
+
+#[derive(Clone, Debug)]
+pub struct ClusterFacts {
+    pub cluster_id: Option<String>,
+    pub brokers: usize,
+    pub topics: Vec<TopicFacts>,
 }
 
 #[derive(Clone, Debug)]
@@ -50,22 +57,29 @@ pub fn ask_topics(topics: &[TopicRef], version: i16, client_id: &[u8]) -> Result
     });
     let request = MetadataRequest::default()
         .with_topics(Some(topics.collect()))
-        .with_allow_auto_topic_creation(false)
-        .with_include_topic_authorized_operations(version >= METADATA_WITH_IDS);
+        // Before version 4 there is no way to say so.
+        .with_allow_auto_topic_creation(version < 4)
+        .with_include_topic_authorized_operations(version >= METADATA_WITH_RIGHTS);
     encode(&request, version, client_id)
 }
 
-/// The cluster's id, and the facts about each topic.
-pub fn read_topics(frame: Bytes, version: i16) -> Result<(Option<String>, Vec<TopicFacts>), WireError> {
+pub fn read_topics(frame: Bytes, version: i16) -> Result<ClusterFacts, WireError> {
     let response: MetadataResponse = decode(frame, version)?;
     let topics = response.topics.into_iter().map(|topic| TopicFacts {
         error: topic.error_code,
         name: topic.name.map(|name| name.to_string()).filter(|name| !name.is_empty()),
         id: topic.topic_id.into_bytes(),
-        writable: (topic.topic_authorized_operations != i32::MIN)
+        // Whoever is shown a topic may describe it, so a broker that lists nothing has not looked.
+        writable: (![i32::MIN, 0].contains(&topic.topic_authorized_operations))
             .then_some(topic.topic_authorized_operations & WRITE_OPERATION != 0),
     });
-    Ok((response.cluster_id.map(|id| id.to_string()), topics.collect()))
+    let cluster_id = response.cluster_id.map(|id| id.to_string());
+    Ok(ClusterFacts { cluster_id, brokers: response.brokers.len(), topics: topics.collect() })
+}
+
+/// In version 0, which every broker answers.
+pub fn ask_versions(client_id: &[u8]) -> Result<Bytes, WireError> {
+    encode(&ApiVersionsRequest::default(), 0, client_id)
 }
 
 pub fn ask_producer_id(client_id: &[u8]) -> Result<Bytes, WireError> {
@@ -94,14 +108,14 @@ pub fn read_added_partition(frame: Bytes) -> Result<i16, WireError> {
     Ok(results.next().map_or(0, |result| result.partition_error_code))
 }
 
-/// The newest Metadata version that a broker's ApiVersions response offers.
+/// The newest Metadata version of use that a broker's ApiVersions response offers.
 pub fn metadata_version_offered(frame: &[u8], version: i16) -> Option<i16> {
     let mut body = Reader::new(response_body(frame, false).ok()?.rest(), version >= 3);
     body.i16().ok().filter(|&error| error == 0)?;
     for _ in 0..body.count().ok()? {
         let (key, _min, max) = (body.i16().ok()?, body.i16().ok()?, body.i16().ok()?);
         if key == MetadataRequest::KEY {
-            return Some(max);
+            return Some(max.min(METADATA_MAX));
         }
         body.tags().ok()?;
     }

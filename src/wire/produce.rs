@@ -6,7 +6,8 @@ use bytes::{BufMut, Bytes};
 
 use super::WireError;
 use super::read::Reader;
-use super::request::request_body;
+use super::batch::Batch;
+use super::request::{PRODUCE, RequestHeader, request_body};
 use super::write::FrameWriter;
 
 pub const VERSION_MAX: i16 = 13;
@@ -43,6 +44,26 @@ pub struct PartitionData {
 }
 
 impl ProduceRequest {
+    /// Whether the frame is a Produce request with `acks=0`. A client sends every other request again
+    /// if it gets no reply.
+    pub fn expects_no_reply(frame: &[u8]) -> bool {
+        let acks = |version| {
+            let (_, mut body) = request_body(frame, version >= FLEXIBLE_FROM)?;
+            if version >= 3 {
+                body.string()?;
+            }
+            body.i16()
+        };
+        RequestHeader::parse(frame).is_ok_and(|RequestHeader { api, .. }| api.key == PRODUCE && acks(api.version) == Ok(0))
+    }
+
+    /// How many records a Produce request says it has, with one for each run of older messages.
+    pub fn records_in(frame: &Bytes) -> u64 {
+        let request = RequestHeader::parse(frame).and_then(|header| Self::parse(frame.clone(), header.api.version));
+        let count = |records| Batch::parse(records).map_or(1, |batch| batch.header.count.max(0) as u64);
+        request.as_ref().map_or(0, |request| request.partitions.iter().map(|data| count(request.records(data))).sum())
+    }
+
     pub fn parse(frame: Bytes, version: i16) -> Result<Self, WireError> {
         if !(0..=VERSION_MAX).contains(&version) {
             return Err(WireError::Invalid("its Produce version was not offered"));

@@ -9,7 +9,7 @@ use futures_util::TryStreamExt;
 use super::dating::Dating;
 use super::{At, Isolation, LogError, Seen, Source};
 use crate::dedup::floor::{Marking, partition_key};
-use crate::dedup::{self, Expired, Settlement, Time, Window, Windows};
+use crate::dedup::{self, Expired, InTransaction, Settlement, Time, Window, Windows};
 use crate::rules::Fingerprint;
 
 /// How long followers and transaction markers get to catch up with what the leader has.
@@ -73,7 +73,7 @@ pub async fn look_up(source: &impl Source, window: &Window, claims: &[Expired]) 
         },
     };
     let from = from.max(forgotten_until);
-    let awaits_commit = claims.iter().any(|expired| expired.claim.transaction.is_some());
+    let awaits_commit = claims.iter().any(|expired| expired.claim.transaction != InTransaction::No);
     let awaited = if awaits_commit { At::LastStable } else { At::HighWatermark };
     let (mut stable, mut complete) = search.read_on(from, awaited).await?;
     if search.identities.values().any(Option::is_none)
@@ -166,14 +166,14 @@ impl Found {
                 .iter()
                 .filter_map(|identity| Some((*identity, *self.dates.get(identity)?)))
                 .collect();
-            let has_landed = self.complete
+            let has_landed = identities.len() + keys.len() > 0 && self.complete
                 && found.len() == identities.len()
                 && keys.iter().all(|key| self.raised.contains(key));
             // Remembering dates them by the claim, which would stretch the window of an older copy.
             // And a transaction's own copy may be aborted, although another is committed.
             let is_recent = found.iter().all(|&(_, date)| claim.made_at.since(date) < SAME_WRITE_WITHIN);
             let settling = async {
-                if has_landed && is_recent && claim.transaction.is_none() {
+                if has_landed && is_recent && claim.transaction == InTransaction::No {
                     return store
                         .settle(claim.id, Settlement::Remember { replicated: true, end_offset: None }, now)
                         .await;

@@ -57,7 +57,7 @@ impl Connection {
             && let Some(frame) = self.client.inbox.take_frame(len, &mut fresh)
         {
             took = true;
-            if self.phase == Phase::Serving || expects_no_reply(&frame) {
+            if self.phase == Phase::Serving || ProduceRequest::expects_no_reply(&frame) {
                 self.has_work = true;
                 self.has_produced |=
                     RequestHeader::parse(&frame).is_ok_and(|header| header.api.key == request::PRODUCE);
@@ -80,6 +80,7 @@ impl Connection {
     fn takes_requests(&self) -> bool {
         matches!(self.phase, Phase::Serving | Phase::LastCall)
             && self.exchange.open_requests() < self.relay.limits.requests_in_flight
+            && !self.exchange.is_full()
     }
 
     /// How many bytes to read from the client now, if any.
@@ -240,12 +241,4 @@ impl Connection {
         let requests = self.held_bytes.max(self.broker.queued_bytes());
         self.share.set(inboxes + requests + self.client.queued_bytes());
     }
-}
-
-/// A client sends every other request again if it gets no reply.
-fn expects_no_reply(frame: &bytes::Bytes) -> bool {
-    RequestHeader::parse(frame).is_ok_and(|RequestHeader { api, .. }| {
-        api.key == request::PRODUCE
-            && ProduceRequest::parse(frame.clone(), api.version).is_ok_and(|produce| produce.acks == 0)
-    })
 }

@@ -1,171 +1,72 @@
 //! One client's exchange with one broker, without the sockets: frames go in, and frames come out.
 //!
-//! Requests are dispatched in order, and one that has to wait holds up all behind it. So the
-//! broker's next response always belongs to the oldest request that is still unanswered.
+//! Requests are taken up in order, and one that has to wait holds up all behind it. Most are only
+//! relayed. This file passes each request and response to the part that it concerns:
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `login` | Whether the client has logged in, before which nothing may touch the store |
+//! | `admission` | Each topic's rule, and what the broker says of its id and the client's rights |
+//! | `writes` | Produce requests that a rule concerns |
+//! | `transactions` | InitProducerId and EndTxn |
+//! | `upstream`, `replies` | The order of the broker's responses, and that of the client's replies |
 
 mod admission;
-mod answers;
-mod dispatch;
-mod inspect;
-mod requests;
-mod responses;
-mod setbacks;
-mod tally;
+mod context;
+mod login;
+mod replies;
 mod transactions;
-mod write;
+mod upstream;
+mod writes;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI16;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
-use tokio::sync::{Notify, Semaphore};
 
 use self::admission::Admission;
-use self::requests::{Awaited, Note, RawSasl};
-use self::setbacks::Setbacks;
-use self::tally::Tally;
-use self::transactions::End;
-use self::write::Write;
-use crate::dedup::{Safeguard, Store, StoreError, Time};
-use crate::report::Report;
+use self::context::{Context, Received};
+pub use self::context::{ExchangeError, ExchangeLimits, Shared};
+use self::login::Login;
+use self::replies::Replies;
+pub use self::replies::Reply;
+use self::transactions::{End, Issue};
+use self::upstream::{Awaited, Note, Upstream};
+use self::writes::Writes;
+use crate::dedup::{Store, Time};
 use crate::wire::WireError;
-use crate::wire::own_requests::METADATA_BY_ID;
+use crate::wire::produce::ProduceRequest;
 pub use crate::wire::request::Api;
+use crate::wire::request::{self, RequestHeader};
 
-/// Bounds the memory that decompression takes, over all connections.
-const HEAVY_JOBS_MAX: usize = 2;
-/// What one call of `advance` may read on the runtime's own thread.
-const INLINE_BYTES: usize = 2 << 20;
-
-/// What all of a process's exchanges have in common.
-pub struct Shared<S> {
-    pub store: S,
-    pub report: Arc<Report>,
-    limits: ExchangeLimits,
-    settled: Arc<Notify>,
-    heavy_jobs: Arc<Semaphore>,
-    /// For the proxy's own requests: some clients send no ApiVersions on a given connection.
-    metadata_version: AtomicI16,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct ExchangeLimits {
-    pub decompressed_bytes: usize,
-}
-
-#[derive(Debug)]
-pub struct Reply {
-    /// `None` for a raw SASL token.
-    pub api: Option<Api>,
-    pub frame: Bytes,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum ExchangeError {
-    #[error("the client sent a malformed request: {0}")]
-    ClientFrame(WireError),
-    #[error("the broker sent a malformed response: {0}")]
-    BrokerFrame(WireError),
-    #[error("a producer's sequences are unknown and an earlier batch failed, so it must resend in order")]
-    ResendInOrder,
-    #[error("{0}")]
-    Unsaved(StoreError),
-}
+/// A client without acknowledgements counts as delivered whatever has been read from it, and a
+/// crash loses that. This many keep a broker busy across a long round trip.
+const REQUESTS_WITHOUT_ACKS_MAX: usize = 64;
 
 pub struct Exchange<S> {
-    shared: Arc<Shared<S>>,
+    context: Context<S>,
     requests: VecDeque<Received>,
     responses: VecDeque<Bytes>,
-    /// Dispatched requests that are yet to be answered. Only the last can be partly dispatched.
-    turns: VecDeque<Turn>,
+    login: Login,
+    admission: Admission,
+    writes: Writes,
     /// An EndTxn request that is being prepared.
     ending: Option<Box<End>>,
-    awaited: VecDeque<Awaited>,
-    to_broker: VecDeque<Bytes>,
-    to_client: VecDeque<Reply>,
-    admission: Admission,
-    setbacks: Setbacks,
-    /// Batches whose acknowledgement may yet come through a later one's.
-    uncounted: VecDeque<(u64, Tally)>,
-    raw_sasl: RawSasl,
-    /// Set while the last turn waits for something other than the broker.
-    retry_at: Option<Time>,
-    inline_bytes_left: usize,
-    store_changed: bool,
-    claims_changed: bool,
-    is_java: bool,
-    /// In the middle of a login a broker answers any request, with an error, before it closes. So
-    /// only the proxy's own question can show that this one has succeeded.
-    began_login: bool,
-    logged_in: bool,
-    client_gone: bool,
-    hurried: bool,
-    wants_client_closed: bool,
-}
-
-struct Received {
-    frame: Bytes,
-    at: Time,
-    /// For the latency histogram only, which needs more than milliseconds.
-    instant: Instant,
-}
-
-enum Turn {
-    Relayed,
-    Write(Box<Write>),
-}
-
-impl<S> Shared<S> {
-    pub fn new(store: S, report: Arc<Report>, limits: ExchangeLimits) -> Self {
-        Self {
-            store,
-            report,
-            limits,
-            settled: Arc::default(),
-            heavy_jobs: Arc::new(Semaphore::new(HEAVY_JOBS_MAX)),
-            metadata_version: AtomicI16::new(METADATA_BY_ID),
-        }
-    }
-
-    /// Wakes the requests that wait for a twin.
-    pub fn claims_settled(&self) {
-        self.settled.notify_waiters();
-    }
+    upstream: Upstream,
+    replies: Replies,
 }
 
 impl<S: Store> Exchange<S> {
     pub fn new(shared: Arc<Shared<S>>) -> Self {
-        Self {
-            shared,
-            requests: VecDeque::new(),
-            responses: VecDeque::new(),
-            turns: VecDeque::new(),
-            ending: None,
-            awaited: VecDeque::new(),
-            to_broker: VecDeque::new(),
-            to_client: VecDeque::new(),
-            admission: Admission::default(),
-            setbacks: Setbacks::default(),
-            uncounted: VecDeque::new(),
-            raw_sasl: RawSasl::default(),
-            retry_at: None,
-            inline_bytes_left: INLINE_BYTES,
-            store_changed: false,
-            claims_changed: false,
-            is_java: false,
-            began_login: false,
-            logged_in: false,
-            client_gone: false,
-            hurried: false,
-            wants_client_closed: false,
-        }
+        let (requests, responses, login, admission, writes, upstream, replies) = Default::default();
+        Self { context: Context::new(shared), requests, responses, login, admission, writes, ending: None, upstream, replies }
     }
 
     /// Queues a client's frame, length prefix included.
     pub fn handle_request(&mut self, frame: Bytes, now: Time) {
-        self.requests.push_back(Received { frame, at: now, instant: Instant::now() });
+        let without_acks = ProduceRequest::expects_no_reply(&frame);
+        self.requests.push_back(Received { frame, at: now, instant: Instant::now(), without_acks });
     }
 
     pub fn handle_response(&mut self, frame: Bytes) {
@@ -175,148 +76,225 @@ impl<S: Store> Exchange<S> {
     /// Does all that can be done, and saves it. Not cancel-safe. After an error, the replies that
     /// are ready may still be sent.
     pub async fn advance(&mut self, now: Time) -> Result<(), ExchangeError> {
-        self.inline_bytes_left = INLINE_BYTES;
-        let worked = self.work(now).await;
-        self.save().and(worked)
+        self.context.begin(now);
+        let worked = async {
+            self.take_responses().await?;
+            while self.take_next_request().await? {}
+            Ok(())
+        };
+        let worked = worked.await;
+        // Nothing leaves the process unless the decisions behind it would survive the process.
+        let saved = self.context.save().inspect_err(|_| (self.upstream, self.replies) = Default::default());
+        saved.and(worked)
     }
 
-    async fn work(&mut self, now: Time) -> Result<(), ExchangeError> {
-        while let Some(frame) = self.responses.pop_front() {
-            self.take_response(frame, now).await?;
-            self.reply_in_turn(now).await;
-        }
-        loop {
-            let moved_on = self.dispatch_next(now).await?;
-            self.reply_in_turn(now).await;
-            if !moved_on {
-                return Ok(());
+    /// Returns whether anything moved, so that another call may do more.
+    async fn take_next_request(&mut self) -> Result<bool, ExchangeError> {
+        let Self { context, login, admission, writes, upstream, replies, .. } = self;
+        if let Some(end) = &mut self.ending {
+            if !end.prepare(context, login, admission, upstream).await? {
+                return Ok(false);
             }
+            let end = self.ending.take().expect("it is being prepared");
+            upstream.relay(end.header, end.frame.clone(), replies.reserve(), Note::End(end));
+            return Ok(true);
         }
+        let dispatched = writes.dispatch(context, login, admission, upstream).await;
+        writes.reply(context, replies).await;
+        if !dispatched? || upstream.awaits_raw_handshake() {
+            return Ok(false);
+        }
+        admission.trim();
+        let Some(received) = self.requests.pop_front() else { return Ok(false) };
+        self.take_request(received).map(|()| true).map_err(ExchangeError::ClientFrame)
     }
 
-    /// Nothing leaves the process unless the decisions behind it would survive the process.
-    fn save(&mut self) -> Result<(), ExchangeError> {
-        if std::mem::take(&mut self.claims_changed) {
-            self.shared.claims_settled();
-        }
-        if !std::mem::take(&mut self.store_changed) || !Safeguard::SaveFirst.holds() {
+    fn take_request(&mut self, received: Received) -> Result<(), WireError> {
+        let (frame, now) = (received.frame.clone(), self.context.now);
+        if self.login.takes_token(&frame) {
+            self.upstream.send_unanswered(frame);
             return Ok(());
         }
-        self.shared.store.flush().map_err(|error| {
-            self.to_broker.clear();
-            self.to_client.clear();
-            ExchangeError::Unsaved(error)
-        })
+        let header = RequestHeader::parse(&frame)?;
+        let Api { key, version } = header.api;
+        let note = match key {
+            request::PRODUCE => {
+                let request = ProduceRequest::parse(frame.clone(), version)?;
+                if self.admission.concerns(&request, &self.context) {
+                    return self.writes.push((header, request), &received, &self.admission, self.replies.reserve());
+                }
+                if received.without_acks {
+                    self.upstream.send_unanswered(frame);
+                    return Ok(());
+                }
+                Note::Produce(self.writes.passed_unread(&request))
+            }
+            request::END_TXN => {
+                self.ending = Some(Box::new(End::parse(header, frame, now)?));
+                return Ok(());
+            }
+            request::INIT_PRODUCER_ID => Note::Issue(Issue::parse(&frame, version, now)?),
+            request::API_VERSIONS => {
+                self.writes.introduced_as(request::software_name(&frame, version));
+                Note::Versions
+            }
+            request::SASL_HANDSHAKE => self.login.begin(&frame, version)?.map_or(Note::None, Note::RawHandshake),
+            _ => Note::None,
+        };
+        self.upstream.relay(header, frame, self.replies.reserve(), note);
+        Ok(())
+    }
+
+    async fn take_responses(&mut self) -> Result<(), ExchangeError> {
+        while let Some(frame) = self.responses.pop_front() {
+            self.take_response(frame).await?;
+            self.writes.reply(&self.context, &mut self.replies).await;
+        }
+        Ok(())
+    }
+
+    async fn take_response(&mut self, frame: Bytes) -> Result<(), ExchangeError> {
+        let Self { context, login, admission, writes, upstream, replies, .. } = self;
+        let Some(awaited) = upstream.answered_by(&frame) else {
+            if !login.takes_token_answer() {
+                return Err(ExchangeError::BrokerFrame(WireError::Invalid("it answers no request")));
+            }
+            replies.push(Reply { api: None, frame });
+            return Ok(());
+        };
+        match awaited {
+            Awaited::Relayed { api, slot, note } => {
+                login.answered(api);
+                match note {
+                    Note::None => {}
+                    Note::Versions => admission.learn_versions(&frame, api.version),
+                    Note::RawHandshake(tokens) => login.handshake_answered(tokens, &frame),
+                    Note::Produce(batches) => writes.answered_unread(&batches, &frame, api.version)?,
+                    Note::Issue(issue) => issue.answered(context, &frame, api.version).await?,
+                    Note::End(end) => end.answered(context, &frame).await?,
+                }
+                replies.fill(slot, Some(Reply { api: Some(api), frame }));
+                if api.needs_login() {
+                    self.prove_login();
+                }
+            }
+            Awaited::Written(sending) => writes.answered(context, admission, &sending, frame).await?,
+            Awaited::Versions => {
+                admission.learn_own_versions(&frame)?;
+                if writes.is_empty() && self.ending.is_none() {
+                    self.prove_login();
+                }
+            }
+            Awaited::Topics(question) => admission.learn(context, &question, frame).await.map(|()| login.shown())?,
+            Awaited::FreshId => writes.fresh_id_answered(&frame, context.now)?,
+            Awaited::AddedPartition => {
+                if let Some(end) = &mut self.ending {
+                    end.partition_added(frame, context.now)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the broker show that the client is logged in: it answers, or else it closes. For a
+    /// frame that is not part of a login, once all before it have been dispatched.
+    pub fn prove_login(&mut self) {
+        if !self.login.is_shown() && self.requests.is_empty() && self.upstream.is_idle() {
+            self.admission.ask(Vec::new(), b"kdedup", &mut self.upstream, self.context.now).ok();
+        }
     }
 
     pub fn poll_to_broker(&mut self) -> Option<Bytes> {
-        self.to_broker.pop_front()
+        self.upstream.poll()
     }
 
     /// In request order. Brokers' addresses are still in them.
     pub fn poll_to_client(&mut self) -> Option<Reply> {
-        self.to_client.pop_front()
+        self.replies.poll()
     }
 
     /// The API of the broker's next response, if that needs no reading here and is the client's
     /// next reply. The caller may then stream it, and call `response_streamed`.
     pub fn streamable(&self) -> Option<Api> {
-        match self.awaited.front()? {
-            Awaited::Relayed { api, note: Note::None, .. }
-                if self.responses.is_empty() && api.needs_login() =>
-            {
-                Some(*api)
-            }
-            _ => None,
-        }
+        let (api, slot) = self.upstream.next_plain()?;
+        (self.responses.is_empty() && api.needs_login() && self.replies.is_next(slot)).then_some(api)
     }
 
     pub fn response_streamed(&mut self) {
-        self.logged_in |= !self.began_login;
-        self.awaited.pop_front();
-        self.turns.pop_front();
+        if let Some(Awaited::Relayed { api, slot, .. }) = self.upstream.skip() {
+            self.login.answered(api);
+            self.replies.fill(slot, None);
+        }
     }
 
     /// When to call `advance` if nothing else happens.
     pub fn wake_at(&self) -> Option<Time> {
-        self.retry_at
+        self.context.wake_at
     }
 
     /// While a request waits for a twin, resolves when some claim has settled. Cancel-safe.
     pub fn settled(&self) -> Option<impl Future<Output = ()> + Send + use<S>> {
-        self.retry_at.map(|_| self.shared.settled.clone().notified_owned())
+        self.wake_at().map(|_| self.context.shared.next_settlement())
     }
 
     /// Whether the broker has answered something that it answers only after a login.
     pub fn logged_in(&self) -> bool {
-        self.logged_in
+        self.login.is_shown()
     }
 
     pub fn open_requests(&self) -> usize {
-        self.requests.len() + self.turns.len() + usize::from(self.ending.is_some())
+        self.requests.len() + self.replies.awaited() + usize::from(self.ending.is_some())
+    }
+
+    /// Whether no more should be read from the client for now, whatever the limit on open requests.
+    pub fn is_full(&self) -> bool {
+        self.open_requests() >= REQUESTS_WITHOUT_ACKS_MAX
+            && self.requests.back().map_or_else(|| self.writes.lack_acks(), |last| last.without_acks)
     }
 
     pub fn held_bytes(&self) -> usize {
-        let queued = self.requests.iter().map(|request| request.frame.len());
-        queued.chain(self.writes().map(Write::held_bytes)).sum()
+        self.requests.iter().map(|request| request.frame.len()).sum::<usize>() + self.writes.held_bytes()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.open_requests() == 0 && self.awaited.is_empty()
+        self.open_requests() == 0 && self.upstream.is_idle()
     }
 
     /// Whether it is worth going on after the client has gone: its retry on a new connection is
     /// the commonest duplicate there is.
     pub fn has_unsettled_writes(&self) -> bool {
-        let ends = self.awaited.iter().any(Awaited::is_end);
-        !self.requests.is_empty() || self.ending.is_some() || self.writes().next().is_some() || ends
+        !self.requests.is_empty() || self.ending.is_some() || !self.writes.is_empty() || self.upstream.awaits_end()
     }
 
     /// A write without acknowledgements has failed, and a broker tells that by closing.
     pub fn wants_client_closed(&self) -> bool {
-        self.wants_client_closed
+        self.writes.have_failed_unheard()
     }
 
     pub fn client_closed(&mut self) {
-        self.client_gone = true;
+        self.writes.client_closed();
     }
 
     /// Whether it holds a write that the client will not send again.
     pub fn holds_writes_without_acks(&self) -> bool {
-        self.writes().any(|write| write.request.acks == 0)
+        self.writes.lack_acks()
     }
 
-    /// The connection must close soon. Writes without acknowledgements no longer wait for each
-    /// other's replication, and so are not remembered.
+    /// The connection must close soon. Writes without acknowledgements no longer wait for
+    /// replication, and so are not remembered.
     pub fn hurry(&mut self) {
-        self.hurried = true;
+        self.writes.hurry();
     }
 
-    /// Always the last call. Unanswered writes are in doubt.
-    pub async fn broker_closed(mut self, now: Time) {
-        while let Some(frame) = self.responses.pop_front() {
-            if self.take_response(frame, now).await.is_err() {
-                break;
-            }
-            self.reply_in_turn(now).await;
-        }
-        for turn in std::mem::take(&mut self.turns) {
-            if let Turn::Write(write) = turn {
-                self.abandon(&write, now).await;
-            }
-        }
-        self.save().ok();
-    }
-
-    fn writes(&self) -> impl Iterator<Item = &Write> {
-        self.turns.iter().filter_map(|turn| if let Turn::Write(write) = turn { Some(&**write) } else { None })
-    }
-
-    /// Polls sooner at first. Another replica's claim sends no wake-up, and the jitter parts two
-    /// requests that keep finding each other's claims.
-    fn retry_soon(&mut self, waiting_since: Time, now: Time) {
-        let pause = (now.since(waiting_since) / 4).clamp(Duration::from_millis(2), Duration::from_millis(50));
-        let jitter = xxhash_rust::xxh3::xxh3_64(&self.shared.store.unique().to_le_bytes()) % 4;
-        self.retry_at = Some(now + pause + Duration::from_millis(jitter));
+    /// Always the last call. Unanswered writes are in doubt. Returns how many records that the client
+    /// counts as delivered are not known to have reached the broker.
+    pub async fn broker_closed(mut self, now: Time) -> u64 {
+        self.context.begin(now);
+        self.take_responses().await.ok();
+        let queued = self.requests.iter().filter(|request| request.without_acks);
+        let unsent: u64 = queued.map(|request| ProduceRequest::records_in(&request.frame)).sum();
+        let unanswered = self.writes.abandon(&self.context).await;
+        self.context.save().ok();
+        unsent + unanswered
     }
 }

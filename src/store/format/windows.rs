@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{layouts, stored_as};
 use crate::dedup::floor::{Mark, Place};
 use crate::dedup::{
-    Claim, ClaimState, Ends, Forgotten, Gap, Position, RuleHistory, Settlement, Time, Window, WindowId,
+    Claim, ClaimState, Ends, Forgotten, Gap, InTransaction, Position, RuleHistory, Settlement, Time, Window, WindowId,
 };
 use crate::rules::{Action, Fingerprint, Identity, Match, Offsets, Pattern, Rule, Rules, Scope, WindowFrom};
 
@@ -32,7 +32,7 @@ layouts! {
         window: WindowId,
         partition: i32,
         owner: Option<(i64, i16)>,
-        transaction: Option<u64>,
+        transaction: InTransaction,
         made_at: Time,
         state: ClaimState,
         expires_at: Time,

@@ -11,8 +11,8 @@ use super::table::Entry;
 use super::windows::{Open, Terms};
 use crate::dedup::floor::Marking;
 use crate::dedup::{
-    Claim, ClaimId, ClaimState, Coverage, Expired, Findings, Position, Probe, RETRY_EXPECTED_WITHIN, Serial,
-    Settlement, Time, Twin, Unsure,
+    Claim, ClaimId, ClaimState, Coverage, Expired, Findings, InTransaction, Position, Probe, RETRY_EXPECTED_WITHIN, Serial,
+    Settlement, StoreError, Time, Twin, Unsure,
 };
 use crate::rules::Fingerprint;
 use crate::store::format::directory::{Change, Fact};
@@ -133,6 +133,16 @@ impl Memory {
         self.table.each(keys, window.id.0, now, |_, spot| spot.release(short(claim)));
     }
 
+    /// Once its lease is out a claim may have been looked up in the log, and be remembered for what it
+    /// held then. What it has come to hold since would be remembered unseen, so it is released.
+    pub(super) fn still_own(&self, claim: &Claim, has_grown: bool) -> Result<(), StoreError> {
+        if has_grown && self.claims.get(&short(claim.id)).is_some_and(|held| held.handed_over) {
+            self.settle_claim(claim.id, Settlement::Release, claim.made_at);
+            return Err(StoreError("the claim has outlived its lease".into()));
+        }
+        Ok(())
+    }
+
     pub(super) fn claim_by_short(&self, short: u32) -> Option<Claim> {
         self.claims.get(&short).map(|held| held.claim)
     }
@@ -155,7 +165,7 @@ impl Memory {
         if joins && self.joined.load(Relaxed) >= JOINED_MAX {
             settlement = Settlement::Doubt { expires_at: now };
         }
-        if settlement.raises_floors() {
+        if settlement.raises_floors(before.state) {
             self.put_marks(&window, held.keys.iter().map(|&key| Marking::unplaced(key, now)));
         }
         if settlement == Settlement::Unplaced {
@@ -170,7 +180,9 @@ impl Memory {
         let ended = settlement.next().is_none().then(|| (take(&mut held.identities), take(&mut held.keys)));
         drop(held);
         if let Some(offset) = settlement.end_offset() {
-            window.state.lock().window.advance(before.partition, Position { offset, at: before.made_at });
+            let mut state = window.state.lock();
+            state.window.advance(before.partition, Position { offset, at: before.made_at });
+            Position { offset, at: now }.advance(before.partition, &mut state.written_to);
         }
         let Some((identities, keys)) = ended else {
             return self.note_joined(&before, joins && state == ClaimState::Joined);
@@ -188,7 +200,7 @@ impl Memory {
     }
 
     pub(super) fn note_joined(&self, claim: &Claim, newly: bool) {
-        if let Some(serial) = claim.transaction.filter(|_| newly) {
+        if let Some(serial) = claim.transaction.serial().filter(|_| newly) {
             self.joined.fetch_add(1, Relaxed);
             self.transactions.entry(serial).or_default().push(claim.id);
         }
@@ -254,7 +266,7 @@ impl Memory {
         expired.sort_unstable_by_key(|expired| expired.claim.id);
         for Expired { claim, .. } in &expired {
             self.settle_claim(claim.id, Settlement::Doubt { expires_at: claim.expires_at }, now);
-            if let Some(serial) = claim.transaction {
+            if let Some(serial) = claim.transaction.serial() {
                 self.transactions.remove_if_mut(&serial, |_, claims| {
                     claims.retain(|&other| other != claim.id);
                     claims.is_empty()
@@ -314,5 +326,5 @@ impl Memory {
 
 /// Stands for a claim that has settled since its slot was read: waiting for it ends at once.
 fn unknown(short_id: u32, asker: &Claim) -> Claim {
-    Claim { id: short_id.into(), owner: None, transaction: None, state: ClaimState::InFlight, ..*asker }
+    Claim { id: short_id.into(), owner: None, transaction: InTransaction::No, state: ClaimState::InFlight, ..*asker }
 }

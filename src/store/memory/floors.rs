@@ -1,6 +1,7 @@
 //! Each window's marks, and the claims that hold its keys. Most windows have neither.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use dashmap::Entry;
@@ -25,6 +26,7 @@ const SWEEP_PAUSE_MIN: Duration = Duration::from_secs(1);
 const SAMPLE: usize = 1024;
 
 pub struct Floors {
+    swept_before: AtomicU64,
     marks: Map<Fingerprint, PackedMark>,
     holders: Map<Fingerprint, SmallVec<[ClaimId; 2]>>,
 }
@@ -32,6 +34,7 @@ pub struct Floors {
 impl Default for Floors {
     fn default() -> Self {
         Self {
+            swept_before: AtomicU64::new(0),
             marks: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
             holders: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
         }
@@ -66,6 +69,7 @@ impl Floors {
     }
 
     fn sweep(&self, oldest: Time) {
+        self.swept_before.fetch_max(oldest.0, SeqCst);
         self.marks.retain(|_, mark| mark.date() >= oldest);
         self.marks.shrink_to_fit();
         self.holders.shrink_to_fit();
@@ -81,7 +85,8 @@ impl Memory {
             let holders = holders.into_iter().filter_map(|id| self.claim_by_id(id)).collect();
             let floor = floors.get(key);
             let place = floors.get(place_address(key, identity));
-            KeyState { holders, floor, place, repeats: floors.get(repeats_address(key)) }
+            let repeats = floors.get(repeats_address(key));
+            KeyState { holders, floor, place, repeats, swept_before: Time(floors.swept_before.load(SeqCst)) }
         };
         records.iter().map(state).collect()
     }
@@ -132,8 +137,7 @@ impl Memory {
                 state.swept_at = now;
                 let oldest = state.terms(self.table.horizon(), now).oldest;
                 drop(state);
-                // A request that began a moment ago may still believe what has just expired.
-                floors.sweep((oldest - SWEEP_PAUSE_MIN).max(self.table.horizon()));
+                floors.sweep(oldest);
             }
         }
         let bytes = bytes();

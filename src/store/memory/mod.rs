@@ -29,7 +29,7 @@ use self::windows::Open;
 use super::StoreStatus;
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    Catalog, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState, Producers,
+    Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState, Producers,
     RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
 };
 use crate::report::Report;
@@ -166,9 +166,22 @@ impl Catalog for Memory {
     }
 
     fn is_recovering(&self, topic: &str, now: Time) -> bool {
-        let is_behind = |open: &Arc<Open>| open.state.lock().window.gap.is_some_and(|gap| !gap.cold);
+        let is_behind = |open: &Arc<Open>| {
+ let window = &open.state.lock().window;
+ window.gap.is_some_and(|gap| !gap.cold || !window.positions.is_empty())
+};
         now.0 < self.awaited_until.load(Relaxed)
             && (self.is_restoring() || self.windows_of(topic).iter().any(is_behind))
+    }
+
+    fn current_window(&self, topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)> {
+        self.only_window(topic, rule, now)
+    }
+
+    fn log_end(&self, topic: &str, partition: i32) -> Option<i64> {
+        let windows = self.by_topic.get(topic)?;
+        let state = windows.last()?.state.lock();
+        [&state.window.positions, &state.written_to].iter().filter_map(|known| Some(known.get(&partition)?.offset)).max()
     }
 
     /// The cluster is a matter for whoever keeps the files.
@@ -200,9 +213,10 @@ impl Producers for Memory {
         id: i64,
         partition: Option<&TopicPartition>,
         state: ProducerState,
+        changed: Changed,
         now: Time,
     ) -> Result<bool, StoreError> {
-        Ok(self.save_producer(id, partition, state, now))
+        Ok(self.save_producer(id, partition, state, changed, now))
     }
 }
 
@@ -214,12 +228,13 @@ impl Windows for Memory {
         probe: Probe,
         now: Time,
     ) -> Result<Findings, StoreError> {
-        Ok(self.hold(claim, identities, probe, now))
+        let findings = self.hold(claim, identities, probe, now);
+        self.still_own(claim, probe != Probe::Look).map(|()| findings)
     }
 
     async fn hold_keys(&self, claim: &Claim, keys: &[Fingerprint], _: Time) -> Result<(), StoreError> {
         self.hold_floors(claim, keys);
-        Ok(())
+        self.still_open(claim.window).and(self.still_own(claim, true))
     }
 
     async fn claim_state(&self, claim: ClaimId) -> Result<Option<ClaimState>, StoreError> {
@@ -256,6 +271,10 @@ impl Windows for Memory {
         Ok(())
     }
 
+    fn is_open(&self, window: WindowId) -> bool {
+        self.by_id.contains_key(&window)
+    }
+
     fn may_have_floors(&self, window: WindowId) -> bool {
         self.by_id.get(&window).is_none_or(|open| open.floors.get().is_some())
     }
@@ -270,10 +289,9 @@ impl Windows for Memory {
     }
 
     async fn mark(&self, window: WindowId, markings: &[Marking], _: Time) -> Result<(), StoreError> {
-        if let Some(open) = self.window_by_id(window) {
-            let _in_order = open.order.read();
-            self.put_marks(&open, markings.iter().copied());
-        }
+        let open = self.still_open(window)?;
+        let _in_order = open.order.read();
+        self.put_marks(&open, markings.iter().copied());
         Ok(())
     }
 

@@ -2,13 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Memory;
 use crate::dedup::{
-    Decision, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time, TopicPartition,
+    Attempted, Changed, Decision, Edited, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time, TopicPartition,
 };
 use crate::report::Limit;
 use crate::store::ShiftedProducer;
@@ -49,6 +48,7 @@ impl Memory {
         id: i64,
         partition: Option<&TopicPartition>,
         state: ProducerState,
+        changed: Changed,
         at: Time,
     ) -> bool {
         let mut kept = match self.producers.entry(id) {
@@ -59,8 +59,8 @@ impl Memory {
         if state.versions != (kept.version, stored.map_or(0, |(_, version)| *version)) {
             return false;
         }
-        let change = stored.and_then(|(before, _)| LedgersChange::between(before, &state.ledgers));
-        if kept.version == 0 || kept.producer != state.producer {
+        let change = LedgersChange::of(&state.ledgers, &changed.ledgers).filter(|_| stored.is_some());
+        if kept.version == 0 || changed.producer {
             self.journal.append(&Change::Producer { id, producer: Cow::Borrowed(&state.producer), at }, &[]);
             kept.set_producer(state.producer, self.next_unique(), at);
         }
@@ -121,9 +121,9 @@ impl Memory {
             *used_at = now.min(*used_at);
             for ledger in ledgers.values_mut().flat_map(|(ledgers, _)| &mut ledgers.by_epoch) {
                 ledger.confirmed_at = ledger.confirmed_at.filter(|&at| at <= now);
-                for decision in &mut ledger.decisions {
-                    decision.attempts.abandon();
-                    if decision.attempts.in_doubt {
+                for attempts in ledger.decisions.iter_mut().filter_map(Decision::attempts_mut) {
+                    attempts.abandon();
+                    if attempts.state == Attempted::InDoubt {
                         producer.in_doubt_until = now + RETRY_EXPECTED_WITHIN;
                     }
                 }
@@ -214,36 +214,25 @@ impl Kept {
     fn weight(&self) -> usize {
         let ledgers = || self.ledgers.values().flat_map(|(ledgers, _)| &ledgers.by_epoch);
         let pending =
-            ledgers().flat_map(|ledger| &ledger.decisions).filter_map(|decision| decision.verdicts.as_ref());
+            ledgers().flat_map(|ledger| &ledger.decisions).filter_map(Decision::pending);
         ledgers().count().max(1)
-            + pending.map(|verdicts| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
+            + pending.map(|(verdicts, _)| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
     }
 }
 
 impl LedgersChange {
-    /// `None` if more than the only ledger has changed.
-    fn between(before: &Ledgers, after: &Ledgers) -> Option<Self> {
-        let ([old], [new]) = (before.by_epoch.as_slice(), after.by_epoch.as_slice()) else { return None };
-        if before.floor != after.floor {
-            return None;
-        }
-        let first = new.decisions.first()?;
-        let dropped = old.decisions.iter().position(|decision| decision.id == first.id)?;
-        let changed = new.decisions.iter().enumerate().filter_map(|(at, decision)| {
-            let same_verdicts = |old: &&Decision| {
-                let verdicts = |decision: &Decision| decision.verdicts.as_ref().map(Arc::as_ptr);
-                old.id == decision.id
-                    && verdicts(old) == verdicts(decision)
-                    && old.base_offset == decision.base_offset
-            };
-            match old.decisions.get(dropped + at).filter(same_verdicts) {
-                Some(old) if old.attempts == decision.attempts => None,
-                Some(_) => Some((at, DecisionChange::Attempts(decision.attempts.clone()))),
-                None => Some((at, DecisionChange::Whole(decision.clone()))),
+    /// `None` if the ledgers must be saved whole.
+    fn of(ledgers: &Ledgers, edited: &Edited) -> Option<Self> {
+        let [ledger] = ledgers.by_epoch.as_slice() else { return None };
+        let (dropped, decisions) = match *edited {
+            Edited::Nothing => (0, Vec::new()),
+            Edited::Attempts(at) => (0, vec![(at, DecisionChange::Attempts(ledger.decisions[at].pending()?.1.clone()))]),
+            Edited::Decisions(dropped, ref indexes) => {
+                (dropped, indexes.clone().map(|at| (at, DecisionChange::Whole(ledger.decisions[at].clone()))).collect())
             }
-        });
-        let ledger = Ledger { decisions: Vec::new(), ..*new };
-        Some(Self { ledger, dropped, len: new.decisions.len(), decisions: changed.collect() })
+            Edited::All => return None,
+        };
+        Some(Self { ledger: Ledger { decisions: Vec::new(), ..*ledger }, dropped, len: ledger.decisions.len(), decisions })
     }
 
     /// A change that does not fit leaves a ledger that is not trusted.
@@ -252,13 +241,13 @@ impl LedgersChange {
         let mut decisions: Vec<_> = old.iter().skip(self.dropped).take(self.len).cloned().collect();
         for (at, change) in self.decisions {
             match (decisions.get_mut(at), change) {
-                (Some(decision), DecisionChange::Attempts(attempts)) => decision.attempts = attempts,
+                (Some(decision), DecisionChange::Attempts(attempts)) => decision.attempts_mut().into_iter().zip([attempts]).for_each(|(old, new)| *old = new),
                 (Some(decision), DecisionChange::Whole(whole)) => *decision = whole,
                 (None, DecisionChange::Whole(whole)) => decisions.push(whole),
                 (None, DecisionChange::Attempts(_)) => {}
             }
         }
         let mode = if decisions.len() == self.len { self.ledger.mode } else { Mode::Lost };
-        Ledgers { by_epoch: vec![Ledger { decisions, mode, ..self.ledger }], floor: before.floor }
+        Ledgers { by_epoch: vec![Ledger { decisions, mode, ..self.ledger }], oldest_epoch: before.oldest_epoch }
     }
 }

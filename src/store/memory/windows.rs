@@ -35,6 +35,8 @@ pub struct State {
     pub census: Census,
     pub used_at: Time,
     pub swept_at: Time,
+    /// Like its positions, but not saved, and not standing still during a gap.
+    pub written_to: Positions,
     pub closed: bool,
 }
 
@@ -61,17 +63,10 @@ impl Memory {
         rule: &Rule,
         now: Time,
     ) -> Result<WindowId, StoreError> {
-        let existing = || {
-            let windows = self.by_topic.get(topic)?;
-            let mut state = windows.iter().find(|open| open.topic_id == id)?.state.lock();
-            state.used_at = now;
-            state.window.serves(id, rule).then_some(state.window.id)
-        };
-        if let Some(window) = existing() {
-            return Ok(window);
-        }
         let forgotten = self.forgotten.lock();
-        if let Some(window) = existing() {
+        // The others belong to a topic of this name that has been deleted.
+        self.windows_of(topic).iter().filter(|open| open.topic_id != id).for_each(|open| self.close_window(open.id));
+        if let Some((window, _)) = self.only_window(topic, rule, now) {
             return Ok(window);
         }
         let (history, forgotten) = (self.history.load(), forgotten.get(topic).cloned());
@@ -81,6 +76,15 @@ impl Memory {
             window.leave_gap();
         }
         Ok(self.add_window(window, now))
+    }
+
+    /// Format 1 may have left a topic two, and then only the broker can tell which is right.
+    pub(super) fn only_window(&self, topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)> {
+        let windows = self.by_topic.get(topic)?;
+        let [open] = windows.as_slice() else { return None };
+        let mut state = open.state.lock();
+        state.used_at = now;
+        state.window.rule.has_same_twins_as(rule).then_some((open.id, open.topic_id))
     }
 
     fn new_window_id(&self) -> WindowId {
@@ -96,7 +100,7 @@ impl Memory {
             return id;
         }
         let (topic, topic_id, census) = (window.topic.clone(), window.topic_id, Census::default());
-        let state = Mutex::new(State { window, lane, census, used_at: now, swept_at: now, closed: false });
+        let state = Mutex::new(State { window, lane, census, used_at: now, swept_at: now, written_to: Positions::new(), closed: false });
         let open =
             Arc::new(Open { id, topic, topic_id, order: RwLock::new(()), state, floors: OnceLock::new() });
         self.by_id.insert(id, open.clone());
@@ -261,7 +265,7 @@ impl Memory {
                 held: terms.span.min(now.since(horizon)),
                 warming: warming || self.is_restoring(),
             };
-            // A topic that was created again has two windows for a while.
+            // In format 1 a topic that was created again had two windows for a while.
             if by_topic.get(&open.topic).is_none_or(|(other_used_at, _)| *other_used_at < used_at) {
                 by_topic.insert(open.topic.clone(), (used_at, status));
             }

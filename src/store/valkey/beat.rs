@@ -112,10 +112,12 @@ impl Valkey {
         if attends {
             let listed: Vec<_> = catalog.head.replicas.keys().copied().collect();
             roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, now);
-            if listed.iter().any(|id| !catalog.head.replicas.contains_key(id)) {
+            let gone: Vec<_> = listed.into_iter().filter(|id| !catalog.head.replicas.contains_key(id)).collect();
+            if !gone.is_empty() {
                 // One that is struck off may have been cut off first, and have passed records unseen.
+                let suspect = gone.iter().any(|&id| beats.may_have_passed_unseen(id, &catalog));
                 let concerns = |window: &Sharded| window.rule.values_can_set_keys_back();
-                self.open_gaps(&view, &mut catalog, concerns, Gap::after_positions(false, now)).await?;
+                self.open_gaps(&view, &mut catalog, concerns, Gap::after_positions(suspect, now)).await?;
             }
         }
         if *rules != *before.catalog.head.history.rules() {
@@ -144,17 +146,17 @@ impl Valkey {
     /// Returns the store's time, the catalog's version and all replicas' beats.
     async fn announce(&self, lanes: &Lanes, view: &View) -> Result<(Time, Vec<u8>, Beats), Fault> {
         let (keys, kept) =
-            ([self.keys.catalog(), self.keys.beats()], (2 * ABSENCE_MAX).as_millis().to_string());
+            ([self.keys.catalog(), self.keys.beats(), self.keys.format_1_beats()], (2 * ABSENCE_MAX).as_millis().to_string());
         let asked_at = self.clock.now();
         let announced = [view.catalog.head.barrier, self.vouch(view).0].map(u64::to_be_bytes);
         let arguments = [&self.id.to_be_bytes()[..], announced.as_flattened(), kept.as_bytes()];
-        let (now, version, beats): (u64, Vec<u8>, Vec<u8>) =
+        let (now, version, beats, old_beats): (u64, Vec<u8>, Vec<u8>, Vec<u8>) =
             lanes[HOME].run(&BEAT, &keys, &arguments).await?;
         // A slow answer must not move a clock that is right.
         if !(asked_at - CLOCK_SLACK..=self.clock.now() + CLOCK_SLACK).contains(&Time(now)) {
             self.clock.set(Time(now));
         }
-        Ok((Time(now), version, Beats::read(&beats)))
+        Ok((Time(now), version, Beats::read(&beats).with_format_1(&old_beats)))
     }
 
     /// Each lane's token. As a rule one lane of each primary speaks for the others.

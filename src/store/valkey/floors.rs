@@ -69,6 +69,8 @@ impl Valkey {
                     PackedMark::from_bytes(mark).map(Into::into);
             }
         }
+        let swept_before = window.oldest(self.clock.now());
+        states.iter_mut().for_each(|state| state.swept_before = swept_before);
         Ok(states)
     }
 

@@ -65,8 +65,11 @@ impl Keys {
     }
 
     pub fn beats(&self) -> String {
-        // Format 1 has "beats", so its replicas are silent to these.
         self.key(HOME, "beats2")
+    }
+
+    pub fn format_1_beats(&self) -> String {
+        self.key(HOME, "beats")
     }
 
     /// The shard itself, the order of its open claims, and its marks.

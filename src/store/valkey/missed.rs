@@ -43,6 +43,12 @@ pub struct Hole {
     calls: u64,
 }
 
+impl Hole {
+    fn lacks_floors(&self) -> bool {
+        !self.batches.is_empty() || self.overflowed
+    }
+}
+
 impl Valkey {
     pub(super) fn miss(&self, topic: &str) {
         self.hole(&mut self.missed.lock(), topic);
@@ -81,16 +87,18 @@ impl Valkey {
         true
     }
 
-    /// Whether a replica that is cut off may be passing records whose floors it cannot raise.
+    /// Whether a replica that is cut off may be passing records whose floors it cannot raise, or this
+    /// one has yet to make up for some.
     pub(super) fn may_miss_floors(&self, view: &View, window: &Window) -> bool {
-        window.rule.values_can_set_keys_back() && self.clock.now() >= view.vouched_until
+        (window.rule.values_can_set_keys_back() && self.clock.now() >= view.vouched_until)
+            || self.missed.lock().topics.get(&window.topic).is_some_and(Hole::lacks_floors)
     }
 
     /// For a heartbeat. It vouches for no longer than before while the store lacks something, or
     /// cannot be told: in a quarantine, but for its end.
     pub(super) fn vouch(&self, view: &View) -> Time {
         let mut missed = self.missed.lock();
-        let is_up_to_date = missed.topics.values().all(|hole| hole.batches.is_empty() && !hole.overflowed);
+        let is_up_to_date = !missed.topics.values().any(Hole::lacks_floors);
         if is_up_to_date
             && view.fault.is_none()
             && self.clock.now() + QUARANTINE / 4 >= view.catalog.head.ready_at

@@ -40,7 +40,7 @@ use super::format::valkey::{Parts, Replica, ReplicaId, digest};
 use super::{Broker, Clock};
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    self, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory, Serial,
+    self, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory, Serial,
     Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows, labels,
 };
 use crate::rules::{Fingerprint, Rule, Rules};
@@ -292,6 +292,20 @@ impl dedup::Catalog for Valkey {
         false
     }
 
+    fn current_window(&self, topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)> {
+        let view = self.view.load();
+        let [window] = view.by_topic.get(topic)?.as_slice() else { return None };
+        self.local.entry(window.id).or_default().used_at = now;
+        window.rule.has_same_twins_as(rule).then_some((window.id, window.topic_id))
+    }
+
+    fn log_end(&self, topic: &str, partition: i32) -> Option<i64> {
+        let view = self.view.load();
+        let window = view.by_topic.get(topic)?.last()?;
+        let written_to = self.local.get(&window.id).and_then(|local| local.written_to.get(&partition).copied());
+        written_to.into_iter().chain(self.position(window, partition)).map(|known| known.offset).max()
+    }
+
     async fn bind_cluster(&self, cluster_id: &str) -> Result<(), StoreError> {
         let known = self.view.load().catalog.head.cluster_id.clone();
         let bound = match known {
@@ -338,6 +352,7 @@ impl Producers for Valkey {
         id: i64,
         partition: Option<&TopicPartition>,
         state: ProducerState,
+        _: Changed,
         now: Time,
     ) -> Result<bool, StoreError> {
         Ok(self.save_producer(id, partition, state, now).await?)
@@ -393,6 +408,10 @@ impl Windows for Valkey {
         Ok(self.put_dated(&view, view.catalog.still_open(window)?, &dated, b"seen", now).await.map(drop)?)
     }
 
+    fn is_open(&self, window: WindowId) -> bool {
+        self.view.load().catalog.windows.contains_key(&window)
+    }
+
     /// Another replica may have raised one just now.
     fn may_have_floors(&self, _: WindowId) -> bool {
         true
@@ -409,7 +428,7 @@ impl Windows for Valkey {
 
     async fn mark(&self, window: WindowId, markings: &[Marking], now: Time) -> Result<(), StoreError> {
         let view = self.session().await?;
-        let Some(window) = view.catalog.windows.get(&window) else { return Ok(()) };
+        let window = view.catalog.still_open(window)?;
         Ok(self.put_marks(&view, (&scripts::MARK, window), markings, now).await?)
     }
 

@@ -17,7 +17,11 @@ use crate::store::format::valkey::{Replica, ReplicaId, digest};
 const STRUCK_OFF_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
-pub struct Beats(HashMap<ReplicaId, Beat>);
+pub struct Beats {
+    current: HashMap<ReplicaId, Beat>,
+    /// When each replica of format 1 was last heard from. It decides nothing, but may be forwarding.
+    format_1: HashMap<ReplicaId, Time>,
+}
 
 /// A replica's latest heartbeat.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,18 +39,29 @@ impl Beats {
             let [replica, at, barrier, vouched] = beat.map(u64::from_be_bytes);
             (replica, Beat { heard_at: Time(at), barrier, vouched_until: Time(vouched) })
         };
-        Self(words.as_chunks().0.iter().map(beat).collect())
+        Self { current: words.as_chunks().0.iter().map(beat).collect(), ..Self::default() }
+    }
+
+    pub fn with_format_1(self, bytes: &[u8]) -> Self {
+        let beat = |&[replica, at, _]: &[[u8; 8]; 3]| (u64::from_be_bytes(replica), Time(u64::from_be_bytes(at)));
+        Self { format_1: bytes.as_chunks().0.as_chunks().0.iter().map(beat).collect(), ..self }
+    }
+
+    /// Not one of format 1 that had stopped before the migration.
+    pub fn may_have_passed_unseen(&self, replica: ReplicaId, catalog: &Catalog) -> bool {
+        let stopped_before = |&heard_at: &Time| heard_at < catalog.head.ready_at - QUARANTINE;
+        !self.format_1.get(&replica).is_some_and(stopped_before)
     }
 
     fn heard(&self, replica: ReplicaId) -> Time {
-        self.0.get(&replica).map_or(Time(0), |beat| beat.heard_at)
+        self.current.get(&replica).map_or(Time(0), |beat| beat.heard_at)
     }
 
     /// Until when all replicas but one have vouched to pass nothing unseen.
     pub fn vouched_until(&self, catalog: &Catalog, but: ReplicaId) -> Time {
         let others = catalog.head.replicas.keys().filter(|&&id| id != but);
         others
-            .map(|id| self.0.get(id).copied().unwrap_or_default().vouched_until)
+            .map(|id| self.current.get(id).copied().unwrap_or_default().vouched_until)
             .min()
             .unwrap_or(Time(u64::MAX))
     }
@@ -57,7 +72,7 @@ impl Beats {
     }
 
     pub fn have_passed(&self, catalog: &Catalog, now: Time) -> bool {
-        let passed = |id| self.0.get(id).is_some_and(|beat| beat.barrier == catalog.head.barrier);
+        let passed = |id| self.current.get(id).is_some_and(|beat| beat.barrier == catalog.head.barrier);
         catalog.head.replicas.keys().all(|id| passed(id) || !self.is_live(*id, now))
     }
 }
@@ -87,7 +102,7 @@ pub fn attend(catalog: &mut Catalog, (id, name): (ReplicaId, &str), rules: &Rule
     let (own, ready_at) = (Replica { name: name.into(), wants: digest(rules) }, catalog.head.ready_at);
     let mut replicas = catalog.head.replicas.clone();
     replicas.retain(|&other, replica| {
-        let heard = beats.heard(other).max(ready_at - QUARANTINE);
+        let heard = beats.format_1.get(&other).copied().unwrap_or(beats.heard(other)).max(ready_at - QUARANTINE);
         let patience = if replica.name == name { QUARANTINE } else { ABSENCE_MAX + STRUCK_OFF_AFTER };
         now < heard + patience
     });

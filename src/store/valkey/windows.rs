@@ -10,7 +10,7 @@ use super::link::Fault;
 use super::scripts::{COVER, READ};
 use super::session::View;
 use super::topology::primaries;
-use crate::dedup::{Ends, Forgotten, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier};
+use crate::dedup::{Catalog as _, Ends, Forgotten, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier};
 use crate::rules::Rule;
 use crate::store::format::valkey::{Sharded, encode};
 
@@ -22,6 +22,8 @@ const SHARDS_A_PRIMARY: usize = 2;
 pub struct Local {
     pub used_at: Time,
     pub positions: Positions,
+    /// As `positions`, but not standing still during a gap.
+    pub written_to: Positions,
 }
 
 impl Valkey {
@@ -32,17 +34,15 @@ impl Valkey {
         rule: &Rule,
         now: Time,
     ) -> Result<WindowId, Fault> {
-        let is_it = |window: &Sharded| window.serves(id, rule);
-        let known =
-            self.view.load().by_topic.get(topic).into_iter().flatten().find(|window| is_it(window)).cloned();
-        if let Some(window) = known {
-            self.local.entry(window.id).or_default().used_at = now;
-            return Ok(window.id);
+        if let Some((window, _)) = self.current_window(topic, rule, now).filter(|&(_, current)| current == id) {
+            return Ok(window);
         }
         let lanes = self.view.load().lanes.clone();
         let shards = (primaries(&lanes).len() * SHARDS_A_PRIMARY).min(lanes.len()) as u8;
         let opening = self.amend(|catalog| {
-            if let Some(window) = catalog.windows_of(topic).iter().find(|window| is_it(window)) {
+            // The others belong to a topic of this name that has been deleted.
+            catalog.windows_of(topic).iter().filter(|old| old.topic_id != id).for_each(|old| catalog.close_window(old.id));
+            if let Some(window) = catalog.windows_of(topic).iter().find(|window| window.rule.has_same_twins_as(rule)) {
                 return Ok(window.id);
             }
             let (rules, forgotten) =
@@ -90,8 +90,10 @@ impl Valkey {
     }
 
     pub(super) fn note_position(&self, window: &Sharded, partition: i32, position: Position) {
+        let mut local = self.local.entry(window.id).or_default();
+        position.advance(partition, &mut local.written_to);
         if window.gap.is_none() {
-            position.advance(partition, &mut self.local.entry(window.id).or_default().positions);
+            position.advance(partition, &mut local.positions);
         }
     }
 

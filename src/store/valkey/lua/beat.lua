@@ -1,5 +1,6 @@
 -- Notes that a replica is alive. Returns the time, the catalog's version and every replica's beat.
--- KEYS: the catalog, the beats. ARGV: the replica, what it announces, how long beats are kept.
+-- KEYS: the catalog, the beats, those of format 1.
+-- ARGV: the replica, what it announces, how long beats are kept.
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('HSET', KEYS[2], ARGV[1], struct.pack('>I8', now) .. ARGV[2])
@@ -16,4 +17,4 @@ for at = 1, #all, 2 do
     beats[#beats + 1] = all[at] .. all[at + 1]
   end
 end
-return { now, redis.call('HGET', KEYS[1], 'version') or '', table.concat(beats) }
+return { now, redis.call('HGET', KEYS[1], 'version') or '', table.concat(beats), table.concat(redis.call('HGETALL', KEYS[3])) }

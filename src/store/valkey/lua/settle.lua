@@ -54,8 +54,9 @@ if action == 'doubt' or action == 'join' or action == 'expire' then
   return action == 'expire' and { joined_lists('i', lists), joined_lists('g', key_lists) } or {}
 end
 
--- Every action from here on but 'remember' raises the floors of the claim's keys to this moment.
-if action ~= 'remember' and key_lists > 0 then
+-- The floors of the claim's keys rise to this moment, as `Settlement::raises_floors` says.
+local is_turned_down = action == 'release' and string.byte(description) == 0
+if action ~= 'remember' and not is_turned_down and key_lists > 0 then
   local keys, mark = joined_lists('g', key_lists), pack(PLACE .. 'c12I6I6', NO_PLACE, 0, 0, 0, NOBODY, now, now)
   for at = 1, #keys, 16 do
     merge_mark(sub(keys, at + 4, at + 15), mark)

@@ -8,6 +8,7 @@ local period, buckets_in_all = tonumber(ARGV[3]), base + split
 local function sweep_marks(share)
   local state, marks = call('HGET', SHARD, 'M') or pack('>I4', 0) .. '0', call('HLEN', KEYS[4])
   local left = math.min(read('>I4', state) + math.ceil(marks * share), marks)
+  call('PEXPIRE', KEYS[4], lifetime + RENEW_EVERY)
   if left == 0 then
     return false
   end
@@ -19,7 +20,6 @@ local function sweep_marks(share)
     end
   end
   put('M', pack('>I4', left - count_now) .. scan[1])
-  call('PEXPIRE', KEYS[4], lifetime + RENEW_EVERY)
   return left > count_now
 end
 

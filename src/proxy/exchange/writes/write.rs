@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::Received;
-use super::admission::Topic;
 use super::inspect::Inspected;
-use super::setbacks::{BatchKey, batch_key};
-use crate::dedup::{self, Attempt, ClaimId, ClaimState, Outcome, Settled, Store, StoreError, Time};
+use crate::dedup::{
+    self, Arrival, Attempt, ClaimId, ClaimState, Outcome, PartitionKey, Settled, Store, StoreError, Time, partition_key,
+};
+use crate::proxy::exchange::admission::Topic;
+use crate::proxy::exchange::context::{Context, Received};
+use crate::proxy::exchange::replies::Slot;
+use crate::rules::Rule;
 use crate::wire::batch::{Batch, Header, Numbering};
 use crate::wire::message_set::is_message_set;
 use crate::wire::produce::ProduceRequest;
@@ -26,40 +29,48 @@ const FRESH_ID_EVERY: Duration = Duration::from_millis(100);
 pub struct Write {
     pub header: RequestHeader,
     pub request: ProduceRequest,
-    /// Its place among the connection's Produce requests.
+    /// Its place among the connection's Produce requests, and among its replies.
     pub number: u64,
+    pub slot: Slot,
     pub received_at: Time,
     pub instant: Instant,
     pub waiting_since: Option<Time>,
     /// One for each of the request's partitions.
     pub parts: Vec<Part>,
+    /// How often in a row the broker's answer about its topics was out of date on arrival.
     pub questions: u32,
-    pub fresh: FreshId,
-    pub upgraded_in_flight: bool,
-    /// The connection must close soon.
-    pub hurried: bool,
+    pub fresh: Option<WantedId>,
+    pub heard: Heard,
+}
+
+/// What the broker's responses had beside the partitions' answers.
+#[derive(Default)]
+pub struct Heard {
     pub throttle_ms: i32,
     /// The tagged fields of the latest response that had any.
     pub tags: Vec<u8>,
-    /// The broker's response, if it is all that the client needs to hear.
+    /// The response itself, if it is all that the client needs to hear.
     pub verbatim: Option<Bytes>,
 }
 
 pub struct Part {
-    pub key: BatchKey,
+    pub key: PartitionKey,
     pub topic: Option<Arc<Topic>>,
     /// The batch, if there is one that a broker would accept.
     pub batch: Option<(Header, Bytes)>,
     pub inspected: Option<Inspected>,
-    pub given_up_earlier: bool,
+    pub arrival: Arrival,
+    /// It could not be decided without the broker's word on the topic and the client.
+    pub needs_access: bool,
     pub stage: Stage,
 }
 
 pub enum Stage {
-    Unseen,
-    /// For a claim to leave a state, if one is named.
-    Waiting(Option<(ClaimId, Option<ClaimState>)>),
+    /// To be decided, once a claim has left a state if one is named.
+    Undecided(Option<(ClaimId, Option<ClaimState>)>),
     Sent(Sent),
+    /// Turned down for the `acks=all` that the client did not ask for, or behind a batch that was.
+    ToBeResent(Sent),
     /// Dropped whole. It is answered when the reply is due.
     Dropped(Attempt),
     Answered(Answer),
@@ -69,67 +80,71 @@ pub struct Sent {
     pub kind: SentKind,
     /// The records, if they are not the client's.
     pub rewritten: Option<Vec<u8>>,
+    /// An earlier sending may have reached the log.
+    pub sent_before: bool,
 }
 
 pub enum SentKind {
-    Attempt(Attempt),
+    Attempt {
+        attempt: Attempt,
+        /// On a broker without topic ids, the partition's end before a first attempt. An offset below it
+        /// shows that the topic was deleted and created again.
+        log_end: Option<i64>,
+    },
     /// The broker is expected to turn it down. If it does not, the batch is accounted for then.
     Unadmitted,
     Passed,
 }
 
 /// A producer id for the request's partitions that start over.
-#[derive(Default)]
-pub struct FreshId {
+pub struct WantedId {
     /// The client's producer id and epoch that it is for.
-    pub client: Option<(i64, i16)>,
+    pub client: (i64, i16),
     pub issued: Option<(i64, i16)>,
     pub ask_at: Time,
 }
 
-impl FreshId {
-    pub fn for_batch(&self, batch: Numbering) -> Option<(i64, i16)> {
-        self.issued.filter(|_| self.client == Some((batch.producer_id, batch.epoch)))
-    }
-
+impl WantedId {
     pub fn answered(&mut self, issued: Option<(i64, i16)>, now: Time) {
-        self.issued = issued;
-        self.ask_at = if issued.is_some() { now } else { now + FRESH_ID_EVERY };
+        (self.issued, self.ask_at) = (issued, now + FRESH_ID_EVERY);
+    }
+}
+
+impl Sent {
+    pub fn new(kind: SentKind, rewritten: Option<Vec<u8>>) -> Self {
+        Self { kind, rewritten, sent_before: false }
     }
 }
 
 impl Write {
-    pub(super) fn new(
-        header: RequestHeader,
-        request: ProduceRequest,
-        number: u64,
-        received: &Received,
-    ) -> Self {
+    pub fn new(header: RequestHeader, request: ProduceRequest, (number, slot): (u64, Slot), received: &Received) -> Self {
         let parts = request.partitions.iter().map(|data| Part {
-            key: batch_key(request.topic(data), data.index),
+            key: partition_key(request.topic(data), data.index),
             topic: None,
-            batch: acceptable_batch(request.records(data))
-                .map(|batch| (batch.header, request.frame.slice_ref(batch.bytes))),
+            batch: acceptable_batch(request.records(data)).map(|batch| (batch.header, request.frame.slice_ref(batch.bytes))),
             inspected: None,
-            given_up_earlier: false,
-            stage: Stage::Unseen,
+            arrival: Arrival::InOrder,
+            needs_access: false,
+            stage: Stage::Undecided(None),
         });
         Self {
             header,
             parts: parts.collect(),
             request,
             number,
+            slot,
             received_at: received.at,
             instant: received.instant,
             waiting_since: None,
             questions: 0,
-            fresh: FreshId::default(),
-            upgraded_in_flight: false,
-            hurried: false,
-            throttle_ms: 0,
-            tags: Vec::new(),
-            verbatim: None,
+            fresh: None,
+            heard: Heard::default(),
         }
+    }
+
+    /// The name or id of a part's topic, with the version that says which it is.
+    pub fn topic_of(&self, at: usize) -> (&[u8], i16) {
+        (self.request.topic(&self.request.partitions[at]), self.request.version)
     }
 
     pub fn is_dispatched(&self) -> bool {
@@ -141,9 +156,9 @@ impl Write {
     }
 
     /// Half the timeout is left for the broker.
-    pub fn may_wait(&self, now: Time) -> bool {
+    pub fn may_wait(&self, hurried: bool, now: Time) -> bool {
         match self.request.acks {
-            0 => !self.hurried && self.waiting_since.is_none_or(|since| now < since + WAIT_WITHOUT_ACKS),
+            0 => !hurried && self.waiting_since.is_none_or(|since| now < since + WAIT_WITHOUT_ACKS),
             _ => now < self.received_at + (self.timeout() / 2).min(WAIT_MAX),
         }
     }
@@ -158,10 +173,8 @@ impl Write {
 
     pub fn held_bytes(&self) -> usize {
         let part_bytes = |part: &Part| {
-            let rewritten = if let Stage::Sent(sent) = &part.stage { sent.rewritten.as_ref() } else { None };
-            size_of::<Part>()
-                + rewritten.map_or(0, Vec::len)
-                + part.inspected.as_ref().map_or(0, Inspected::bytes)
+            let rewritten = part.sent().and_then(|sent| sent.rewritten.as_ref());
+            size_of::<Part>() + rewritten.map_or(0, Vec::len) + part.inspected.as_ref().map_or(0, Inspected::bytes)
         };
         self.request.frame.len() + self.parts.iter().map(part_bytes).sum::<usize>()
     }
@@ -169,23 +182,33 @@ impl Write {
 
 impl Part {
     pub fn is_undecided(&self) -> bool {
-        matches!(self.stage, Stage::Unseen | Stage::Waiting(_))
+        matches!(self.stage, Stage::Undecided(_))
     }
 
-    /// Whether it was read under a rule that drops or tags.
-    pub fn is_enforced(&self) -> bool {
-        self.inspected.as_ref().and_then(|read| read.rule.as_ref()).is_some_and(|rule| rule.enforces())
+    pub fn sent(&self) -> Option<&Sent> {
+        if let Stage::Sent(sent) | Stage::ToBeResent(sent) = &self.stage { Some(sent) } else { None }
     }
 
-    pub async fn settle(
-        &self,
-        store: &impl Store,
-        attempt: &Attempt,
-        outcome: Outcome,
-        now: Time,
-    ) -> Result<Settled, StoreError> {
+    /// One that has yet to be settled.
+    pub fn attempt(&self) -> Option<&Attempt> {
+        if let SentKind::Attempt { attempt, .. } = &self.sent()?.kind { Some(attempt) } else { None }
+    }
+
+    /// The one that it was read under.
+    pub fn rule(&self) -> Option<&Rule> {
+        self.inspected.as_ref()?.rule.as_deref()
+    }
+
+    pub async fn settle(&self, context: &Context<impl Store>, attempt: &Attempt, outcome: Outcome) -> Result<Settled, StoreError> {
         let contents = &self.inspected.as_ref().expect("a batch is read before it is attempted").contents;
-        dedup::settle(store, (attempt, contents), self.is_transactional(), outcome, now).await
+        let settled = dedup::settle(context.store(), (attempt, contents), outcome, context.now).await;
+        context.shared.claims_settled();
+        settled
+    }
+
+    pub fn count(&self) -> u32 {
+        let declared = || self.batch.as_ref().map_or(0, |(header, _)| header.count as u32);
+        self.inspected.as_ref().map_or_else(declared, |inspected| inspected.contents.count)
     }
 
     pub fn numbering(&self) -> Numbering {

@@ -1,19 +1,40 @@
 //! Counts and audits a batch's records, once, when the batch is first acknowledged.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Shared;
-use super::admission::Topic;
 use super::write::Write;
-use crate::dedup::{Store, Treatment, Verdicts};
+use crate::proxy::exchange::admission::Topic;
+use crate::proxy::exchange::context::Shared;
+use crate::dedup::{Attempt, Store, Treatment, Verdicts};
 use crate::report::{Audit, AuditEntry, Outcome};
 use crate::rules::{Action, Fingerprint, Identifier, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::Batch;
 use crate::wire::record::Records;
+
+const UNCOUNTED_MAX: usize = 16;
+
+/// Batches whose acknowledgement may yet come through a later one's, by their decision.
+#[derive(Default)]
+pub struct Uncounted(VecDeque<(u64, Tally)>);
+
+impl Uncounted {
+    pub fn keep<S>(&mut self, attempt: &Attempt, tally: Option<Tally>, shared: &Shared<S>) {
+        let (decision, audited) = (attempt.ledger.decision(), shared.report.audit().is_some());
+        self.take(decision);
+        self.0.extend(decision.zip(tally.map(|tally| tally.detached(audited))));
+        self.0.drain(..self.0.len().saturating_sub(UNCOUNTED_MAX));
+    }
+
+    pub fn take(&mut self, decision: Option<u64>) -> Option<Tally> {
+        let at = self.0.iter().position(|(other, _)| Some(*other) == decision)?;
+        self.0.remove(at).map(|(_, tally)| tally)
+    }
+}
 
 pub struct Tally {
     topic: Arc<Topic>,
@@ -51,7 +72,7 @@ impl Tally {
     }
 
     /// No longer keeps the whole request in memory.
-    pub fn detached(self, audited: bool) -> Self {
+    fn detached(self, audited: bool) -> Self {
         let batch = if audited && !self.verdicts.duplicates.is_empty() { &self.batch[..] } else { &[] };
         Self {
             client_id: Bytes::copy_from_slice(&self.client_id),
@@ -60,7 +81,13 @@ impl Tally {
         }
     }
 
-    pub async fn count<S: Store>(self, shared: &Shared<S>) {
+    pub async fn count<S: Store>(tally: Option<Self>, shared: &Shared<S>) {
+        if let Some(tally) = tally {
+            tally.report(shared).await;
+        }
+    }
+
+    async fn report<S: Store>(self, shared: &Shared<S>) {
         let (report, duplicates) = (&self.topic.report, self.verdicts.duplicates.len() as u32);
         report.records(Outcome::Forwarded, (self.count - self.without_identity - duplicates).into());
         if self.without_identity > 0 {

@@ -1,0 +1,262 @@
+//! Where an idempotent batch stands in its producer's order: the one state machine for that.
+//! It reads the ledger and the connection's failures, and changes neither.
+//!
+//! The broker's sequence is never guessed. Even sequence 0 may be a retry of a batch that was decided
+//! before the proxy lost its state. Deciding it afresh could give other records a range that the
+//! broker has seen, and the broker would acknowledge them without writing them.
+
+use std::time::Duration;
+
+use super::ledger::{DECISIONS_MAX, distance, precedes};
+use super::{
+    Access, Decision, Earlier, FreshId, InTransaction, Ledger, Mode, Offer, ProducerState, Progress, Refusal, Stop, Time,
+};
+use crate::wire::batch::Numbering;
+use crate::wire::error_code::{
+    INVALID_PRODUCER_EPOCH, INVALID_PRODUCER_ID_MAPPING, OUT_OF_ORDER_SEQUENCE_NUMBER, UNKNOWN_PRODUCER_ID,
+};
+
+/// The batches that an idempotent producer can have in flight.
+const IN_FLIGHT_MAX: u8 = 5;
+/// A broker forgets idle producers, and then accepts any sequence.
+const CONFIRMATION_LASTS: Duration = Duration::from_secs(60);
+const HOLD_BACK: Stop = Stop::Refuse(Refusal::EarlierBatch);
+
+/// What is to be done with a batch, and with its ledger. Indexes are into the ledger's decisions.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Course {
+    /// It is the first batch of this ledger, which replaces any of its epoch.
+    Begin(Ledger),
+    /// It comes next.
+    Next,
+    /// It comes in place of this decision and all later ones, which the broker has turned down.
+    Redo(usize),
+    /// It repeats this decision, which is not yet acknowledged.
+    Retry(usize),
+    /// It repeats the first records of this decision: Java splits a batch that was too large.
+    RetryFirstPart(usize),
+    /// It is out of order, but nothing was ever renumbered here, so the broker can judge for itself.
+    LeftToBroker,
+    Stop(Stop),
+}
+
+/// What a ledger makes of a batch's sequence and contents.
+enum Fit {
+    Course(Course),
+    /// It repeats the acknowledged decision at this index.
+    Done(usize),
+    /// An earlier batch must be acknowledged first, and no attempt at it is in flight.
+    Blocked,
+    Ahead,
+    /// It is older than all that the ledger knows, or belongs to an ended transaction.
+    Stale,
+    /// It has other records than were, or may have been, written under its sequences.
+    Contradicts,
+}
+
+/// Whether the batch must not even be looked at before a failed one has come again. It needs no ledger.
+pub fn held_back(offer: &Offer<'_>) -> Option<Stop> {
+    match offer.earlier {
+        // A twin that justified a drop now would be put below its floor by the retry, ahead of this batch.
+        Earlier::FloorsPending => Some(HOLD_BACK),
+        // Without a dropping rule it would reach the broker. One with no state for the producer would
+        // accept the gap, and librdkafka would then take the refused batch for delivered.
+        Earlier::Refused if offer.standing.dropping_since.is_none() => Some(HOLD_BACK),
+        _ => None,
+    }
+}
+
+pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
+    let (producer, client) = (&state.producer, offer.numbering);
+    let name = producer.transaction.as_ref().map(|transaction| transaction.name);
+    let course = match state.ledgers.get(client.epoch) {
+        _ if producer.issued_in.is_some() && name != offer.transactional => {
+            Course::Stop(Stop::Reject(INVALID_PRODUCER_ID_MAPPING))
+        }
+        _ if client.epoch < state.ledgers.oldest_epoch.max(producer.epoch) => {
+            Course::Stop(Stop::Reject(INVALID_PRODUCER_EPOCH))
+        }
+        Some(ledger) => with_ledger(ledger, offer, producer.transaction_of(offer), now),
+        None => without_ledger(state, offer),
+    };
+    // Anyone who can log in can send any producer id. Until the client is known to have the right to
+    // write, its batch may take only the course that the broker's refusal undoes.
+    let is_ordinary = match &course {
+        Course::Next | Course::Stop(Stop::Wait(..)) => true,
+        Course::Stop(Stop::Pass(_)) => state.ledgers.get(client.epoch).is_some_and(|ledger| ledger.mode == Mode::Following),
+        Course::Begin(ledger) => {
+            let is_as_issued = producer.issued_in.is_some() && client.epoch == producer.epoch;
+            is_as_issued && state.ledgers.get(client.epoch).is_none() && ledger.upstream == client
+        }
+        _ => false,
+    };
+    match course {
+        _ if offer.access.is_unchecked() && !is_ordinary => Course::Stop(Stop::NeedsAccess),
+        Course::Stop(Stop::Reject(_)) if !offer.standing.ever_dropped => Course::LeftToBroker,
+        course => course,
+    }
+}
+
+fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
+    let is_transactional = offer.transactional.is_some();
+    match (offer.standing.dropping_since, state.producer.issued_in) {
+        // Every batch that it has sent here would have left a ledger.
+        (Some(since), Some(issued_in)) if issued_in >= since => match offer.numbering.sequence {
+            0 => Course::Begin(as_numbered(Mode::Renumbering, offer)),
+            _ if is_transactional => ahead(offer),
+            _ => start_over(offer),
+        },
+        // It is older than the rule. With no ledger here it has never been renumbered.
+        (Some(_), Some(_)) if is_transactional || offer.access == Access::Unverified => {
+            Course::Begin(as_numbered(Mode::Following, offer))
+        }
+        (None, Some(_)) => Course::Begin(as_numbered(Mode::Following, offer)),
+        (None, None) if !offer.standing.ever_dropped => follow(offer, true),
+        _ => start_over(offer),
+    }
+}
+
+fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, now: Time) -> Course {
+    let created_again = ledger.topic_id.zip(offer.access.topic_id()).is_some_and(|(then, now)| then != now);
+    let may_drop_now = offer.transactional.is_none()
+        && offer.standing.dropping_since.is_some()
+        && offer.access != Access::Unverified;
+    match ledger.mode {
+        Mode::Lost => start_over(offer),
+        Mode::Renumbering if created_again => start_over(offer),
+        Mode::Renumbering => renumbered(ledger, offer, fit(ledger, offer, transaction, now), now),
+        Mode::Following if may_drop_now => start_over(offer),
+        Mode::Following if created_again => Course::Begin(as_numbered(Mode::Following, offer)),
+        Mode::Following if offer.rule.is_none() => Course::Stop(Stop::Pass(offer.numbering)),
+        Mode::Following => match fit(ledger, offer, transaction, now) {
+            Fit::Done(_) => Course::Stop(Stop::Pass(offer.numbering)),
+            Fit::Ahead => follow(offer, ledger.inherited > 0),
+            Fit::Course(Course::Stop(_)) | Fit::Blocked | Fit::Stale | Fit::Contradicts => follow(offer, true),
+            Fit::Course(course) => course,
+        },
+    }
+}
+
+fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course {
+    let failed_before = |at: usize| ledger.decisions[..at].iter().any(|earlier| earlier.has_failed(now));
+    let any_failed = failed_before(ledger.decisions.len());
+    let gave_up = matches!(offer.earlier, Earlier::GivenUp { .. });
+    // Its first batch under a fresh id may have been a stray copy of an old one, or ahead of one that
+    // is yet to be retried.
+    let has_just_started_over = ledger.upstream.producer_id != offer.numbering.producer_id
+        && ledger.decisions.first().is_some_and(|first| first.broker_sequence == 0);
+    match fit {
+        // The failed batch will never come again, and the broker wants no gap in its place.
+        Fit::Course(Course::Next) | Fit::Blocked if gave_up && any_failed => start_over(offer),
+        Fit::Course(Course::Redo(at)) if gave_up && failed_before(at) => start_over(offer),
+        Fit::Course(Course::Retry(at)) if ledger.decisions[at].kept == 0 && offer.access == Access::Unverified => {
+            Course::Stop(Stop::Refuse(Refusal::Unverified))
+        }
+        Fit::Course(course) => course,
+        Fit::Done(at) => Course::Stop(repeat_acknowledgement(ledger, &ledger.decisions[at], offer)),
+        Fit::Blocked => Course::Stop(HOLD_BACK),
+        Fit::Contradicts => start_over(offer),
+        Fit::Stale if has_just_started_over => start_over(offer),
+        Fit::Stale => Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER)),
+        Fit::Ahead if has_just_started_over && !any_failed => start_over(offer),
+        Fit::Ahead => ahead(offer),
+    }
+}
+
+fn fit(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, now: Time) -> Fit {
+    let (sequence, contents) = (offer.numbering.sequence, offer.contents);
+    if sequence == ledger.next {
+        return in_turn(ledger, ledger.decisions.len(), Course::Next, now);
+    }
+    let covers = |decision: &Decision| distance(decision.sequence, sequence) < decision.count;
+    let Some(at) = ledger.decisions.iter().position(covers) else {
+        return if precedes(ledger.next, sequence) { Fit::Ahead } else { Fit::Stale };
+    };
+    let (decision, rest) = (&ledger.decisions[at], &ledger.decisions[at..]);
+    let starts_it = decision.sequence == sequence;
+    let repeats_it = starts_it && decision.count == contents.count && decision.digest == contents.digest;
+    // Drops may rest on the transaction's own records, which its end may have taken away.
+    let same_transaction = decision.transaction == transaction;
+    let Some((verdicts, _)) = decision.pending() else {
+        return match (repeats_it, same_transaction) {
+            (true, true) => Fit::Done(at),
+            (true, false) => Fit::Stale,
+            (false, _) => Fit::Contradicts,
+        };
+    };
+    let may_be_written = rest.iter().any(|later| later.may_be_written(now));
+    let is_first_part = starts_it && contents.readable && verdicts.digests.starts_with(&contents.digests);
+    if repeats_it && same_transaction && (may_be_written || decision.is_in_flight(now)) {
+        in_turn(ledger, at, Course::Retry(at), now)
+    } else if rest.iter().any(|later| later.is_in_flight(now)) {
+        Fit::Course(Course::Stop(Stop::Wait(Refusal::EarlierBatch, None)))
+    } else if starts_it && !may_be_written {
+        in_turn(ledger, at, Course::Redo(at), now)
+    } else if is_first_part && same_transaction && ledger.decisions.len() < DECISIONS_MAX {
+        in_turn(ledger, at, Course::RetryFirstPart(at), now)
+    } else if starts_it {
+        Fit::Contradicts
+    } else {
+        // It starts inside a decision, and so has skipped that decision's first records.
+        Fit::Blocked
+    }
+}
+
+/// A broker with no state for a producer accepts a gap, and the batch in the gap would be taken as
+/// written. So until the broker has lately acknowledged the producer, it gets one batch at a time.
+fn in_turn(ledger: &Ledger, at: usize, course: Course, now: Time) -> Fit {
+    let broker_knows_it = ledger.confirmed_at.is_some_and(|at| now < at + CONFIRMATION_LASTS);
+    let awaited = ledger.outstanding(at).iter().find(|earlier| !earlier.is_acknowledged() && earlier.kept > 0);
+    match awaited {
+        _ if ledger.mode == Mode::Following => Fit::Course(course),
+        _ if (broker_knows_it || awaited.is_none()) && at < DECISIONS_MAX => Fit::Course(course),
+        Some(earlier) if earlier.is_in_flight(now) => Fit::Course(Course::Stop(Stop::Wait(Refusal::EarlierBatch, None))),
+        _ => Fit::Blocked,
+    }
+}
+
+/// The proxy answers by itself only a client that may write the topic.
+fn repeat_acknowledgement(ledger: &Ledger, decision: &Decision, offer: &Offer<'_>) -> Stop {
+    match (offer.access, &decision.progress) {
+        (Access::Confirmed(_), &Progress::Acknowledged(base_offset)) => Stop::Acknowledged(base_offset),
+        _ if decision.kept == decision.count => {
+            Stop::Pass(Numbering { sequence: decision.broker_sequence, ..ledger.upstream })
+        }
+        _ => Stop::Refuse(Refusal::Unverified),
+    }
+}
+
+/// The batch comes after one that the ledger has not seen.
+fn ahead(offer: &Offer<'_>) -> Course {
+    Course::Stop(match offer.earlier {
+        Earlier::Refused | Earlier::Unknown => HOLD_BACK,
+        _ => Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER),
+    })
+}
+
+fn as_numbered(mode: Mode, offer: &Offer<'_>) -> Ledger {
+    Ledger::new(mode, offer.numbering, offer.numbering, offer.access.topic_id())
+}
+
+/// A ledger that only follows the client's numbering, from this batch on.
+fn follow(offer: &Offer<'_>, may_repeat_earlier: bool) -> Course {
+    let inherited = if may_repeat_earlier { IN_FLIGHT_MAX } else { 0 };
+    Course::Begin(Ledger { inherited, ..as_numbered(Mode::Following, offer) })
+}
+
+/// A ledger under a producer id that the broker has no state for. It must not overtake a failed batch.
+fn start_over(offer: &Offer<'_>) -> Course {
+    Course::Stop(match (offer.fresh_id, offer.earlier) {
+        // A transaction is bound to its id, so its producer is made to abort and take a new epoch instead.
+        _ if offer.transactional.is_some() => Stop::Reject(UNKNOWN_PRODUCER_ID),
+        (FreshId::Issued(producer_id, epoch), _) => {
+            let upstream = Numbering { producer_id, epoch, sequence: 0 };
+            let ledger = Ledger { upstream, inherited: IN_FLIGHT_MAX, ..as_numbered(Mode::Renumbering, offer) };
+            return Course::Begin(ledger);
+        }
+        (FreshId::Unavailable, _) => Stop::Refuse(Refusal::NoProducerId),
+        (_, Earlier::Refused | Earlier::Unknown) => HOLD_BACK,
+        (_, Earlier::Fine | Earlier::GivenUp { another_failed: false }) => Stop::NeedsFreshId,
+        _ => Stop::ResendInOrder,
+    })
+}
