@@ -8,6 +8,7 @@ pub mod hosts;
 pub mod log;
 pub mod pki;
 pub mod ports;
+pub mod postgres;
 pub mod process;
 pub mod proxy;
 pub mod raw;

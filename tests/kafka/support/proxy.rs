@@ -1,7 +1,7 @@
 //! The kdedup binary, running on ports and in a folder of its own.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Output};
 
 use super::admin::Topic;
@@ -24,12 +24,21 @@ pub struct Proxy {
     pub relay: Relay,
     /// The arguments of `kdedup run`. Changes apply from the next start.
     pub args: Vec<String>,
+    /// The program to run. A change applies from the next start.
+    pub binary: PathBuf,
     host: &'static str,
     env: Vec<(String, String)>,
     process: Option<Process>,
 }
 
 impl Proxy {
+    /// Not yet started. Like `to`, with a shared store in place of the state folder.
+    pub fn on_valkey(upstream: &str, url: &str) -> Self {
+        let proxy = Self::unconfigured();
+        let (listen, admin) = (proxy.bootstrap(), proxy.admin());
+        proxy.args(&["--upstream", upstream, "--listen", &listen, "--admin", &admin, "--valkey", url])
+    }
+
     /// A running proxy that drops the repeated keys of one topic.
     pub fn deduplicating(cluster: &Cluster, topic: &Topic) -> Self {
         Self::to(&cluster.bootstrap()).args(&["--topic", &topic.name]).started()
@@ -49,6 +58,7 @@ impl Proxy {
             ports: Ports::reserve(),
             relay: Relay::default(),
             args: vec![],
+            binary: binary_under_test(),
             host: "127.0.0.1",
             env: vec![],
             process: None,
@@ -101,7 +111,7 @@ impl Proxy {
     /// Starts the proxy without waiting for it.
     pub fn spawn(&mut self) {
         assert!(!self.is_running(), "the proxy is running");
-        let mut command = kdedup();
+        let mut command = command_for(&self.binary);
         command.arg("run").args(&self.args).envs(self.env.iter().cloned()).current_dir(&self.dir);
         self.process = Some(Process::spawn(command, &self.dir.join("kdedup.log")));
     }
@@ -111,6 +121,19 @@ impl Proxy {
         retry(path, || {
             assert!(self.is_running(), "the proxy has ended");
             self.get(path)
+        });
+    }
+
+    /// Until the store answers, and has the topic's window with nothing left to read from the log.
+    #[track_caller]
+    pub fn wait_until_warm(&self, topic: &Topic) {
+        retry("the window to be warm", || {
+            let status: serde_json::Value = serde_json::from_str(&self.get("/api/status").unwrap()).unwrap();
+            let is_warm = |own: &serde_json::Value| {
+                own["topic"] == *topic.name && own["warming"] == false && own["window_held_seconds"] != 0.0
+            };
+            let has_window = status["topics"].as_array().unwrap().iter().any(is_warm);
+            if status["store"]["healthy"] == true && has_window { Ok(()) } else { Err(status) }
         });
     }
 
@@ -204,6 +227,12 @@ impl Proxy {
         self.metrics().sum("kdedup_records_total", &[("topic", &topic.name), ("outcome", outcome)]) as u64
     }
 
+    /// `kdedup_unsure_total` for one topic and reason.
+    #[track_caller]
+    pub fn unsure(&self, topic: &Topic, reason: &str) -> u64 {
+        self.metrics().sum("kdedup_unsure_total", &[("topic", &topic.name), ("reason", reason)]) as u64
+    }
+
     /// `kdedup_limit_reached_total` for one limit.
     #[track_caller]
     pub fn limit_count(&self, limit: &str) -> u64 {
@@ -212,7 +241,7 @@ impl Proxy {
 
     /// Runs another kdedup command in the proxy's folder.
     pub fn cli(&self, args: &[&str]) -> Output {
-        kdedup().args(args).current_dir(&self.dir).output().unwrap()
+        command_for(&self.binary).args(args).current_dir(&self.dir).output().unwrap()
     }
 }
 
@@ -233,10 +262,18 @@ impl Drop for Proxy {
     }
 }
 
-/// The binary under test. `KDEDUP_TEST_BINARY` names another, such as a release build.
 pub fn kdedup() -> Command {
+    command_for(&binary_under_test())
+}
+
+/// `KDEDUP_TEST_BINARY` names another than this checkout's, such as a release build.
+pub fn binary_under_test() -> PathBuf {
     let binary = std::env::var_os("KDEDUP_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_kdedup").into());
-    let mut command = process::command(std::path::absolute(binary).unwrap());
+    std::path::absolute(binary).unwrap()
+}
+
+fn command_for(binary: &Path) -> Command {
+    let mut command = process::command(binary);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("KDEDUP_")) {
         command.env_remove(name);
     }
