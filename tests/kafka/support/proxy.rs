@@ -128,13 +128,27 @@ impl Proxy {
     #[track_caller]
     pub fn wait_until_warm(&self, topic: &Topic) {
         retry("the window to be warm", || {
-            let status: serde_json::Value = serde_json::from_str(&self.get("/api/status").unwrap()).unwrap();
+            let status = self.status();
             let is_warm = |own: &serde_json::Value| {
                 own["topic"] == *topic.name && own["warming"] == false && own["window_held_seconds"] != 0.0
             };
             let has_window = status["topics"].as_array().unwrap().iter().any(is_warm);
             if status["store"]["healthy"] == true && has_window { Ok(()) } else { Err(status) }
         });
+    }
+
+    /// Until no other replica is listed. One that was killed stays so for some seconds after its successor
+    /// has started, and a silent replica keeps the others from dropping keyed records.
+    #[track_caller]
+    pub fn wait_until_alone(&self) {
+        wait_until("the other replicas to be struck off", || {
+            self.status()["replicas"].as_array().unwrap().len() <= 1
+        });
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.get("/api/status").unwrap()).unwrap()
     }
 
     /// As `kill -9` does.

@@ -50,6 +50,7 @@ fn the_last_record_is_known_after_a_kill(store: Store, warm: &str) {
     for record in events("row", SENT) {
         table.send_together([record]);
         table.proxy.restart();
+        table.proxy.wait_until_alone();
         table.proxy.wait_until_warm(&table.topic);
     }
     assert_eq!(table.history("row"), CHANGES);

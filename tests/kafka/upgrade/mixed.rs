@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{released, rule, send};
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
-use crate::support::proxy::Proxy;
+use crate::support::proxy::{Proxy, binary_under_test};
 use crate::support::raw::Batch;
 use crate::support::valkey::Servers;
 use crate::support::{numbered, wait_until};
@@ -54,9 +54,14 @@ impl Mix {
     fn delete_and_insert(&self, row: &str, deleting: &Proxy, inserting: &Proxy) -> bool {
         let deleted = self.offer(deleting, row, "-");
         if deleted {
-            wait_until("the value to be acknowledged", || self.offer(inserting, row, "e1"));
+            self.insert(inserting, row);
         }
         deleted
+    }
+
+    /// Retries as a producer does: the old replica cannot settle what it had in flight at the migration.
+    fn insert(&self, replica: &Proxy, row: &str) {
+        wait_until("the value to be acknowledged", || self.offer(replica, row, "e1"));
     }
 
     #[track_caller]
@@ -84,7 +89,7 @@ fn tombstones_through_the_old_replica_while_the_new_one_starts_lose_no_value() {
         std::thread::sleep(Duration::from_millis(10));
     }
     mix.new.wait_until_warm(&mix.topic);
-    send(&mix.new, &mix.topic, deleted.iter().flat_map(|row| events(row, "e1")));
+    deleted.iter().for_each(|row| mix.insert(&mix.new, row));
     mix.assert_inserted_again(&deleted);
 }
 
@@ -114,8 +119,10 @@ fn a_tombstone_through_one_version_lets_the_value_through_the_other_pass(identit
     }
     mix.assert_inserted_again(&reinserted);
 
-    // Once the old replica has gone, what it wrote justifies drops again.
+    // Once the old replica is upgraded too, what it wrote justifies drops again.
     assert!(mix.old.terminate().success());
+    mix.old.binary = binary_under_test();
+    mix.old.start();
     wait_until("a duplicate to be dropped", || {
         let row = rows.next().unwrap();
         send(&mix.new, &mix.topic, events(&row, "e1"));

@@ -69,13 +69,14 @@ fn everything_carries_on(proxy: Proxy, stop: Stop, warm: Warm) {
         Stop::Sigterm => assert!(proxy.terminate().success()),
         Stop::Kill => proxy.kill(),
     }
-    renumbered.send_keys(&topics.idempotent, ["c"]);
-    renumbered.submit();
     proxy.binary = binary_under_test();
     if let Warm::Off = warm {
         proxy = proxy.args(&["--warm", "false"]);
     }
-    proxy.start();
+    proxy.spawn();
+    renumbered.send_keys(&topics.idempotent, ["c"]);
+    renumbered.submit();
+    proxy.wait_for_route("/readyz");
     wait_until_warm(&proxy);
 
     topics.check_windows(&proxy);
@@ -86,6 +87,7 @@ fn everything_carries_on(proxy: Proxy, stop: Stop, warm: Warm) {
 
     // What was migrated has been stored again, and not only loaded.
     proxy.restart();
+    proxy.wait_until_alone();
     wait_until_warm(&proxy);
     topics.check_windows(&proxy);
     topics.check_floors(&proxy);
