@@ -150,7 +150,7 @@ struct Feed {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Event {
     id: u64,
-    /// The envelope's tombstones have none.
+    /// The envelope's tombstones have none. Zero in a snapshot, which each connector takes at its own LSN.
     lsn: Option<u64>,
     /// `None` for a row that is deleted.
     state: Option<String>,
@@ -197,13 +197,12 @@ impl Feed {
         let json =
             |bytes: Option<&[u8]>| bytes.map_or(Value::Null, |bytes| serde_json::from_slice(bytes).unwrap());
         let (key, value) = (json(record.key.as_deref()), json(record.value.as_deref()));
-        let (lsn, row) = match self.form {
-            Form::Envelope => (value["source"]["lsn"].as_u64(), &value["after"]),
-            Form::Unwrapped => {
-                let header = record.headers.iter().find(|(name, _)| name == "__lsn");
-                (json(header.and_then(|(_, value)| value.as_deref())).as_u64(), &value)
-            }
+        let header = |wanted| record.headers.iter().find(|(name, _)| name == wanted)?.1.as_deref();
+        let (lsn, in_snapshot, row) = match self.form {
+            Form::Envelope => (value["source"]["lsn"].as_u64(), value["op"] == "r", &value["after"]),
+            Form::Unwrapped => (json(header("__lsn")).as_u64(), header("__op") == Some(b"r"), &value),
         };
+        let lsn = if in_snapshot { Some(0) } else { lsn };
         Event { id: key["id"].as_u64().unwrap(), lsn, state: row["state"].as_str().map(str::to_owned) }
     }
 
