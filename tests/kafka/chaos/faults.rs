@@ -1,6 +1,5 @@
-//! What can go wrong. Each fault is healed before `inject` returns.
+//! What can go wrong. Each fault is over when `inject` returns.
 
-use std::collections::BTreeMap;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -8,15 +7,29 @@ use fastrand::Rng;
 use kafka_protocol::messages::ApiKey;
 
 use super::Front;
+use super::history::{Effect, Unsure};
+use super::rules::Rule;
 use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::process::Signal;
 use crate::support::proxy::Proxy;
 use crate::support::relay::Fault;
 
+pub type Named = (&'static str, Effect);
+
+const LOWER_MEMORY: Named = ("restart proxy with 1 MiB", Effect::Process);
+
 pub trait Victim {
-    fn faults(&self) -> Vec<&'static str>;
+    fn faults(&self) -> Vec<Named>;
     fn inject(&mut self, fault: &str, rng: &mut Rng);
+
+    /// A fault that lasts, and so comes once, late in the run.
+    fn lasting_fault(&self) -> Option<Named> {
+        None
+    }
+
+    /// Waits until it can take the next fault. Producers are no longer disturbed meanwhile.
+    fn recover(&mut self, _: &mut Rng) {}
 }
 
 /// One broker at a time, so that Kafka itself loses nothing.
@@ -26,8 +39,8 @@ pub struct Brokers<'a> {
 }
 
 impl Victim for Brokers<'_> {
-    fn faults(&self) -> Vec<&'static str> {
-        vec!["kill broker", "pause broker", "move leaders"]
+    fn faults(&self) -> Vec<Named> {
+        ["kill broker", "pause broker", "move leaders"].map(|fault| (fault, Effect::Writes)).into()
     }
 
     fn inject(&mut self, fault: &str, rng: &mut Rng) {
@@ -46,13 +59,16 @@ impl Victim for Brokers<'_> {
                 cluster.resume(node);
             }
             "move leaders" => {
-                for topic in self.topics {
+                for topic in rng.choose_multiple(self.topics.iter(), 5) {
                     cluster.move_leader(topic, rng.i32(0..topic.partitions));
                 }
             }
             _ => unreachable!("{fault}"),
         }
-        self.topics.iter().for_each(|topic| cluster.wait_for_in_sync(topic, 3));
+    }
+
+    fn recover(&mut self, _: &mut Rng) {
+        self.topics.iter().for_each(|topic| self.cluster.wait_for_in_sync(topic, 3));
     }
 }
 
@@ -60,17 +76,17 @@ pub struct OneProxy<'a> {
     cluster: &'a Cluster,
     proxy: Proxy,
     /// From the lives that have ended.
-    unsure: BTreeMap<(String, String), u64>,
+    unsure: Unsure,
 }
 
 impl<'a> OneProxy<'a> {
     pub fn start(cluster: &'a Cluster) -> Self {
-        let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", "*", "--window", "1d"]);
-        Self { cluster, proxy: proxy.behind_relay().started(), unsure: BTreeMap::new() }
+        let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).config(&Rule::config(&Rule::all()));
+        Self { cluster, proxy: proxy.behind_relay().started(), unsure: Unsure::new() }
     }
 
     fn restart(&mut self, stop: impl FnOnce(&mut Proxy)) {
-        // What is counted between this reading and the end is missed, which only makes the check stricter.
+        // What is counted between this reading and the end is missed, and the checker allows for that.
         self.unsure = self.unsure();
         stop(&mut self.proxy);
         self.proxy.spawn();
@@ -79,10 +95,8 @@ impl<'a> OneProxy<'a> {
 }
 
 impl Victim for OneProxy<'_> {
-    fn faults(&self) -> Vec<&'static str> {
-        vec![
-            "kill proxy",
-            "kill proxy",
+    fn faults(&self) -> Vec<Named> {
+        let of_writes = [
             "pause proxy",
             "cut clients",
             "cut brokers",
@@ -90,13 +104,24 @@ impl Victim for OneProxy<'_> {
             "lose response from broker",
             "lose request to broker",
             "lose answer to commit",
-        ]
+        ];
+        let kills = [("kill proxy", Effect::Process); 2];
+        of_writes.map(|fault| (fault, Effect::Writes)).into_iter().chain(kills).collect()
+    }
+
+    /// The limit is shared by all topics, so from the start it would leave no old twin in any.
+    fn lasting_fault(&self) -> Option<Named> {
+        Some(LOWER_MEMORY)
     }
 
     fn inject(&mut self, fault: &str, rng: &mut Rng) {
         let (clients, brokers) = (&self.proxy.relay, &self.cluster.relay);
         match fault {
             "kill proxy" => self.restart(Proxy::kill),
+            _ if fault == LOWER_MEMORY.0 => {
+                self.proxy.args.extend(["--memory".into(), "1MiB".into()]);
+                self.restart(|proxy| assert!(proxy.terminate().success()));
+            }
             "pause proxy" => {
                 self.proxy.signal(Signal::STOP);
                 sleep(Duration::from_millis(rng.u64(200..3_000)));
@@ -118,16 +143,22 @@ impl Front for OneProxy<'_> {
         self.proxy.bootstrap()
     }
 
-    fn unsure(&self) -> BTreeMap<(String, String), u64> {
+    fn admins(&self) -> Vec<String> {
+        vec![self.proxy.admin()]
+    }
+
+    fn unsure(&self) -> Unsure {
         let mut unsure = self.unsure.clone();
         add_unsure(&mut unsure, &self.proxy);
         unsure
     }
 }
 
-pub fn add_unsure(unsure: &mut BTreeMap<(String, String), u64>, proxy: &Proxy) {
+pub fn add_unsure(unsure: &mut Unsure, proxy: &Proxy) {
     for sample in proxy.metrics().0.into_iter().filter(|sample| sample.name == "kdedup_unsure_total") {
-        let series = (sample.labels["topic"].clone(), sample.labels["reason"].clone());
-        *unsure.entry(series).or_default() += sample.value as u64;
+        if sample.value > 0.0 {
+            let reasons = unsure.entry(sample.labels["topic"].clone()).or_default();
+            *reasons.entry(sample.labels["reason"].clone()).or_default() += sample.value as u64;
+        }
     }
 }

@@ -1,13 +1,13 @@
 //! Three replicas behind HAProxy, and the store that they share.
 
-use std::collections::BTreeMap;
 use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::checker::Kind;
-use super::faults::{Victim, add_unsure};
+use super::faults::{Named, Victim, add_unsure};
+use super::history::{Effect, Kind, Unsure};
+use super::rules::Rule;
 use super::{Front, Settings, run};
 use crate::support::cluster::Cluster;
 use crate::support::fleet::Fleet;
@@ -16,15 +16,16 @@ use crate::support::proxy::Proxy;
 use crate::support::valkey::{self, Form, Servers};
 use crate::support::wait_until;
 
-const FAULTS: &[&str] = &[
-    "kill replica",
-    "pause replica",
-    "stop replica",
-    "kill store",
-    "restart store from a snapshot",
-    "flush store",
-    "depose store",
-    "pause store",
+const STOP_REPLICA: Named = ("stop replica", Effect::Process);
+const FAULTS: &[Named] = &[
+    ("kill replica", Effect::Process),
+    ("pause replica", Effect::Window),
+    STOP_REPLICA,
+    ("kill store", Effect::Window),
+    ("restart store from a snapshot", Effect::Window),
+    ("flush store", Effect::Window),
+    ("depose store", Effect::Window),
+    ("pause store", Effect::Window),
 ];
 
 #[test]
@@ -50,33 +51,35 @@ fn chaos(servers: Servers) {
 #[ignore = "takes minutes and needs a quiet machine: run it with scripts/chaos"]
 fn rolling_restart() {
     let cluster = Cluster::with_nodes(1).start();
-    let mut replicas = Replicas::start(&cluster, Servers::single(), &["stop replica"]);
+    let mut replicas = Replicas::start(&cluster, Servers::single(), &[STOP_REPLICA]);
     let settings = Settings { faults: 6, records: 50_000, breaks_brokers: false, ..Settings::read(0, 0) };
     let (histories, findings) = run(&cluster, &mut replicas, &settings);
     assert!(histories.iter().all(|history| history.errors.is_empty()));
-    assert_eq!([Kind::Plain, Kind::Idempotent].map(|kind| findings[kind as usize].duplicated), [0, 0]);
-    // Racing transactions let twins pass with one proxy too, and topics are warmed when they are new.
+    let duplicated = [Kind::Plain, Kind::Idempotent].map(|kind| findings[kind as usize].duplicated);
+    assert_eq!(duplicated, [0, 0]);
+    // Racing transactions and floors let twins pass with one proxy too, and new topics are warmed.
     let mut unsure = replicas.unsure();
-    unsure.retain(|(_, reason), count| {
-        *count > 0 && !["open_transaction", "warming"].contains(&reason.as_str())
+    unsure.retain(|_, reasons| {
+        reasons
+            .retain(|reason, _| !["open_transaction", "below_floor", "warming"].contains(&reason.as_str()));
+        !reasons.is_empty()
     });
-    assert_eq!(unsure, BTreeMap::new());
+    assert_eq!(unsure, Unsure::new());
 }
 
 struct Replicas {
     fleet: Fleet,
     servers: Servers,
-    faults: &'static [&'static str],
+    faults: &'static [Named],
     turn: usize,
     /// From the lives that have ended.
-    unsure: BTreeMap<(String, String), u64>,
+    unsure: Unsure,
 }
 
 impl Replicas {
-    fn start(cluster: &Cluster, servers: Servers, faults: &'static [&'static str]) -> Self {
-        let fleet =
-            Fleet::start(&cluster.bootstrap(), &servers.url(), "[[rule]]\ntopics = [\"*\"]\nwindow = \"1d\"");
-        Self { fleet, servers, faults, turn: 0, unsure: BTreeMap::new() }
+    fn start(cluster: &Cluster, servers: Servers, faults: &'static [Named]) -> Self {
+        let fleet = Fleet::start(&cluster.bootstrap(), &servers.url(), &Rule::config(&Rule::all()));
+        Self { fleet, servers, faults, turn: 0, unsure: Unsure::new() }
     }
 
     fn next_replica(&mut self) -> usize {
@@ -122,7 +125,7 @@ impl Replicas {
 }
 
 impl Victim for Replicas {
-    fn faults(&self) -> Vec<&'static str> {
+    fn faults(&self) -> Vec<Named> {
         self.faults.into()
     }
 
@@ -144,7 +147,11 @@ impl Victim for Replicas {
         for replica in &self.fleet.replicas {
             wait_until("the store", || replica.metrics().sum("kdedup_store_healthy", &[]) == 1.0);
         }
+    }
+
+    fn recover(&mut self, rng: &mut Rng) {
         sleep(Duration::from_millis(rng.u64(0..2_000)));
+        self.servers.wait_until_whole();
     }
 }
 
@@ -153,7 +160,11 @@ impl Front for Replicas {
         self.fleet.bootstrap()
     }
 
-    fn unsure(&self) -> BTreeMap<(String, String), u64> {
+    fn admins(&self) -> Vec<String> {
+        self.fleet.replicas.iter().map(Proxy::admin).collect()
+    }
+
+    fn unsure(&self) -> Unsure {
         let mut unsure = self.unsure.clone();
         self.fleet.replicas.iter().for_each(|replica| add_unsure(&mut unsure, replica));
         unsure

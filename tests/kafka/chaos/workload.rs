@@ -1,44 +1,59 @@
-//! The producers. Each kind has a topic of its own, so that its duplicates are counted apart, and all
-//! write a further topic together.
+//! The producers. Each races the others for the keys of some topics, and writes changelogs of its own
+//! to the rest.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use super::checker::{Entry, Fate, History, Kind, Send};
+use super::changelog::Changelog;
+use super::history::{Body, Entry, Event, Fate, History, Kind, Send, Span};
+use super::rules::{Identity, Rule, Traffic};
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
-use crate::support::driver::{Client, Driver, Message, Options};
+use crate::support::driver::{Client, Driver, Options};
 use crate::support::log::{CODECS, Isolation};
 use crate::support::{retry, wait_until};
 
-const TOPICS: [&str; 4] = ["plain", "idempotent", "transactional", "mixed"];
-const MIXED: usize = 3;
+const PRODUCERS: usize = Kind::ALL.len() * Client::MAIN.len();
 const DUPLICATE_PERCENT: u32 = 30;
 const ABORT_PERCENT: u32 = 10;
+/// Names the send that a record came from. No identity looks at it.
+const SEND_HEADER: &str = "send";
 
 pub struct Workload {
+    pub rules: Vec<Rule>,
     pub topics: Vec<Topic>,
+    start: Instant,
     bootstrap: String,
-    /// Keys are numbers. This is each topic's next new one.
-    next_keys: [AtomicU32; TOPICS.len()],
+    /// Keys are numbers. This is the next new one in each race.
+    next_keys: Vec<AtomicU32>,
     sent: AtomicU64,
     /// Producers go flat out below this count, and at a walk above it.
     due: AtomicU64,
+    /// While this is set they do not pause, but keep their rounds short.
+    brisk: AtomicBool,
     succeeded: Mutex<HashSet<usize>>,
 }
 
 impl Workload {
-    pub fn new(cluster: &Cluster, bootstrap: String) -> Self {
+    pub fn new(cluster: &Cluster, bootstrap: String, start: Instant) -> Self {
+        let rules = Rule::all();
+        let partitions = |rule: &Rule| if rule.traffic == Traffic::Changelog { 2 } else { 3 };
         Self {
-            topics: TOPICS.iter().map(|name| cluster.create_topic(name, 3, &[])).collect(),
+            topics: rules
+                .iter()
+                .map(|rule| cluster.create_topic(&rule.topic, partitions(rule), &[]))
+                .collect(),
+            next_keys: rules.iter().map(|_| 0.into()).collect(),
+            rules,
+            start,
             bootstrap,
-            next_keys: Default::default(),
             sent: 0.into(),
             due: 0.into(),
+            brisk: false.into(),
             succeeded: Mutex::default(),
         }
     }
@@ -52,9 +67,18 @@ impl Workload {
     }
 
     /// Waits until every producer has had another round succeed.
-    pub fn wait_for_each(&self, producers: usize) {
+    pub fn wait_for_each(&self) {
         self.succeeded.lock().clear();
-        wait_until("every producer to succeed", || self.succeeded.lock().len() == producers);
+        wait_until("every producer to succeed", || self.succeeded.lock().len() == PRODUCERS);
+    }
+
+    /// Waits for this many more records, in rounds too short to be taken for a stall.
+    pub fn send_briskly(&self, records: u64) {
+        self.brisk.store(true, SeqCst);
+        self.wait_for_each();
+        let due = self.sent() + records;
+        wait_until("the producers to go on", || self.sent() >= due);
+        self.brisk.store(false, SeqCst);
     }
 
     pub fn produce(
@@ -69,26 +93,34 @@ impl Workload {
         let options = options(&name, kind, CODECS[index % CODECS.len()]);
         let mut driver = Driver::producer(client, &self.bootstrap, &options);
         let mut history = History { name, kind, sends: vec![], errors: Default::default() };
+        let mut changelogs: Vec<_> = self.rules.iter().map(|rule| Changelog::new(rule.matching)).collect();
         while !stop.load(SeqCst) {
-            let first = history.sends.len();
+            let (first, from) = (history.sends.len(), self.start.elapsed());
             // Small rounds make batches that are wholly duplicates, and large ones fill the pipeline.
-            let hurried = self.sent() < self.due.load(SeqCst);
-            let large = if hurried { 500..3_000 } else { 50..300 };
+            let (hurried, brisk) = (self.sent() < self.due.load(SeqCst), self.brisk.load(SeqCst));
+            let large = if hurried && !brisk { 500..3_000 } else { 50..300 };
             let count = if rng.bool() { rng.usize(1..10) } else { rng.usize(large) };
+            let topics = self.pick_topics(kind, count, &mut rng);
             for sequence in first..first + count {
-                let topic = if rng.u32(0..4) == 0 { MIXED } else { kind as usize };
-                let (key, partition) =
-                    (self.pick_key(topic, &mut rng), rng.i32(0..self.topics[topic].partitions));
-                let message =
-                    Message::new(key.to_string(), format!("{index} {sequence}")).partition(partition);
-                driver.send(&self.topics[topic], &message);
-                history.sends.push(Send { topic, partition, key, fate: Fate::Unknown });
+                let topic = topics[rng.usize(..topics.len())];
+                let (event, partition) = self.pick_event(topic, index, &mut changelogs[topic], &mut rng);
+                let message = self.rules[topic].message(event, sequence).partition(partition);
+                driver.send(&self.topics[topic], &message.header(SEND_HEADER, format!("{index} {sequence}")));
+                history.sends.push(Send {
+                    topic,
+                    partition,
+                    event,
+                    round: Span::default(),
+                    fate: Fate::Unknown,
+                });
             }
             let sends = &mut history.sends[first..];
             let outcome = match kind {
                 Kind::Transactional => transact(&mut driver, sends, rng.u32(0..100) >= ABORT_PERCENT),
                 _ => flush(&mut driver, sends),
             };
+            let acknowledged = sends.iter().all(|send| matches!(send.fate, Fate::Acknowledged { .. }));
+            changelogs.iter_mut().for_each(|changelog| changelog.end_round(acknowledged));
             match outcome {
                 Ok(()) => _ = self.succeeded.lock().insert(index),
                 Err(error) => {
@@ -97,12 +129,38 @@ impl Workload {
                     retry("the producer to restart", || driver.open(&self.bootstrap, &options));
                 }
             }
+            // A failed round lasts until the restart, which is what ends its transaction.
+            let round = Span { from, to: self.start.elapsed() };
+            sends.iter_mut().for_each(|send| send.round = round);
             self.sent.fetch_add(count as u64, SeqCst);
-            if !hurried {
+            if !hurried && !brisk {
                 std::thread::sleep(Duration::from_millis(count as u64 * 2));
             }
         }
         history
+    }
+
+    /// A few for each round, so that batches stay large. The race of a producer's own kind is always one.
+    fn pick_topics(&self, kind: Kind, records: usize, rng: &mut Rng) -> Vec<usize> {
+        let with = |traffic| (0..self.rules.len()).filter(move |&topic| self.rules[topic].traffic == traffic);
+        let mut topics: Vec<_> = with(Traffic::Race(Some(kind))).collect();
+        topics.extend(rng.choose_multiple(with(Traffic::Race(None)), 1 + records / 1_000));
+        topics.extend(rng.choose_multiple(with(Traffic::Changelog), 2 + records / 200));
+        topics
+    }
+
+    /// With its partition.
+    fn pick_event(&self, topic: usize, producer: usize, own: &mut Changelog, rng: &mut Rng) -> (Event, i32) {
+        let (rule, partitions) = (&self.rules[topic], self.topics[topic].partitions);
+        let event = match rule.traffic {
+            Traffic::Race(_) => Event { key: self.pick_key(topic, rng), version: 0, body: Body::Value },
+            Traffic::Changelog => {
+                let event = own.next(rng);
+                Event { key: event.key * PRODUCERS as u32 + producer as u32, ..event }
+            }
+        };
+        let is_scattered = rule.traffic != Traffic::Changelog && rule.identity == Identity::Key;
+        (event, if is_scattered { rng.i32(0..partitions) } else { event.key as i32 % partitions })
     }
 
     /// A duplicate is of a key that is probably still in flight, of a recent one, or of any.
@@ -111,14 +169,16 @@ impl Workload {
         if next == 0 || rng.u32(0..100) >= DUPLICATE_PERCENT {
             return self.next_keys[topic].fetch_add(1, SeqCst);
         }
-        let reach = [2_000, 50_000, u32::MAX][rng.usize(0..3)];
+        let reach = [500, 20_000, u32::MAX][rng.usize(0..3)];
         rng.u32(next.saturating_sub(reach)..next)
     }
 
     pub fn read(&self, cluster: &Cluster, topic: usize) -> Vec<Entry> {
         let mut log = Vec::new();
         cluster.read(&self.topics[topic], Isolation::Committed, |record| {
-            let (producer, sequence) = record.value().split_once(' ').unwrap();
+            let (_, send) = record.headers.iter().find(|(name, _)| name == SEND_HEADER).unwrap();
+            let (producer, sequence) =
+                str::from_utf8(send.as_ref().unwrap()).unwrap().split_once(' ').unwrap();
             log.push(Entry {
                 partition: record.partition,
                 offset: record.offset,
