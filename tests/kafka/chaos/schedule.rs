@@ -13,7 +13,7 @@ use super::watch::Watch;
 use super::workload::Workload;
 use crate::support::wait_until;
 
-const LULL_EVERY: Duration = Duration::from_secs(60);
+const LULL_EVERY: Duration = Duration::from_secs(90);
 const LULL_RECORDS: u64 = 10_000;
 /// Enough for every topic to have duplicates whose twins came in the same lull.
 const LAST_LULL_RECORDS: u64 = 20_000;

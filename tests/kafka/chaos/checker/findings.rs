@@ -35,10 +35,10 @@ pub enum Violation {
 pub enum Excuse {
     // For a duplicate that no counter owes.
     Expired,
-    Evicted,
     AnotherRecordWasSent,
     ProcessEnded,
     // For a duplicate that must be counted.
+    Evicted,
     FaultAtRecord(&'static str),
     FaultAtTwin(&'static str),
     OpenTransaction,
@@ -55,6 +55,7 @@ pub enum Excuse {
 }
 
 impl Excuse {
+    /// Under another reason than `evicted`.
     pub fn is_counted(self) -> bool {
         self.is_far_from_faults()
             || matches!(self, Self::FaultAtRecord(_) | Self::FaultAtTwin(_) | Self::FloorInDoubt)
@@ -97,11 +98,14 @@ impl Findings {
     }
 
     pub(super) fn check_totals(&mut self, unsure: &Reasons) {
-        // An outage counts every record, twin or not. That surplus must not cover for a calm time.
+        // Eviction and outages count records that never get a duplicate. That surplus must not cover
+        // for duplicates with other causes.
+        let counted: u64 = unsure.values().sum();
         let calm = ["open_transaction", "below_floor", "in_doubt"];
         let counted_in_calm = calm.iter().filter_map(|&reason| unsure.get(reason)).sum();
         for (passed, counted) in [
-            (self.uses(Excuse::is_counted), unsure.values().sum()),
+            (self.uses(|excuse| excuse.is_counted() || excuse == Excuse::Evicted), counted),
+            (self.uses(Excuse::is_counted), counted - unsure.get("evicted").unwrap_or(&0)),
             (self.uses(Excuse::is_far_from_faults), counted_in_calm),
         ] {
             if passed > counted {
@@ -113,7 +117,7 @@ impl Findings {
         }
     }
 
-    pub fn uses(&self, wanted: impl Fn(Excuse) -> bool) -> u64 {
+    fn uses(&self, wanted: impl Fn(Excuse) -> bool) -> u64 {
         self.excuses.iter().filter(|&(&excuse, _)| wanted(excuse)).map(|(_, uses)| uses).sum()
     }
 

@@ -274,6 +274,10 @@ fn an_excused_duplicate_must_also_be_counted() {
     let struck = |effect| any("a1 a1").fault_at(1, effect);
     counting(struck(Effect::Window), "warming", 0).gives(&[0, 1], &[Uncounted], &[FaultAtRecord("fault")]);
     counting(struck(Effect::Window), "warming", 1).gives(&[0, 1], &[], &[FaultAtRecord("fault")]);
+    counting(struck(Effect::Window), "evicted", 1).gives(&[0, 1], &[Uncounted], &[FaultAtRecord("fault")]);
+    let reading = (Duration::from_secs(5), Duration::from_secs(5));
+    let evicted = any("a1 a1").with(|case| case.timeline.evictions.push(reading));
+    counting(evicted, "evicted", 0).gives(&[0, 1], &[Uncounted], &[Evicted]);
     counting(struck(Effect::Process), "warming", 0).gives(&[0, 1], &[], &[ProcessEnded]);
     counting(any("a1 a- a1"), "warming", 1_000).gives(&[0, 1, 2], &[Uncounted], &[FloorInLog]);
 }
