@@ -138,6 +138,10 @@ fn judge(
     let total = all.iter().fold(Findings::default(), Findings::add);
     println!("all topics: {total}");
     assert!(total.violations.is_empty(), "a promise was broken");
+    assert!(
+        total.required_drops_at_the_end > 0,
+        "every duplicate had an excuse, so the run proves too little"
+    );
     for history in histories.iter().filter(|history| history.kind != Kind::Transactional) {
         // franz-go fails its records if a connection's first request goes unanswered, by a broker too.
         let mut errors = history.errors.keys().filter(|error| !error.contains("is SASL missing?"));

@@ -2,7 +2,7 @@
 //! for an excuse.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fastrand::Rng;
 use parking_lot::{Mutex, RwLock};
@@ -13,7 +13,7 @@ use super::watch::Watch;
 use super::workload::Workload;
 use crate::support::wait_until;
 
-const LULL_EVERY: Duration = Duration::from_secs(90);
+const FAULTS_BETWEEN_LULLS: u64 = 25;
 const LULL_RECORDS: u64 = 10_000;
 /// Enough for every topic to have duplicates whose twins came in the same lull.
 const LAST_LULL_RECORDS: u64 = 20_000;
@@ -24,13 +24,13 @@ pub struct Schedule<'a> {
     watch: &'a Watch,
     /// The faults so far, by name.
     tally: Mutex<BTreeMap<&'static str, u64>>,
-    /// When the last lull ended. A fault holds this to read, and a lull to write.
-    last_lull: RwLock<Instant>,
+    /// The number of faults before the last lull. A fault holds this to read, and a lull to write.
+    last_lull: RwLock<u64>,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(settings: &'a Settings, workload: &'a Workload, watch: &'a Watch) -> Self {
-        Self { settings, workload, watch, tally: Mutex::default(), last_lull: Instant::now().into() }
+        Self { settings, workload, watch, tally: Mutex::default(), last_lull: 0.into() }
     }
 
     /// Injects faults in shuffled rounds of every kind, with records flowing between any two.
@@ -93,13 +93,13 @@ impl<'a> Schedule<'a> {
     }
 
     fn lull_if_due(&self) {
-        let is_due = |last: &Instant| last.elapsed() >= LULL_EVERY;
+        let is_due = |last: &u64| self.total() >= last + FAULTS_BETWEEN_LULLS;
         if is_due(&self.last_lull.read()) {
             let mut last = self.last_lull.write();
             // The other stream of faults may have come first.
             if is_due(&last) {
                 self.lull(LULL_RECORDS);
-                *last = Instant::now();
+                *last = self.total();
             }
         }
     }

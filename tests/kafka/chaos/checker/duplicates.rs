@@ -28,7 +28,9 @@ impl Checker<'_> {
         let calm_from = self.timeline.outages.iter().map(|outage| outage.span.to).max().unwrap_or_default();
         let is_written = |record: &Record| key.log.iter().any(|written| written.record.is(record));
         for record in key.sends.iter().filter(|record| record.is_acknowledged() && !is_written(record)) {
+            let is_at_the_end = u64::from(record.send.round.from >= calm_from);
             findings.dropped += 1;
+            findings.dropped_at_the_end += is_at_the_end;
             let before = &key.log[..match self.rule.traffic {
                 Traffic::Changelog => key.last_after(record).map_or(0, |at| at + 1),
                 Traffic::Race(_) => {
@@ -39,7 +41,7 @@ impl Checker<'_> {
                 && self.excuse_for_passing(key, record, &before[twin..]).is_none()
             {
                 findings.required_drops += 1;
-                findings.required_drops_at_the_end += u64::from(record.send.round.from >= calm_from);
+                findings.required_drops_at_the_end += is_at_the_end;
             }
         }
     }

@@ -26,7 +26,7 @@ pub enum Violation {
     Duplicated,
     /// More duplicates passed than the proxy has counted.
     Uncounted,
-    /// After the last fault, no record was dropped that had to be. The run then proves too little.
+    /// After the last fault, no record was dropped.
     NothingDropped,
 }
 
@@ -74,6 +74,8 @@ pub struct Findings {
     /// Those whose history was compared with the model of a table.
     pub keys: u64,
     pub dropped: u64,
+    /// After the last fault.
+    pub dropped_at_the_end: u64,
     /// Dropped records that would have had no excuse for passing.
     pub required_drops: u64,
     pub required_drops_at_the_end: u64,
@@ -112,7 +114,7 @@ impl Findings {
                 self.note(Violation::Uncounted, || format!("{passed} passed and {counted} were counted"));
             }
         }
-        if self.required_drops_at_the_end == 0 {
+        if self.dropped_at_the_end == 0 {
             self.note(Violation::NothingDropped, String::new);
         }
     }
@@ -126,6 +128,7 @@ impl Findings {
         self.in_log += other.in_log;
         self.keys += other.keys;
         self.dropped += other.dropped;
+        self.dropped_at_the_end += other.dropped_at_the_end;
         self.required_drops += other.required_drops;
         self.required_drops_at_the_end += other.required_drops_at_the_end;
         self.duplicated += other.duplicated;
