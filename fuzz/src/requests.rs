@@ -25,7 +25,7 @@ use kdedup::wire::produce_response::{Answer, ProduceResponse};
 use kdedup::wire::request::{self, RequestHeader};
 use kdedup::wire::write::FrameWriter;
 
-use crate::kafka::frames::{Record, encode_batch, encode_request, serve, text};
+use crate::kafka::frames::{Record, Value, encode_batch, encode_request, serve, text};
 use crate::kafka::{TOPICS, code};
 use crate::world::host::at_once;
 
@@ -148,7 +148,10 @@ fn describe(request: MetadataRequest, _: i16) -> MetadataResponse {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let record = |key, value| Record { send: 0, key, value, tagged: false };
+    let record = |key, id: Option<u16>| {
+        let value = id.map(|id| Value { id, time: 0 });
+        Record { send: 0, key, value, header: id, tagged: false }
+    };
     let records =
         [record(Some(1), Some(1)), record(None, Some(2)), record(Some(1), Some(3)), record(Some(2), None)];
     let mut seeds = Vec::new();
