@@ -15,6 +15,8 @@ pub enum Safeguard {
     FirstBatchAlone,
     /// A transaction's claims are remembered only by a commit that nothing has put in doubt.
     Seal,
+    /// A twin below its key's floor justifies no drop.
+    Floors,
 }
 
 #[cfg(feature = "internals")]

@@ -3,8 +3,8 @@
 use super::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
 use super::twins::{self, Claimant, Delay, Evidence, Judgement};
 use super::{
-    Claim, Contents, Expired, Findings, Probe, Settlement, StoreError, Time, Twin, Unclaimed, Unsure,
-    Verdicts, Windows,
+    Claim, Contents, Expired, Findings, Probe, Safeguard, Settlement, StoreError, Time, Twin, Unclaimed,
+    Unsure, Verdicts, Windows,
 };
 use crate::rules::{Fingerprint, WindowFrom};
 
@@ -109,7 +109,10 @@ async fn gather(
     let claim = &claimant.claim;
     let findings = store.claim(claim, &contents.identities, probe, now).await?;
     let mut evidence = Evidence { findings, ..Evidence::default() };
-    if evidence.findings.twins.is_empty() || !store.may_have_floors(claim.window) {
+    if evidence.findings.twins.is_empty()
+        || !store.may_have_floors(claim.window)
+        || !Safeguard::Floors.holds()
+    {
         return Ok(evidence);
     }
     let positions = evidence.findings.twins.chunk_by(|a, b| a.0 == b.0).map(|twins| twins[0].0 as usize);
