@@ -13,6 +13,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use kdedup::dedup::Safeguard;
+use kdedup::rules::Action;
 use world::host::{Embedded, Host, Replicas};
 use world::{Broken, Chance, Plan, Promise, Summary};
 
@@ -79,9 +80,41 @@ fn a_seed_replays_exactly() {
 }
 
 #[test]
+fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
+    let mut failed = 0;
+    for seed in 0..100 {
+        let mut chance = Chance::new(seed, &[]);
+        let plan = Plan::choose(&mut chance);
+        // Nothing in such a run is a reason to be unsure.
+        let plan = Plan {
+            pretends: true,
+            clients: 1,
+            actions: plan.actions.map(|_| Some(Action::Drop)),
+            faults: Vec::new(),
+            mishap_odds: None,
+            incomplete: false,
+            long_silences: false,
+            reads_log: false,
+            low_decompression_limit: false,
+            tight_memory: false,
+            ..plan
+        };
+        match world::run_plan::<Embedded>(plan, chance) {
+            Ok(summary) => assert_eq!(summary.duplicates, 0, "seed {seed}"),
+            Err(broken) => {
+                assert_eq!(broken.promise, Promise::OncePerWindow, "seed {seed}");
+                failed += 1;
+            }
+        }
+    }
+    assert!(failed > 50, "only {failed} runs have a duplicate");
+}
+
+#[test]
 fn every_safeguard_is_missed_when_it_is_switched_off() {
     use Safeguard::*;
-    for safeguard in [CommittedTwin, AcknowledgeInOrder, SaveFirst, NeverGuess, FirstBatchAlone, Seal] {
+    for safeguard in [CommittedTwin, AcknowledgeInOrder, SaveFirst, NeverGuess, FirstBatchAlone, Seal, Floors]
+    {
         let shows_it = |seed| {
             Safeguard::switch_off(Some(safeguard));
             let without = run::<Embedded>(seed).err();

@@ -40,6 +40,8 @@ pub struct Plan {
     pub pretends: bool,
     /// So low that larger compressed batches pass unread.
     pub low_decompression_limit: bool,
+    /// One proxy has so little memory that it evicts.
+    pub tight_memory: bool,
     pub faults: Vec<Fault>,
     /// A fault follows one step in so many, and a mishap strikes one write in so many.
     pub fault_odds: usize,
@@ -69,12 +71,8 @@ const IDENTITIES: &[(Identity, &str)] = &[
 
 static FORCED_MATCH: LazyLock<Option<Match>> = LazyLock::new(|| {
     let label = std::env::var("KDEDUP_SIM_MATCH").ok()?;
-    Some(
-        *Match::VARIANTS
-            .iter()
-            .find(|kind| kind.into_str() == label)
-            .expect("KDEDUP_SIM_MATCH is any or latest"),
-    )
+    let kind = Match::VARIANTS.iter().find(|kind| kind.into_str() == label);
+    Some(*kind.expect("KDEDUP_SIM_MATCH is any or latest"))
 });
 
 pub const ACTIONS: &[Option<Action>] =
@@ -112,6 +110,7 @@ impl Plan {
             reads_log: !chance.one_in(3),
             pretends: false,
             low_decompression_limit: chance.one_in(12),
+            tight_memory: chance.one_in(8),
             faults: (0..chance.below(6)).map(|_| chance.pick(Fault::ALL)).collect(),
             fault_odds: chance.pick(&[8, 20, 50]),
             mishap_odds: chance.pick(&[None, None, Some(4), Some(12)]),

@@ -89,7 +89,7 @@ impl Host for Embedded {
 
     fn start(report: Arc<Report>, scene: &mut Scene) -> Self {
         // The smallest sizes leave each of the table's 256 shards a few slots.
-        let slots = if scene.chance.one_in(8) { 1 + scene.chance.below(3) } else { 64 };
+        let slots = if scene.plan.tight_memory { 1 + scene.chance.below(3) } else { 64 };
         let producer_idle = Duration::from_secs(if scene.plan.long_silences {
             scene.chance.pick(&[100, 9999])
         } else {

@@ -71,7 +71,7 @@ pub fn at_once<T>(future: impl Future<Output = T>) -> T {
 }
 
 fn limits(scene: &Scene) -> ExchangeLimits {
-    ExchangeLimits { decompressed_bytes: if scene.plan.low_decompression_limit { 30 } else { 1 << 20 } }
+    ExchangeLimits { decompressed_bytes: if scene.plan.low_decompression_limit { 70 } else { 1 << 20 } }
 }
 
 fn next_forget(forgotten: &mut BTreeMap<String, Forgotten>, topic: &str, now: Time) -> Forgotten {

@@ -1,12 +1,12 @@
 //! Once per window: each duplicate in the log has a count of its own, for a reason that fits it.
 
-use kdedup::dedup::Unsure;
+use kdedup::dedup::{Time, Unsure};
 use kdedup::rules::Action;
 
 use super::counters::Increment;
 use super::model::Terms;
 use super::tables::consumed;
-use super::{Excuse, Judge, NOTICED_WITHIN, Promise, Sent};
+use super::{Excuse, Judge, NOTICED_WITHIN, Promise, STRAYS_EXPECTED_FOR, Sent};
 use crate::kafka::partition::BATCHES_REMEMBERED;
 use crate::kafka::{Cluster, Entry};
 use crate::world::client::habits::Delivery;
@@ -90,7 +90,7 @@ impl Judge {
             return false;
         }
         match count.reason {
-            Unsure::Evicted => at <= later.appended_at + NOTICED_WITHIN,
+            Unsure::Evicted => self.tight_memory && at <= later.appended_at + NOTICED_WITHIN,
             Unsure::BelowFloor => {
                 !terms.only_last_counts() && under_way(copy) && self.key_changed(original, later, terms)
             }
@@ -98,6 +98,7 @@ impl Judge {
                 let unanswered = |twin: &Sent| !twin.went_smoothly() && (self.disturbed || twin.attempts > 1);
                 struck(&|twin| unanswered(twin) || lost_ledger(twin, 1))
                     || twins().any(|twin| store_failed(twin.first_sent.time, twin.settled_by()))
+                    || (under_way(copy) && self.key_in_doubt(copy, terms, from, at))
             }
             Unsure::OpenTransaction => struck(&|twin| {
                 let transaction = |send: &Sent| (send.run, send.delivered_at.or(send.aborted_at));
@@ -138,6 +139,37 @@ impl Judge {
             Unsure::Warming => struck(&|_| self.reads_log || self.kills.iter().any(|&killed| killed <= at)),
             Unsure::StoreAway => struck(&|twin| store_failed(twin.first_sent.time, at)),
         }
+    }
+
+    /// Whether the proxy cannot tell where some record of the key is, or whether it is in the log at
+    /// all, so that it may follow a twin that was sent at `from`.
+    fn key_in_doubt(&self, copy: &Sent, terms: &Terms, from: Time, now: Time) -> bool {
+        let topic = &self.topics[copy.event.place.topic];
+        let troubled = |send: &Sent| {
+            let (sent, settled) = (send.first_sent.time, send.settled_by());
+            send.aborted_at.is_some()
+                || send.attempts > 1
+                || send.may_be_unreadable
+                || (self.disturbed && (!send.went_smoothly() || send.delivery.acks() != -1))
+                || (send.delivery.is_numbered() && self.ledger_lost_within(BATCHES_REMEMBERED + 1, send, now))
+                || self.store_failed.iter().any(|at| (sent..=settled + NOTICED_WITHIN).contains(at))
+                || topic.in_force(sent, settled).any(|rule| rule.1 != Some(Action::Drop))
+        };
+        let raced = |send: &Sent| {
+            self.sends.iter().any(|twin| {
+                terms.are_twins(&twin.event, &send.event)
+                    && twin.first_sent.time <= send.settled_by()
+                    && send.first_sent.time <= twin.settled_by()
+                    && (troubled(twin) || (twin.delivery == Delivery::Transactional && twin.run != send.run))
+            })
+        };
+        self.sends.iter().any(|other| {
+            let unread = other.may_be_unreadable && other.event.place == copy.event.place;
+            (unread || terms.same_key(&other.event, &copy.event))
+                && other.first_sent.time <= now
+                && other.settled_by() + STRAYS_EXPECTED_FOR >= from
+                && (troubled(other) || raced(other))
+        })
     }
 
     fn excuse_duplicate(&self, twin: &Sent) -> Option<Excuse> {

@@ -35,6 +35,8 @@ use crate::kafka::{Cluster, Entry, TOPICS};
 pub const PROOF_LASTS: Duration = Duration::from_secs(1);
 /// Two rounds of upkeep, which is when hosts report failed calls and evictions are counted.
 const NOTICED_WITHIN: Duration = Duration::from_millis(200);
+/// For so long the proxy expects that a request may still reach its broker.
+const STRAYS_EXPECTED_FOR: Duration = Duration::from_secs(30);
 /// How long after its last sending the proxy may still wonder what became of a record: a stall on
 /// each leg, the transaction's timeout, and the wait for a retry.
 const DOUBT_LASTS: Duration = Duration::from_secs(120);
@@ -83,6 +85,7 @@ pub struct Judge {
     window_from: WindowFrom,
     long_silences: bool,
     reads_log: bool,
+    tight_memory: bool,
 }
 
 /// One record, as its application handed it over.
@@ -170,6 +173,7 @@ impl Judge {
             window_from: plan.window_from,
             long_silences: plan.long_silences,
             reads_log: plan.reads_log,
+            tight_memory: plan.tight_memory,
         }
     }
 

@@ -4,16 +4,12 @@
 //! a record in a transaction counts from its place in the log, however late the commit comes.
 
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use kdedup::rules::Action;
 
 use super::model::{Event, Terms, last_before};
-use super::{Excuse, Judge, NOTICED_WITHIN, Promise, Sent};
+use super::{Excuse, Judge, NOTICED_WITHIN, Promise, STRAYS_EXPECTED_FOR, Sent};
 use crate::kafka::{Cluster, Entry, Fate};
-
-/// For so long the proxy expects that a request may still reach its broker.
-const STRAYS_EXPECTED_FOR: Duration = Duration::from_secs(30);
 
 impl Judge {
     pub(super) fn check_tables(&mut self, cluster: &Cluster) {
