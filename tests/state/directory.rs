@@ -9,7 +9,8 @@ use kdedup::dedup::producer::{self, EndOutcome, EndRequest};
 use kdedup::dedup::{Catalog as _, Step, Time, Windows as _};
 use kdedup::report::Report;
 use kdedup::rules::{Fingerprint, Rules};
-use kdedup::store::format::FORMAT;
+use kdedup::store::format::directory::{Boot, Catalog, Run};
+use kdedup::store::format::{FORMAT, frames};
 use kdedup::store::{Clock, OpenError, Store, StoreSettings};
 use kdedup::wire::batch::Numbering;
 use tempfile::TempDir;
@@ -181,6 +182,65 @@ async fn a_kill_in_the_middle_of_a_write_keeps_trust_but_a_reboot_there_does_not
     Running::from(killed.killed()).await.assert_carries_on();
     reboot(&rebooted);
     Running::from(rebooted).await.assert_trusts_no_producer();
+}
+
+#[tokio::test]
+async fn a_journal_cut_at_a_page_or_between_two_entries_is_not_taken_for_a_kill() {
+    let running = Running::busy().await;
+    let len = || fs::metadata(files(running.dir.path(), "journal").pop().unwrap()).unwrap().len() as usize;
+    let between_entries = len();
+    while len() <= between_entries.next_multiple_of(4096) {
+        running.write(&[&len().to_string()]);
+    }
+    for at in [between_entries.next_multiple_of(4096), between_entries] {
+        let dir = running.killed();
+        let contents = damage(&dir, "journal", |file| file.truncate(at));
+        let cut = Running::from(dir).await;
+        assert!(set_aside(cut.dir.path()).contains(&contents), "byte {at}");
+        cut.assert_trusts_no_producer();
+    }
+}
+
+#[tokio::test]
+async fn a_kill_keeps_trust_wherever_it_stops_a_write() {
+    let dir = Running::busy().await.killed();
+    damage(&dir, "journal", |file| file.extend([200, 0, 0]));
+    Running::from(dir).await.assert_carries_on();
+}
+
+#[tokio::test]
+async fn a_journal_is_not_trusted_without_the_record_of_its_length() {
+    let dir = Running::busy().await.killed();
+    files(dir.path(), "flushed").into_iter().for_each(|file| fs::remove_file(file).unwrap());
+    Running::from(dir).await.assert_trusts_no_producer();
+}
+
+#[tokio::test]
+async fn format_1_has_no_such_record_and_opens_whole_after_a_kill() {
+    let fixture = format!("{FIXTURES}1");
+    let at = Time(fs::read_to_string(format!("{fixture}.time")).unwrap().trim().parse().unwrap());
+    for in_mid_write in [false, true] {
+        let dir = copy_of(Path::new(&fixture));
+        // The catalog ends with the last run, which both formats lay out alike.
+        damage(&dir, "catalog", |file| {
+            let (catalog, _) = frames::read::<Catalog>(file).next().unwrap().unwrap();
+            file.truncate(file.len() - postcard::to_stdvec(&catalog.run).unwrap().len());
+            let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().to_owned();
+            let run = Run { boot: Some(Boot { id, uptime_ms: u64::MAX }), stopped: None, ..catalog.run };
+            file.extend(postcard::to_stdvec(&run).unwrap());
+            let prefix = [file.len() as u32 - 24, crc_fast::crc32_iscsi(&file[24..])];
+            file[16..24].copy_from_slice(prefix.map(u32::to_le_bytes).as_flattened());
+        });
+        if in_mid_write {
+            damage(&dir, "journal", |file| {
+                file.extend(100_000u32.to_le_bytes());
+                file.resize(file.len().next_multiple_of(4096), 7);
+            });
+        }
+        let clock = Clock::start();
+        clock.set(at);
+        Running::with(dir, rules("key", WINDOW), clock).await.assert_carries_on();
+    }
 }
 
 #[tokio::test]

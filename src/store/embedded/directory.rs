@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use super::flushed::Flushed;
 use crate::dedup::Time;
 use crate::store::OpenError;
 use crate::store::format::frames;
@@ -11,6 +12,8 @@ use crate::store::memory::journal::Sink;
 
 pub const CATALOG: &str = "catalog";
 pub const JOURNAL: &str = "journal-";
+/// Beside each journal file, and with its number.
+pub const FLUSHED: &str = "flushed-";
 pub const ARCHIVE: &str = "window-";
 /// Present while the journal lacks no change. Removing a file needs no space, so even a full disk
 /// can be marked as behind.
@@ -98,9 +101,27 @@ impl Directory {
         File::create(self.path(WHOLE)).map(drop)
     }
 
-    /// A sink for the journal. One without a file can only give up.
-    pub fn sink(&self, file: Option<File>) -> Box<dyn Sink> {
-        Box::new(JournalFile { file, whole: self.path(WHOLE) })
+    /// A new journal file, and the sink that writes to it.
+    pub fn create_journal(&self, number: u64) -> io::Result<(File, Box<dyn Sink>)> {
+        // This comes first, so that no kill leaves a journal without it.
+        let flushed = Flushed::create(&self.numbered(FLUSHED, number))?;
+        let file = self.create(&self.numbered(JOURNAL, number))?;
+        let open = OpenJournal { file: file.try_clone()?, length: frames::HEADER_BYTES as u64, flushed };
+        Ok((file, Box::new(JournalFile { open: Some(open), whole: self.path(WHOLE) })))
+    }
+
+    /// A sink for the journal that can only give up.
+    pub fn closed_journal(&self) -> Box<dyn Sink> {
+        Box::new(JournalFile { open: None, whole: self.path(WHOLE) })
+    }
+
+    pub fn remove_journals_but(&self, kept: Option<u64>) -> io::Result<()> {
+        for kind in [JOURNAL, FLUSHED] {
+            for number in self.numbers(kind)?.into_iter().filter(|&number| Some(number) != kept) {
+                fs::remove_file(self.numbered(kind, number))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn bytes(&self) -> u64 {
@@ -114,21 +135,32 @@ impl Directory {
 }
 
 struct JournalFile {
-    file: Option<File>,
+    open: Option<OpenJournal>,
     whole: PathBuf,
+}
+
+struct OpenJournal {
+    file: File,
+    length: u64,
+    flushed: Flushed,
 }
 
 impl Sink for JournalFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        match &mut self.file {
-            Some(file) => file.write_all(bytes),
+        match &mut self.open {
+            Some(OpenJournal { file, length, flushed }) => {
+                file.write_all(bytes)?;
+                *length += bytes.len() as u64;
+                flushed.set(*length);
+                Ok(())
+            }
             None if bytes.is_empty() => Ok(()),
             None => Err(io::Error::other("the journal is closed")),
         }
     }
 
     fn give_up(&mut self) -> io::Result<()> {
-        self.file = None;
+        self.open = None;
         ignore_missing(fs::remove_file(&self.whole))
     }
 }

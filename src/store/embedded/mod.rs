@@ -2,6 +2,7 @@
 
 mod catalog;
 mod directory;
+mod flushed;
 mod recovery;
 mod segments;
 
@@ -79,7 +80,7 @@ impl Embedded {
         memory
             .journal
             .flush()
-            .and_then(|()| memory.journal.switch_to(directory.sink(None)))
+            .and_then(|()| memory.journal.switch_to(directory.closed_journal()))
             .map_err(OpenError::Store)?;
         memory.set_restoring(!unrestored.is_empty());
         let store = Arc::new(Self {
@@ -165,7 +166,7 @@ impl Embedded {
 
     fn start_saving_again(&self, files: &mut Files) -> io::Result<()> {
         // They are behind, so they serve nothing but to fill the disk.
-        self.directory.all_of(JOURNAL)?.iter().try_for_each(fs::remove_file)?;
+        self.directory.remove_journals_but(None)?;
         self.rewrite_journal(files)
     }
 
@@ -176,10 +177,10 @@ impl Embedded {
         if resuming {
             files.segments.write(&self.directory, &self.memory, now)?;
         }
-        let file = self.directory.create(&self.directory.numbered(JOURNAL, files.journal_number + 1))?;
+        let (file, sink) = self.directory.create_journal(files.journal_number + 1)?;
         files.journal_number += 1;
         let started_at = journal.bytes_appended();
-        journal.switch_to(self.directory.sink(Some(file.try_clone()?))).map_err(io::Error::other)?;
+        journal.switch_to(sink).map_err(io::Error::other)?;
         self.memory.snapshot(now);
         files.rewrite_at =
             journal.bytes_appended() + JOURNAL_BYTES.max(2 * (journal.bytes_appended() - started_at));
@@ -193,11 +194,7 @@ impl Embedded {
         files.segments.sync(&self.directory)?;
         file.sync_data()?;
         self.directory.sync()?;
-        for older in
-            self.directory.numbers(JOURNAL)?.into_iter().filter(|&number| number < files.journal_number)
-        {
-            fs::remove_file(self.directory.numbered(JOURNAL, older))?;
-        }
+        self.directory.remove_journals_but(Some(files.journal_number))?;
         if resuming {
             self.catalog.load().save(&self.directory)?;
             journal.resume(|| self.directory.declare_whole())?;
@@ -303,7 +300,7 @@ impl Embedded {
         let rewritten =
             if saving { self.rewrite_journal(&mut files) } else { self.start_saving_again(&mut files) };
         self.check(rewritten)?;
-        self.memory.journal.switch_to(self.directory.sink(None))?;
+        self.memory.journal.switch_to(self.directory.closed_journal())?;
         let number = files.journal_number;
         let synced = fs::File::open(self.directory.numbered(JOURNAL, number))
             .and_then(|file| file.sync_data().and(file.metadata()));

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::directory::{ARCHIVE, CATALOG, Directory, JOURNAL};
+use super::directory::{ARCHIVE, CATALOG, Directory, FLUSHED, JOURNAL};
+use super::flushed::Flushed;
 use crate::dedup::Time;
 use crate::store::format::directory::{Boot, Catalog};
-use crate::store::format::frames::Damage;
+use crate::store::format::frames::{self, Damage};
 use crate::store::memory::Memory;
 use crate::store::memory::replay::{Replayed, Verdict};
 use crate::store::{Clock, OpenError};
@@ -110,27 +111,45 @@ fn replay_files(
         }
         let file = fs::read(&path).map_err(|source| OpenError::Directory { path: path.clone(), source })?;
         let replay = memory.replay(&file, replayed);
-        // A kill stops a write between two pages, and nothing has left the process on the strength
-        // of a write that never returned. An empty file is one killed before its header.
-        let is_cut = matches!(replay, Err(Damage::Torn(_))) || file.is_empty();
-        let may_be_cut =
-            file.len() % PAGE_BYTES == 0 && replayed.complete > 0 && catalog.run.stopped.is_none();
-        match replay {
+        let intact = match replay {
+            Ok(()) => file.len(),
+            // No write was under way at a clean stop.
+            Err(Damage::Torn(at)) if catalog.run.stopped.is_none_or(|(last, _)| last != number) => at,
             Err(damage @ Damage::Format(_)) => return Err(OpenError::Format { path, damage }),
-            Err(_) if is_cut && may_be_cut => {}
             Err(damage) => return Ok(Some((path, damage.to_string()))),
-            Ok(()) if replayed.complete == 0 => {
-                return Ok(Some((path, "its snapshot is incomplete".to_owned())));
-            }
-            Ok(()) => {}
+        };
+        let problem = match flushed_length(directory, catalog, number, &file) {
+            Some(flushed) if (intact as u64) < flushed => Some(Damage::Torn(intact).to_string()),
+            None if !may_lack_ends => Some("the record of its length is missing".to_owned()),
+            _ if replayed.complete == 0 => Some("its snapshot is incomplete".to_owned()),
+            _ => None,
+        };
+        if let Some(problem) = problem {
+            return Ok(Some((path, problem)));
         }
         end = Some((number, file.len() as u64));
     }
+    let was_written =
+        |number| Flushed::read(&directory.numbered(FLUSHED, number)).is_some_and(|length| length > 0);
     Ok(match (end, catalog.run.stopped) {
         (None, _) => Some((directory.path(JOURNAL), "it is missing".to_owned())),
+        (Some((last, _)), _) if was_written(last + 1) => {
+            Some((directory.numbered(JOURNAL, last + 1), "it is missing".to_owned()))
+        }
         (Some(end), Some(stopped)) if end < stopped => {
             Some((directory.numbered(JOURNAL, stopped.0), "it is shorter than at the last stop".to_owned()))
         }
         _ => None,
+    })
+}
+
+/// How much of a journal file must be intact. What follows that is a write that never returned.
+fn flushed_length(directory: &Directory, catalog: &Catalog, number: u64, file: &[u8]) -> Option<u64> {
+    let at_stop = catalog.run.stopped.filter(|&(last, _)| last == number).map(|(_, length)| length);
+    at_stop.or_else(|| Flushed::read(&directory.numbered(FLUSHED, number))).or_else(|| {
+        // Format 1 recorded no length. All that is known there is that a kill stops a write between
+        // two pages, or before the header.
+        let is_format_1 = file.is_empty() || frames::format_of(file) == Ok(1);
+        is_format_1.then_some(if file.len().is_multiple_of(PAGE_BYTES) { 0 } else { file.len() as u64 })
     })
 }

@@ -70,7 +70,7 @@ pub fn read<T: Entry>(file: &[u8]) -> impl Iterator<Item = Result<(T, Vec<Finger
     })
 }
 
-fn format_of(file: &[u8]) -> Result<u32, Damage> {
+pub fn format_of(file: &[u8]) -> Result<u32, Damage> {
     let header = file.get(..HEADER_BYTES).ok_or(Damage::Torn(0))?;
     let words = word(header, MAGIC.len()).zip(word(header, MAGIC.len() + 4));
     match words.filter(|&(format, check)| header.starts_with(MAGIC) && check == !format) {
