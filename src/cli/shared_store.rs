@@ -57,7 +57,10 @@ async fn cluster_id(dialer: &Dialer) -> anyhow::Result<String> {
     loop {
         match async { dialer.bootstrap().await?.call(2..=13, &no_topics).await }.await {
             Ok(metadata) => return metadata.cluster_id.map(|id| id.to_string()).context(NEEDS_NAMESPACE),
-            Err(error) if Instant::now() >= deadline || matches!(error, ClusterError::Login { .. }) => {
+            Err(error)
+                if Instant::now() >= deadline
+                    || matches!(error, ClusterError::Login { .. } | ClusterError::WantsLogin { .. }) =>
+            {
                 return Err(error).context(NEEDS_NAMESPACE);
             }
             Err(error) => tracing::debug!("cannot ask for the cluster's id: {error}"),

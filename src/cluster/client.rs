@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
@@ -11,12 +12,13 @@ use kafka_protocol::messages::{
     ApiVersionsRequest, RequestHeader, ResponseHeader, SaslAuthenticateRequest, SaslHandshakeRequest,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use rustls::ClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
 use super::sasl::Login;
 use super::tls::{explain, looks_like_tls};
-use super::{Address, ClusterError, Sasl, Stream};
+use super::{Address, ClusterError, Sasl, Stream, connect};
 
 const RESPONSE_BYTES_MAX: usize = 256 << 20;
 
@@ -26,6 +28,7 @@ pub struct Client {
     pub timeout: Duration,
     stream: Stream,
     address: Address,
+    tls: Option<Arc<ClientConfig>>,
     versions: Vec<ApiVersion>,
     correlation_id: i32,
     sasl: Option<Sasl>,
@@ -35,14 +38,15 @@ pub struct Client {
 
 impl Client {
     pub(super) async fn start(
-        stream: Stream,
         address: Address,
+        tls: Option<Arc<ClientConfig>>,
         sasl: Option<Sasl>,
     ) -> Result<Self, ClusterError> {
         let mut client = Self {
             timeout: Duration::from_secs(10),
-            stream,
+            stream: connect::open(&address, tls.clone()).await?,
             address,
+            tls,
             versions: Vec::new(),
             correlation_id: 0,
             sasl,
@@ -76,13 +80,22 @@ impl Client {
         }
         let response = self.round_trip(version, request).await;
         let first = !std::mem::replace(&mut self.answered, true);
-        match response {
-            // A SASL listener answers ApiVersions, and hangs up on anything else before a login.
-            Err(ClusterError::Lost { address, .. }) if first && self.sasl.is_none() => {
-                Err(ClusterError::WantsLogin { address })
-            }
-            other => other,
+        // A SASL listener answers ApiVersions, and hangs up on anything else before a login. So does
+        // a broker that is just stopping.
+        let may_want_login =
+            first && self.sasl.is_none() && matches!(response, Err(ClusterError::Lost { .. }));
+        if may_want_login && Box::pin(self.listener_uses_sasl()).await == Ok(true) {
+            return Err(ClusterError::WantsLogin { address: self.address.clone() });
         }
+        response
+    }
+
+    /// Asks on a new connection. A listener without SASL answers a handshake with ILLEGAL_SASL_STATE.
+    async fn listener_uses_sasl(&mut self) -> Result<bool, ClusterError> {
+        self.stream = connect::open(&self.address, self.tls.clone()).await?;
+        let handshake = SaslHandshakeRequest::default().with_mechanism(StrBytes::from_static_str("PLAIN"));
+        let error = ResponseError::try_from_code(self.round_trip(1, &handshake).await?.error_code);
+        Ok(matches!(error, None | Some(ResponseError::UnsupportedSaslMechanism)))
     }
 
     async fn log_in(&mut self) -> Result<(), ClusterError> {
@@ -191,4 +204,59 @@ fn encode<R: Request>(correlation_id: i32, version: i16, request: &R) -> anyhow:
         .encode(&mut frame.out, R::header_version(version))?;
     request.encode(&mut frame.out, version)?;
     Ok(frame.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::{ApiVersionsResponse, MetadataRequest, SaslHandshakeResponse};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// A broker that hangs up on Metadata, and on a handshake too unless it has an answer to that.
+    async fn serve(listener: TcpListener, handshake_error: Option<i16>) {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            while let Ok(len) = socket.read_u32().await {
+                let mut request = vec![0; len as usize];
+                socket.read_exact(&mut request).await.unwrap();
+                let mut answer = request[4..8].to_vec();
+                match (i16::from(request[1]), handshake_error) {
+                    (ApiVersionsRequest::KEY, _) => {
+                        let metadata =
+                            ApiVersion::default().with_api_key(MetadataRequest::KEY).with_max_version(4);
+                        ApiVersionsResponse::default().with_api_keys(vec![metadata]).encode(&mut answer, 0)
+                    }
+                    (SaslHandshakeRequest::KEY, Some(code)) => {
+                        SaslHandshakeResponse::default().with_error_code(code).encode(&mut answer, 1)
+                    }
+                    _ => break,
+                }
+                .unwrap();
+                socket
+                    .write_all(&[&(answer.len() as u32).to_be_bytes(), &answer[..]].concat())
+                    .await
+                    .unwrap();
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_hang_up_means_a_login_only_if_the_broker_says_that_it_uses_sasl() {
+        for (handshake_error, wants_login) in [
+            (Some(0), true),
+            (Some(ResponseError::UnsupportedSaslMechanism.code()), true),
+            (Some(ResponseError::IllegalSaslState.code()), false),
+            (None, false),
+        ] {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let address = Address::new("127.0.0.1", listener.local_addr().unwrap().port());
+            tokio::spawn(serve(listener, handshake_error));
+            let mut client = Client::start(address, None, None).await.unwrap();
+            match client.call(4..=4, &MetadataRequest::default()).await {
+                Err(ClusterError::WantsLogin { .. }) if wants_login => {}
+                Err(ClusterError::Lost { .. }) if !wants_login => {}
+                other => panic!("{handshake_error:?}: {other:?}"),
+            }
+        }
+    }
 }

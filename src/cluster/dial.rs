@@ -1,25 +1,13 @@
-//! Opening connections to brokers.
+//! How to reach the cluster, and clients of its brokers.
 
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use futures_util::StreamExt;
 use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
-use tokio::net::{TcpStream, lookup_host};
-use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsConnector;
 
-use super::stream::{Stream, tune};
-use super::tls::{TlsError, UpstreamTls, explain};
-use super::{Address, Client, ClusterError, Sasl};
-
-const DIAL_TIME_MAX: Duration = Duration::from_secs(10);
-
-/// How long a candidate may stay silent before the next is tried beside it (RFC 8305).
-const HEAD_START: Duration = Duration::from_millis(250);
+use super::connect::{self, first_success};
+use super::tls::{TlsError, UpstreamTls};
+use super::{Address, Client, ClusterError, Sasl, Stream};
 
 /// How to reach the cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,7 +46,7 @@ impl Dialer {
 
     /// A client of this broker, logged in if the proxy has credentials.
     pub async fn connect(&self, address: &Address) -> Result<Client, ClusterError> {
-        Client::start(self.dial(address).await?, address.clone(), self.upstream.sasl.clone()).await
+        Client::start(address.clone(), self.tls.load_full(), self.upstream.sasl.clone()).await
     }
 
     /// A client of whichever bootstrap broker answers first.
@@ -69,68 +57,6 @@ impl Dialer {
 
     /// A connection on which nothing has been said. The name is resolved afresh.
     pub async fn dial(&self, address: &Address) -> Result<Stream, ClusterError> {
-        let unreachable = |cause: String| ClusterError::Unreachable { address: address.clone(), cause };
-        let socket = match timeout(DIAL_TIME_MAX, open_socket(address)).await {
-            Ok(opened) => opened.map_err(|error| unreachable(error.to_string()))?,
-            Err(_) => return Err(unreachable(format!("no answer in {DIAL_TIME_MAX:?}"))),
-        };
-        let Some(config) = self.tls.load_full() else { return Ok(Stream::Plain(socket)) };
-
-        let failed = |cause: String| ClusterError::Tls { address: address.clone(), cause };
-        let name = ServerName::try_from(address.host.clone()).map_err(|error| failed(error.to_string()))?;
-        match timeout(DIAL_TIME_MAX, Box::pin(TlsConnector::from(config).connect(name, socket))).await {
-            Ok(Ok(stream)) => Ok(Stream::Tls(Box::new(stream.into()))),
-            Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => Err(failed(explain(&error))),
-            Ok(Err(error)) => Err(failed(format!("it hung up ({error}); that port may not use TLS"))),
-            Err(_) => Err(failed(format!("no handshake in {DIAL_TIME_MAX:?}"))),
-        }
-    }
-}
-
-async fn open_socket(address: &Address) -> io::Result<TcpStream> {
-    let resolved = lookup_host((address.host.as_str(), address.port)).await?.collect();
-    let socket = first_success(resolved, TcpStream::connect)
-        .await
-        .map_err(|errors| errors.into_iter().next().unwrap_or(io::Error::other("the name has no address")))?;
-    tune(&socket)?;
-    Ok(socket)
-}
-
-/// Tries the candidates in order, without letting a silent one hold up the rest.
-pub async fn first_success<C, T, E, F: Future<Output = Result<T, E>>>(
-    candidates: Vec<C>,
-    attempt: impl Fn(C) -> F,
-) -> Result<T, Vec<E>> {
-    let mut waiting = candidates.into_iter();
-    let mut running = futures_util::stream::FuturesUnordered::new();
-    let mut errors = Vec::new();
-    loop {
-        running.extend(waiting.next().map(&attempt));
-        tokio::select! {
-            outcome = running.next() => match outcome {
-                Some(Ok(value)) => return Ok(value),
-                Some(Err(error)) => errors.push(error),
-                None => return Err(errors),
-            },
-            () = sleep(HEAD_START), if waiting.len() > 0 => {}
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_silent_candidate_does_not_hold_up_the_rest() {
-        let attempt = |name| async move {
-            match name {
-                "silent" => std::future::pending().await,
-                "good" => Ok(name),
-                _ => Err(name),
-            }
-        };
-        assert_eq!(first_success(vec!["silent", "bad", "good"], attempt).await, Ok("good"));
-        assert_eq!(first_success(vec!["bad", "worse"], attempt).await, Err(vec!["bad", "worse"]));
+        connect::open(address, self.tls.load_full()).await
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::info;
 
-use super::dial::first_success;
+use super::connect::first_success;
 use super::{Address, ClusterError, Dialer, Stream};
 
 pub struct Directory {

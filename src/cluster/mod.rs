@@ -2,6 +2,7 @@
 
 mod address;
 mod client;
+mod connect;
 mod dial;
 mod directory;
 mod error;

@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -50,8 +48,6 @@ pub struct Log {
     /// `None` stands for any broker.
     idle: Mutex<HashMap<Option<Address>, Vec<IdleClient>>>,
     fetches: Semaphore,
-    /// Once set, a broker that hangs up is restarting, and is not asking for a login.
-    has_answered: AtomicBool,
 }
 
 pub struct Listing {
@@ -98,7 +94,7 @@ pub enum Isolation {
 impl Log {
     pub fn new(dialer: Arc<Dialer>, patience: Duration) -> Self {
         let fetches = Semaphore::new(FETCHES_MAX);
-        Self { dialer, patience, idle: Mutex::default(), fetches, has_answered: false.into() }
+        Self { dialer, patience, idle: Mutex::default(), fetches }
     }
 
     /// It is asked for once, so that a wrong address fails fast.
@@ -281,15 +277,11 @@ impl Log {
             client.timeout = timeout;
             match client.call(versions.clone(), request).await {
                 Ok(response) => {
-                    self.has_answered.store(true, Relaxed);
                     self.idle.lock().entry(broker).or_default().push((client, Instant::now()));
                     return Ok(response);
                 }
                 // The broker may have restarted since this connection was last used.
                 Err(ClusterError::Lost { .. }) if reused => {}
-                Err(ClusterError::WantsLogin { address }) if self.has_answered.load(Relaxed) => {
-                    return Err(ClusterError::Lost { address, cause: "it hung up".to_owned() });
-                }
                 Err(error) => return Err(error),
             }
         }

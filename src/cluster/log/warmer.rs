@@ -30,8 +30,6 @@ const POSITIONS_EVERY: Duration = Duration::from_secs(10);
 const LISTING_EVERY: Duration = Duration::from_secs(60);
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// A broker that is just stopping also hangs up, as one that wants a login does.
-const HANG_UPS_BELIEVED: u32 = 3;
 const WINDOWS_AT_ONCE: usize = 8;
 const PARTITIONS_AT_ONCE: usize = 4;
 
@@ -152,7 +150,7 @@ impl Warmer {
     /// Opens a window for each topic that has a rule, so that it is warm before its first record
     /// comes, and keeps its positions fresh, so that a catch-up or a look-up has little to read.
     async fn follow_topics(&self) {
-        let (mut topics, mut hang_ups) = (Vec::new(), 0);
+        let mut topics = Vec::new();
         let (mut listing_due, mut positions_due) = (Instant::now(), Instant::now());
         loop {
             let era = self.store.history().era();
@@ -161,13 +159,6 @@ impl Warmer {
                 let locked_out = listing.as_ref().is_err_and(LogError::is_lack_of_access);
                 match listing {
                     Ok(listed) => topics = listed,
-                    Err(LogError::Cluster(ClusterError::WantsLogin { .. }))
-                        if hang_ups + 1 < HANG_UPS_BELIEVED =>
-                    {
-                        hang_ups += 1;
-                        sleep(GAPS_EVERY).await;
-                        continue;
-                    }
                     Err(error @ LogError::Cluster(ClusterError::WantsLogin { .. })) => {
                         return self.give_up(&error).await;
                     }
