@@ -3,59 +3,32 @@
 //! The product is the `kdedup` binary. A module imports only from those listed above it, and the
 //! first three know nothing of tokio, sockets or the clock.
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod wire;
-#[cfg(not(feature = "internals"))]
-mod wire;
+// Private, so that unused code is reported, unless the tests' feature opens it below.
+#[path = "."]
+mod layers {
+    pub mod wire;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod rules;
-#[cfg(not(feature = "internals"))]
-mod rules;
+    pub mod rules;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod dedup;
-#[cfg(not(feature = "internals"))]
-mod dedup;
+    pub mod dedup;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod report;
-#[cfg(not(feature = "internals"))]
-mod report;
+    pub mod report;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod store;
-#[cfg(not(feature = "internals"))]
-mod store;
+    pub mod store;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod cluster;
-#[cfg(not(feature = "internals"))]
-mod cluster;
+    pub mod cluster;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod proxy;
-#[cfg(not(feature = "internals"))]
-mod proxy;
+    pub mod proxy;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod admin;
-#[cfg(not(feature = "internals"))]
-mod admin;
+    pub mod admin;
 
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod cli;
-#[cfg(not(feature = "internals"))]
-mod cli;
+    pub mod cli;
+}
 
 #[doc(hidden)]
-pub use cli::main;
+pub use layers::cli::main;
+#[cfg(not(feature = "internals"))]
+use layers::*;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub use layers::*;

@@ -1,4 +1,4 @@
-//! Listening sockets, and a connection's way from `accept` to its first frame.
+//! A connection's way from `accept` to its first frame.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,54 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::ServerConfig;
-use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
+use super::bind::Listener;
 use super::connection::Connection;
 use super::failure::{Failure, FrameError, Side};
 use super::relay::Relay;
 use crate::cluster::tls::explain;
 use crate::cluster::{Stream, tune};
 
-/// After a restart every client dials at once. The kernel lowers this to its own maximum.
-const BACKLOG: i32 = 8192;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 
-/// Serves this port on each of the listen host's addresses that this machine has.
-pub fn listen(relay: &Arc<Relay>, port: u16, node: Option<i32>) -> io::Result<()> {
-    let mut listeners = Vec::new();
-    let mut unavailable = io::Error::other("the host has no address");
-    for mut address in relay.interfaces.iter().copied() {
-        address.set_port(port);
-        match bind(address) {
-            Ok(listener) => listeners.push(listener),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
-            // `localhost` names ::1 even where IPv6 is off.
-            Err(error) => unavailable = error,
-        }
+/// Accepts on each listener as it is bound.
+pub async fn accept_on_all(relay: Arc<Relay>, mut listeners: UnboundedReceiver<Listener>) {
+    while let Some(Listener { socket, node }) = listeners.recv().await {
+        relay.spawn_until_stopped(accept(relay.clone(), socket, node));
     }
-    if listeners.is_empty() {
-        return Err(unavailable);
-    }
-    for listener in listeners {
-        relay.spawn_until_stopped(accept(relay.clone(), listener, node));
-    }
-    Ok(())
-}
-
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
 }
 
 async fn accept(relay: Arc<Relay>, listener: TcpListener, node: Option<i32>) {

@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::bind::Binder;
 use super::budget::Budget;
 use super::exchange::Shared;
 use super::failure::{Failure, FailureLog};
@@ -22,12 +23,10 @@ use crate::store::Store;
 
 pub struct Relay {
     pub listen: Listen,
-    /// What the listen host resolved to.
-    pub interfaces: Vec<SocketAddr>,
     pub tls: ArcSwapOption<ServerConfig>,
     pub limits: Limits,
     pub shared: Arc<Shared<Store>>,
-    pub directory: Directory,
+    pub directory: Arc<Directory>,
     pub routes: Routes,
     pub budget: Arc<Budget>,
     /// One for each connection that may still be accepted.
@@ -43,18 +42,18 @@ pub struct Relay {
 impl Relay {
     pub fn new(
         listen: Listen,
-        interfaces: Vec<SocketAddr>,
+        binder: Binder,
         limits: Limits,
         dialer: Arc<Dialer>,
         shared: Arc<Shared<Store>>,
     ) -> Self {
+        let directory = Arc::new(Directory::new(dialer));
         Self {
+            routes: Routes::new(listen.clone(), binder, directory.clone(), shared.store.clone()),
             listen,
-            interfaces,
             tls: ArcSwapOption::empty(),
             shared,
-            directory: Directory::new(dialer),
-            routes: Routes::default(),
+            directory,
             budget: Budget::new(limits.buffered_bytes, limits.frame_bytes),
             places: Arc::new(Semaphore::new(limits.connections.min(Semaphore::MAX_PERMITS))),
             tasks: TaskTracker::new(),

@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use dashmap::DashMap;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info, warn};
 
-use super::accept;
+use super::Listen;
+use super::bind::Binder;
 use super::exchange::Reply;
 use super::failure::Failure;
-use super::relay::Relay;
-use crate::cluster::{Address, ClusterError};
+use crate::cluster::{Address, ClusterError, Directory};
 use crate::dedup::Catalog as _;
+use crate::store::Store;
 use crate::wire::addresses::Addressed;
 use crate::wire::request::API_VERSIONS;
 use crate::wire::versions;
@@ -24,8 +26,11 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Each try leaves a failed login in the broker's log.
 const RETRY_LOGIN_AFTER: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
 pub struct Routes {
+    listen: Listen,
+    binder: Binder,
+    directory: Arc<Directory>,
+    store: Store,
     nodes: DashMap<i32, Route>,
     saving: tokio::sync::Mutex<()>,
 }
@@ -35,9 +40,13 @@ enum Route {
     Blocked { complained: Instant },
 }
 
-impl Relay {
+impl Routes {
+    pub fn new(listen: Listen, binder: Binder, directory: Arc<Directory>, store: Store) -> Self {
+        Self { listen, binder, directory, store, nodes: DashMap::new(), saving: Default::default() }
+    }
+
     /// The frame as the client may see it.
-    pub async fn rewrite(self: &Arc<Self>, Reply { api, frame }: Reply) -> Result<Bytes, Failure> {
+    pub async fn rewrite(&self, Reply { api, frame }: Reply) -> Result<Bytes, Failure> {
         let Some(api) = api else { return Ok(frame) };
         let unreadable = |error| Failure::Response(api, error);
         if api.key == API_VERSIONS {
@@ -45,17 +54,17 @@ impl Relay {
         }
         let Some(addressed) = Addressed::find(api, &frame).map_err(unreadable)? else { return Ok(frame) };
         Box::pin(self.learn(addressed.cluster_id, addressed.brokers().collect())).await;
-        Ok(addressed.rewrite(|node| match self.routes.nodes.get(&node).as_deref()? {
+        Ok(addressed.rewrite(|node| match self.nodes.get(&node).as_deref()? {
             Route::Open(Address { host, port }) => Some((host.clone(), *port)),
             Route::Blocked { .. } => None,
         }))
     }
 
     /// A response that has the cluster's id lists all of its brokers.
-    async fn learn(self: &Arc<Self>, cluster_id: Option<&str>, brokers: Vec<(i32, &str, u16)>) {
+    async fn learn(&self, cluster_id: Option<&str>, brokers: Vec<(i32, &str, u16)>) {
         if let Some(cluster_id) = cluster_id {
             // A store that is away must not stop the relaying. It is told again by the next response.
-            if let Err(error) = self.shared.store.bind_cluster(cluster_id).await {
+            if let Err(error) = self.store.bind_cluster(cluster_id).await {
                 debug!("cannot tell the store the cluster's id: {error}");
             }
             self.directory.set_members(brokers.iter().map(|&(node, ..)| node).collect());
@@ -70,7 +79,7 @@ impl Relay {
     /// After a restart clients dial a broker's port without bootstrapping, so it is saved before they know it.
     async fn save(&self, named: &[(i32, &str, u16)]) {
         let is_saved = || {
-            let stored = self.shared.store.brokers();
+            let stored = self.store.brokers();
             named
                 .iter()
                 .all(|&named| stored.iter().any(|(node, host, port)| (*node, &**host, *port) == named))
@@ -78,16 +87,16 @@ impl Relay {
         if is_saved() {
             return;
         }
-        let _one_at_a_time = self.routes.saving.lock().await;
+        let _one_at_a_time = self.saving.lock().await;
         let known = self.directory.brokers().into_iter().map(|(node, at)| (node, at.host, at.port));
-        if let Err(error) = self.shared.store.save_brokers(known.collect()).await {
+        if let Err(error) = self.store.save_brokers(known.collect()).await {
             debug!("cannot save the brokers' addresses: {error}");
         }
     }
 
     /// Tried again each time that the broker is named, until it works.
-    pub fn open_route(self: &Arc<Self>, node: i32) {
-        let route = self.routes.nodes.entry(node);
+    pub fn open_route(&self, node: i32) {
+        let route = self.nodes.entry(node);
         let complained = match &route {
             dashmap::Entry::Occupied(route) => match route.get() {
                 Route::Open(_) => return,
@@ -108,10 +117,10 @@ impl Relay {
         }
     }
 
-    fn serve_node(self: &Arc<Self>, node: i32) -> Result<Address, Box<dyn std::error::Error>> {
+    fn serve_node(&self, node: i32) -> Result<Address, Box<dyn std::error::Error>> {
         let port = self.listen.port(node)?;
         if port != self.listen.address().port {
-            accept::listen(self, port, Some(node)).map_err(|error| {
+            self.binder.listen(port, Some(node)).map_err(|error| {
                 format!("cannot listen on port {port} for broker {node}: {error}; free it, or change listen.address")
             })?;
         }
@@ -119,8 +128,8 @@ impl Relay {
     }
 
     /// Takes in the brokers that the store has gained since `seen`: those of an earlier run, or of other replicas.
-    pub fn recall_brokers(self: &Arc<Self>, seen: &mut Vec<(i32, String, u16)>) {
-        let stored = self.shared.store.brokers();
+    pub fn recall_brokers(&self, seen: &mut Vec<(i32, String, u16)>) {
+        let stored = self.store.brokers();
         for (node, host, port) in stored.iter().filter(|broker| !seen.contains(broker)) {
             self.directory.learn(*node, host, *port);
             self.open_route(*node);
@@ -129,11 +138,12 @@ impl Relay {
     }
 
     /// Asks the cluster for its brokers now and then. Clients' own requests would do, but only once they come.
-    pub async fn follow_cluster(self: Arc<Self>) {
+    /// `asked` fires after the first try.
+    pub async fn follow_cluster(&self, asked: &CancellationToken) {
         let mut complaint: Option<(String, Instant)> = None;
         loop {
             let outcome = self.ask_cluster().await;
-            self.opened.cancel();
+            asked.cancel();
             let Err(failure) = outcome else {
                 if complaint.take().is_some() {
                     info!("the cluster answers");
@@ -170,7 +180,7 @@ impl Relay {
         }
     }
 
-    async fn ask_cluster(self: &Arc<Self>) -> Result<(), ClusterError> {
+    async fn ask_cluster(&self) -> Result<(), ClusterError> {
         let metadata = self.directory.ask().await?;
         let brokers = (metadata.brokers.iter()).filter_map(|broker| {
             Some((broker.node_id.0, broker.host.as_str(), broker.port.try_into().ok()?))

@@ -10,6 +10,7 @@ use rustls::{ClientConfig, ServerConfig};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use super::bind::Binder;
 use super::exchange::Shared;
 use super::relay::Relay;
 use super::{Limits, Listen, accept, trim};
@@ -68,20 +69,23 @@ impl Proxy {
         warn_of_settings(&listen, dialer.upstream());
         raise_open_files_limit(limits.connections);
 
-        let relay = Arc::new(Relay::new(listen, interfaces, limits, dialer, shared));
+        let (binder, listeners) = Binder::new(interfaces);
+        binder.listen(address.port, None).map_err(cannot_listen)?;
+        let relay = Arc::new(Relay::new(listen, binder, limits, dialer, shared));
         relay.tls.store(tls);
-        accept::listen(&relay, address.port, None).map_err(cannot_listen)?;
+        relay.spawn_until_stopped(accept::accept_on_all(relay.clone(), listeners));
         let mut recalled = Vec::new();
-        relay.recall_brokers(&mut recalled);
-        relay.listen.listed_nodes().into_iter().for_each(|node| relay.open_route(node));
+        relay.routes.recall_brokers(&mut recalled);
+        relay.listen.listed_nodes().into_iter().for_each(|node| relay.routes.open_route(node));
 
-        relay.spawn_until_stopped(relay.clone().follow_cluster());
+        let follower = relay.clone();
+        relay.spawn_until_stopped(async move { follower.routes.follow_cluster(&follower.opened).await });
         relay.spawn_until_stopped(trim::keep_trimming(relay.budget.clone()));
         let recaller = relay.clone();
         relay.spawn_until_stopped(async move {
             loop {
                 sleep(RECALL_EVERY).await;
-                recaller.recall_brokers(&mut recalled);
+                recaller.routes.recall_brokers(&mut recalled);
             }
         });
         let _ = timeout(FIRST_ANSWER_TIME, relay.opened.cancelled()).await;

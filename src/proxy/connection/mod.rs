@@ -171,7 +171,7 @@ impl Connection {
             self.broker.queue(frame);
         }
         while let Some(reply) = self.exchange.poll_to_client() {
-            self.client.queue(self.relay.rewrite(reply).await?);
+            self.client.queue(self.relay.routes.rewrite(reply).await?);
             self.is_established = self.exchange.logged_in();
         }
         Ok(advanced?)
