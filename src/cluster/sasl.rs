@@ -1,4 +1,6 @@
 //! The proxy's own login: PLAIN (RFC 4616) and SCRAM (RFC 5802).
+//!
+//! rsasl would take any iteration count that a broker names, and bring a second set of hashes.
 
 use std::fmt;
 use std::num::NonZeroU32;

@@ -9,13 +9,12 @@ use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, IntoConnectionInfo, Pipeline,
-    RedisConnectionInfo, RedisError, RedisResult, TlsCertificates,
+    RedisConnectionInfo, RedisError, RedisResult, Script, TlsCertificates,
 };
 
 use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
 
 use super::CALL_MAX;
-use super::scripts::Script;
 use super::url::Node;
 use crate::dedup::StoreError;
 
@@ -160,22 +159,9 @@ impl Link {
         keys: &[String],
         arguments: &[&[u8]],
     ) -> Result<T, Fault> {
-        let call = |command, script: &str| {
-            let mut call = redis::cmd(command);
-            call.arg(script).arg(keys.len()).arg(keys);
-            arguments.iter().for_each(|argument| _ = call.arg(argument));
-            call
-        };
-        let mut connection = self.0.connection.clone();
-        self.bounded(async {
-            match call("EVALSHA", &script.hash).query_async(&mut connection).await {
-                Err(error) if error.code() == Some("NOSCRIPT") => {
-                    call("EVAL", &script.text).query_async(&mut connection).await
-                }
-                answer => answer,
-            }
-        })
-        .await
+        let mut call = script.key(keys);
+        arguments.iter().for_each(|argument| _ = call.arg(argument));
+        self.bounded(call.invoke_async(&mut self.0.connection.clone())).await
     }
 
     /// The value of each field in these sections of INFO.

@@ -2,10 +2,7 @@
 
 use std::sync::LazyLock;
 
-pub struct Script {
-    pub text: String,
-    pub hash: String,
-}
+pub use redis::Script;
 
 /// Only what adds to a window is turned down by a server that is full. The rest makes room.
 const MAY_RUN_WHEN_FULL: &str = "#!lua flags=allow-oom\n";
@@ -14,8 +11,7 @@ const NEEDS_ROOM: &str = "#!lua\n";
 macro_rules! scripts {
     ($($name:ident = $flags:ident $(+ $file:literal)+;)*) => {
         $(pub static $name: LazyLock<Script> = LazyLock::new(|| {
-            let text = [$flags, $(include_str!(concat!("lua/", $file, ".lua"))),+].concat();
-            Script { hash: redis::Script::new(&text).get_hash().to_owned(), text }
+            Script::new(&[$flags, $(include_str!(concat!("lua/", $file, ".lua"))),+].concat())
         });)*
     };
 }
