@@ -14,6 +14,8 @@ use crate::report::{Outcome, TopicReport};
 use crate::rules::Pattern;
 use crate::store::{self, WindowStatus};
 
+const PRODUCERS_LISTED: usize = 100;
+
 impl Admin {
     pub(super) async fn status(&self) -> Status {
         let store = self.store.status().await;
@@ -35,7 +37,13 @@ impl Admin {
             replicas: store.replicas.into_iter().map(|(name, live)| ReplicaStatus { name, live }).collect(),
             rules: RuleStatus::all(&self.rules.load()),
             topics: self.topics(&store.windows),
-            shifted_producers: store.shifted.into_iter().map(shifted_producer).collect(),
+            shifted_producers_total: store.shifted.len() as u64,
+            shifted_producers: store
+                .shifted
+                .into_iter()
+                .take(PRODUCERS_LISTED)
+                .map(shifted_producer)
+                .collect(),
             unsure_meanings: by_label(Unsure::ALL, Unsure::label, |reason| {
                 reasons::meaning(reason).to_owned()
             }),

@@ -78,7 +78,7 @@ fn store(out: &mut Exposition, status: &Status) {
     out.one(
         "shifted_producers",
         "Producers whose batches the proxy renumbers. They must be restarted if they are to bypass it.",
-        gauge(status.shifted_producers.len() as u64),
+        gauge(status.shifted_producers_total),
     );
 }
 

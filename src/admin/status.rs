@@ -61,8 +61,11 @@ pub struct Status {
     pub replicas: Vec<ReplicaStatus>,
     pub rules: Vec<RuleStatus>,
     pub topics: Vec<TopicStatus>,
-    /// These must be restarted if they are to bypass the proxy.
+    /// These must be restarted if they are to bypass the proxy. Only the most recently active are listed.
     pub shifted_producers: Vec<ShiftedProducer>,
+    /// Listed or not.
+    #[serde(default)]
+    pub shifted_producers_total: u64,
     /// What each label in a topic's `unsure` means.
     #[serde(default)]
     pub unsure_meanings: BTreeMap<String, String>,

@@ -8,6 +8,8 @@ use crate::admin::status::{RuleStatus, ShiftedProducer, Status, TopicStatus};
 use crate::report::Outcome;
 
 const CLIENTS_SHOWN: usize = 5;
+const PRODUCERS_SHOWN: usize = 10;
+const TOPICS_SHOWN_A_PRODUCER: usize = 3;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -57,7 +59,7 @@ fn text(status: &Status) -> String {
         sections.push(format!("Who sends the duplicates:\n{}", clients_table(&status.topics)));
     }
     sections.extend(unsure_table(status));
-    sections.push(renumbered_table(&status.shifted_producers));
+    sections.push(renumbered_table(&status.shifted_producers, status.shifted_producers_total));
     sections.push(warning_lines(&status.warnings));
     sections.join("\n")
 }
@@ -144,22 +146,31 @@ fn unsure_table(status: &Status) -> Option<String> {
     (!rows.is_empty()).then(|| format!("Why duplicates may have passed:\n{}", table(headings, rows)))
 }
 
-fn renumbered_table(producers: &[ShiftedProducer]) -> String {
+fn renumbered_table(producers: &[ShiftedProducer], total: u64) -> String {
     if producers.is_empty() {
         return "No producer's batches are renumbered, so all can bypass the proxy as they are.\n".to_owned();
     }
-    let rows = producers.iter().map(|producer| {
+    let rows = producers.iter().take(PRODUCERS_SHOWN).map(|producer| {
+        let topics = match producer.topics.split_at_checked(TOPICS_SHOWN_A_PRODUCER) {
+            Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
+            _ => producer.topics.join(", "),
+        };
         [
             producer.client_id.clone(),
-            producer.topics.join(", "),
+            topics,
             producer.producer_id.to_string(),
             seconds(producer.idle_seconds as f64),
         ]
     });
     let table = table(["CLIENT ID", "TOPICS", ">PRODUCER ID", ">IDLE FOR"], rows);
+    // An older proxy lists them all, and gives no total.
+    let rest = match total.max(producers.len() as u64).saturating_sub(PRODUCERS_SHOWN as u64) {
+        0 => String::new(),
+        rest => format!("and {} more that have been idle for longer\n", count(rest)),
+    };
     format!(
         "The proxy renumbers these producers' batches to make up for dropped records. \
-         Restart them if they are to bypass it:\n{table}"
+         Restart them if they are to bypass it:\n{table}{rest}"
     )
 }
 
@@ -169,4 +180,24 @@ pub fn warning_lines(warnings: &[String]) -> String {
 
 fn seconds(seconds: f64) -> String {
     output::duration(Duration::from_millis((seconds * 1000.0).round() as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fifty_thousand_renumbered_producers_fit_one_screen() {
+        let producer = |producer_id| ShiftedProducer {
+            producer_id,
+            client_id: "job".to_owned(),
+            transactional: false,
+            topics: (0..300).map(|number| format!("topic-{number}")).collect(),
+            idle_seconds: 1,
+        };
+        let text = renumbered_table(&Vec::from_iter((0..100).map(producer)), 50_000);
+        assert_eq!(text.lines().count(), 13, "{text}");
+        assert!(text.contains("topic-2 and 297 more") && text.contains("and 49,990 more"), "{text}");
+        assert!(!renumbered_table(&Vec::from_iter((0..10).map(producer)), 10).contains("idle for longer"));
+    }
 }

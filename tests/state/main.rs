@@ -1,5 +1,6 @@
 //! The embedded store: its window in memory, and its state directory through crashes and damage.
 
 mod directory;
+mod producers;
 mod support;
 mod window;

@@ -6,6 +6,7 @@ import { count, duration, percent, rate, size, sum } from "./format.js";
 const POLL_MS = 2000;
 const PATIENCE_MS = 10000;
 const ROWS_MAX = 200;
+const PRODUCERS_SHOWN = 10;
 const DUPLICATE_OUTCOMES = ["dropped", "tagged", "observed"];
 
 const byId = (id) => document.getElementById(id);
@@ -28,14 +29,15 @@ function element(name, properties, children = []) {
   return created;
 }
 
-/** A heading that starts with `>` has its column to the right. */
-function fillTable(id, headings, rows, whenEmpty) {
+/** A heading that starts with `>` has its column to the right. `total` also counts rows that were left out. */
+function fillTable(id, headings, rows, whenEmpty, total = rows.length) {
   const cell = (name) => (text, column) =>
     element(name, { textContent: text, title: text, className: headings[column].startsWith(">") ? "number" : "" });
   const note = (text) => element("tr", {}, [element("td", { textContent: text, colSpan: headings.length, className: "quiet" })]);
   const body = rows.slice(0, ROWS_MAX).map((row) => element("tr", {}, row.map(cell("td"))));
   if (rows.length === 0) body.push(note(whenEmpty));
   if (rows.length > ROWS_MAX) body.push(note(`${count(rows.length - ROWS_MAX)} more are listed by kdedup status.`));
+  if (total > rows.length) body.push(note(`And ${count(total - rows.length)} more.`));
   const head = element("tr", {}, headings.map((text) => text.replace(">", "")).map(cell("th")));
   setChildren(id, [element("thead", {}, [head]), element("tbody", {}, body)]);
 }
@@ -129,8 +131,9 @@ function showTables(status, topics) {
   fillTable(
     "producers",
     ["Client id", "Topics", ">Producer id", ">Idle for"],
-    status.shifted_producers.map((producer) => [producer.client_id || "(none)", producer.topics.join(", "), String(producer.producer_id), duration(producer.idle_seconds)]),
+    status.shifted_producers.slice(0, PRODUCERS_SHOWN).map((producer) => [producer.client_id || "(none)", producer.topics.join(", "), String(producer.producer_id), duration(producer.idle_seconds)]),
     "None. Every producer can go straight to the brokers.",
+    status.shifted_producers_total,
   );
   fillTable(
     "rules",

@@ -17,6 +17,8 @@ use crate::store::format::directory::{Change, DecisionChange, LedgersChange};
 /// A transactional producer that has been idle this long since its last transaction has most
 /// likely gone: Flink takes a new one at every checkpoint.
 const FINISHED_AFTER: Duration = Duration::from_secs(60);
+/// Longer than clients retry a batch by default.
+const QUIET_AFTER: Duration = Duration::from_secs(300);
 /// Unacknowledged records weigh on the limit too: this many take about as much memory as a ledger.
 const RECORDS_A_LEDGER: usize = 128;
 
@@ -131,24 +133,21 @@ impl Memory {
         }
     }
 
-    /// Forgets idle producers, then finished ones and the least recently used down to the limit.
+    /// Forgets idle producers, and then others in the order of `Rank` down to the limit.
     pub fn expire_producers(&self, now: Time) {
-        let rank = |kept: &Kept| {
-            let idle = now.since(kept.used_at);
-            let finished = kept.between_transactions && idle > FINISHED_AFTER;
-            (idle <= self.limits.producer_idle, !finished, kept.used_at)
-        };
-        let mut ranked: Vec<_> =
-            self.producers.iter().map(|kept| (rank(&kept), *kept.key(), kept.weight())).collect();
+        let rank = |id, kept: &Kept| Rank::of(id, kept, self.limits.producer_idle, now);
+        let mut ranked: Vec<_> = (self.producers.iter())
+            .map(|kept| (rank(*kept.key(), &kept), *kept.key(), kept.used_at, kept.weight()))
+            .collect();
         let mut excess =
             ranked.iter().map(|(.., weight)| weight).sum::<usize>().saturating_sub(self.limits.ledgers);
-        ranked.retain(|((recent, ..), ..)| excess > 0 || !recent);
+        ranked.retain(|(rank, ..)| excess > 0 || *rank == Rank::Expired);
         ranked.sort_unstable();
-        for ((recent, _, used_at), id, weight) in ranked {
-            if recent && excess == 0 {
-                break;
-            }
-            if recent {
+        for (rank, id, used_at, weight) in ranked {
+            if rank != Rank::Expired {
+                if excess == 0 {
+                    break;
+                }
                 self.report.limit_reached(Limit::Ledgers);
             }
             self.evict_producer(id, used_at);
@@ -217,6 +216,43 @@ impl Kept {
             ledgers().flat_map(|ledger| &ledger.decisions).filter_map(|decision| decision.verdicts.as_ref());
         ledgers().count().max(1)
             + pending.map(|verdicts| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
+    }
+}
+
+/// Who is forgotten first. Of producers that write in turn the least recently used is the next to
+/// write, so going by use alone would hit them all. Those that carry an id go in a fixed order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    /// Past `limits.producer_idle`.
+    Expired,
+    Finished(Time),
+    Quiet(Time),
+    /// It has been forgotten before, or was never seen to start.
+    Untrusted(i64),
+    Live(Time),
+    /// It would have to abort its next transaction, and is trusted again after that.
+    BetweenTransactions(i64),
+    InTransaction(i64),
+}
+
+impl Rank {
+    fn of(id: i64, kept: &Kept, idle_max: Duration, now: Time) -> Self {
+        let idle = now.since(kept.used_at);
+        let is_in_transaction = kept.producer.transaction.as_ref().is_some_and(|transaction| {
+            let has_begun = !kept.between_transactions
+                || transaction.answered.is_some()
+                || !transaction.endings.is_empty();
+            has_begun && idle <= transaction.timeout
+        });
+        match () {
+            () if idle > idle_max => Self::Expired,
+            () if is_in_transaction => Self::InTransaction(id),
+            () if kept.between_transactions && idle > FINISHED_AFTER => Self::Finished(kept.used_at),
+            () if idle > QUIET_AFTER => Self::Quiet(kept.used_at),
+            () if kept.producer.issued_in.is_none() => Self::Untrusted(id),
+            () if kept.producer.transaction.is_some() => Self::BetweenTransactions(id),
+            () => Self::Live(kept.used_at),
+        }
     }
 }
 
