@@ -72,7 +72,8 @@ fn the_defaults_are_the_documented_ones() {
     let findings =
         Folder::new().run("check --offline --json --upstream localhost:9092 --topic orders").json();
     let rule = json!({"number": 1, "topics": ["orders"], "identity": "key", "match": "any",
-        "window_seconds": 600.0, "window_from": "written", "scope": "topic", "action": "drop"});
+        "window_seconds": 600.0, "window_from": "written", "scope": "topic", "action": "drop",
+        "offsets": "exact"});
     assert_eq!(findings["rules"], json!([rule]));
     assert_eq!((&findings["listen"], &findings["warnings"]), (&json!("127.0.0.1:19092"), &json!([])));
 }

@@ -75,9 +75,10 @@ pub fn rules_table(rules: &[RuleStatus]) -> String {
             rule.window_from.into_str().to_owned(),
             rule.scope.into_str().to_owned(),
             rule.action.into_str().to_owned(),
+            rule.offsets.into_str().to_owned(),
         ]
     });
-    table(["RULE", "TOPICS", "IDENTITY", "MATCH", "WINDOW", "FROM", "SCOPE", "ACTION"], rows)
+    table(["RULE", "TOPICS", "IDENTITY", "MATCH", "WINDOW", "FROM", "SCOPE", "ACTION", "OFFSETS"], rows)
 }
 
 fn topics_table(topics: &[TopicStatus]) -> String {

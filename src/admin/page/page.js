@@ -137,8 +137,8 @@ function showTables(status, topics) {
   );
   fillTable(
     "rules",
-    ["Rule", "Topics", "Identity", "Match", "Window", "From", "Scope", "Action"],
-    status.rules.map((rule) => [String(rule.number), rule.topics.join(", "), rule.identity, rule.match, duration(rule.window_seconds), rule.window_from, rule.scope, rule.action]),
+    ["Rule", "Topics", "Identity", "Match", "Window", "From", "Scope", "Action", "Offsets"],
+    status.rules.map((rule) => [String(rule.number), rule.topics.join(", "), rule.identity, rule.match, duration(rule.window_seconds), rule.window_from, rule.scope, rule.action, rule.offsets]),
     "There are no rules, so everything is relayed.",
   );
 }
