@@ -165,6 +165,14 @@ impl Store {
         }
     }
 
+    /// Resolves when this process has opened a window, which has a gap to fill. For one caller only.
+    pub async fn window_opened(&self) {
+        match &self.backend {
+            Backend::Valkey(store) => store.window_opened.notified().await,
+            Backend::Embedded(store) => store.memory.window_opened.notified().await,
+        }
+    }
+
     /// Whether this process is the one to fill the window's gap. It comes before the gap is looked at.
     pub async fn take_turn(&self, window: WindowId) -> Result<bool, StoreError> {
         match &self.backend {

@@ -32,8 +32,9 @@ const IDLE_MAX: Duration = Duration::from_secs(60);
 /// For what a broker has in memory. A frozen broker must not use up a look-up's time.
 const QUICK_ANSWER: Duration = Duration::from_secs(5);
 const SLOW_ANSWER: Duration = Duration::from_secs(30);
-/// How long a broker may hold a fetch that has nothing to return yet.
-const FETCH_WAIT_MS: i32 = 100;
+/// How long a broker may hold a fetch that has nothing to return yet. Kafka 3.7 gives up on a read
+/// from tiered storage after this. Only offsets that exist are fetched, so no other read waits.
+const FETCH_WAIT_MS: i32 = 10_000;
 
 /// An offset for each partition.
 pub type Offsets = BTreeMap<i32, i64>;

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use self::archive::Archive;
 use self::journal::Journal;
@@ -47,6 +48,7 @@ pub struct MemoryLimits {
 pub struct Memory {
     pub journal: Journal,
     pub archive: Archive,
+    pub window_opened: Notify,
     limits: MemoryLimits,
     report: Arc<Report>,
     seed: u64,
@@ -81,6 +83,7 @@ impl Memory {
         Self {
             journal: Journal::default(),
             archive: Archive::default(),
+            window_opened: Notify::new(),
             limits,
             report,
             seed,

@@ -101,6 +101,7 @@ impl Memory {
             Arc::new(Open { id, topic, topic_id, order: RwLock::new(()), state, floors: OnceLock::new() });
         self.by_id.insert(id, open.clone());
         self.by_topic.entry(open.topic.clone()).or_default().push(open);
+        self.window_opened.notify_one();
         id
     }
 

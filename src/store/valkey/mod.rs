@@ -104,6 +104,7 @@ pub struct Valkey {
     rules: ArcSwap<Rules>,
     view: ArcSwap<View>,
     view_changed: Notify,
+    pub(super) window_opened: Notify,
     /// Held while the catalog is read or written, so that the view only moves forward.
     amending: tokio::sync::Mutex<()>,
     joined: AtomicBool,
@@ -154,6 +155,7 @@ impl Valkey {
             rules: ArcSwap::from_pointee(applicant.rules),
             view: ArcSwap::from_pointee(View::new(lanes)),
             view_changed: Notify::new(),
+            window_opened: Notify::new(),
             amending: tokio::sync::Mutex::default(),
             joined: false.into(),
             probe_all: true.into(),

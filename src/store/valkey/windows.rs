@@ -53,7 +53,7 @@ impl Valkey {
             catalog.add_window(window, shards);
             Ok(opened)
         });
-        opening.await.inspect_err(|_| self.miss(topic))
+        opening.await.inspect(|_| self.window_opened.notify_one()).inspect_err(|_| self.miss(topic))
     }
 
     /// Returns once no replica uses the old windows.

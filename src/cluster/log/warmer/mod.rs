@@ -1,5 +1,8 @@
 //! Keeps the store's windows in step with the log, while traffic flows.
 
+mod listing;
+mod positions;
+
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,8 +18,8 @@ use tracing::{debug, info, warn};
 
 use super::sieve::Sieve;
 use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
-use crate::cluster::{ClusterError, Dialer, TopicWatch};
-use crate::dedup::{Catalog as _, Ends, Era, Expired, Position, Window, WindowId};
+use crate::cluster::{Dialer, TopicWatch};
+use crate::dedup::{Catalog as _, Ends, Era, Expired, Window, WindowId};
 use crate::store::Store;
 
 /// The proxy calls itself ready after this long, whether or not warming has ended.
@@ -26,8 +29,6 @@ const LOOK_UP_MAX: Duration = Duration::from_secs(15);
 const ENDS_MAX: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
 const GAPS_EVERY: Duration = Duration::from_millis(100);
-const POSITIONS_EVERY: Duration = Duration::from_secs(10);
-const LISTING_EVERY: Duration = Duration::from_secs(60);
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WINDOWS_AT_ONCE: usize = 8;
@@ -43,6 +44,11 @@ pub struct Warmer {
     warm: AtomicBool,
     /// The rules for which every existing topic has a window.
     listed: Mutex<Option<Era>>,
+    /// The window that each topic with a rule had at the last listing.
+    listing: Mutex<Vec<(WindowId, Arc<Topic>)>>,
+    /// The windows whose gaps were taken up since `follow_topics` last looked.
+    met: Mutex<HashSet<WindowId>>,
+    has_met: Notify,
     /// The cluster turns the proxy's own requests away.
     locked_out: AtomicBool,
     said_no_access: AtomicBool,
@@ -64,6 +70,9 @@ impl Warmer {
             started: Instant::now(),
             warm: false.into(),
             listed: Mutex::default(),
+            listing: Mutex::default(),
+            met: Mutex::default(),
+            has_met: Notify::new(),
             locked_out: false.into(),
             said_no_access: false.into(),
             meters: Mutex::default(),
@@ -81,7 +90,7 @@ impl Warmer {
         }
         let this = self.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
-            tokio::join!(this.follow_topics(), this.fill_gaps());
+            tokio::join!(this.follow_topics(), this.renew_positions(), this.fill_gaps());
         }))
     }
 
@@ -147,82 +156,9 @@ impl Warmer {
         }
     }
 
-    /// Opens a window for each topic that has a rule, so that it is warm before its first record
-    /// comes, and keeps its positions fresh, so that a catch-up or a look-up has little to read.
-    async fn follow_topics(&self) {
-        let mut topics = Vec::new();
-        let (mut listing_due, mut positions_due) = (Instant::now(), Instant::now());
-        loop {
-            let era = self.store.history().era();
-            if *self.listed.lock() != Some(era) || Instant::now() >= listing_due {
-                let listing = self.open_windows().await;
-                let locked_out = listing.as_ref().is_err_and(LogError::is_lack_of_access);
-                match listing {
-                    Ok(listed) => topics = listed,
-                    Err(error @ LogError::Cluster(ClusterError::WantsLogin { .. })) => {
-                        return self.give_up(&error).await;
-                    }
-                    Err(error) => {
-                        self.note(&error);
-                        if !locked_out {
-                            sleep(RETRY_AFTER).await;
-                            continue;
-                        }
-                        topics.clear();
-                    }
-                }
-                self.locked_out.store(locked_out, Relaxed);
-                *self.listed.lock() = Some(era);
-                self.wake.notify_one();
-                listing_due = Instant::now() + LISTING_EVERY;
-            }
-            if Instant::now() >= positions_due {
-                for (window, topic) in &topics {
-                    self.attempt(ENDS_MAX, self.advance(*window, topic)).await;
-                }
-                positions_due = Instant::now() + POSITIONS_EVERY;
-            }
-            sleep(GAPS_EVERY).await;
-        }
-    }
-
-    /// The proxy has no credentials, and cannot get any without a restart.
-    async fn give_up(&self, error: &LogError) {
-        self.note(error);
-        self.locked_out.store(true, Relaxed);
-        self.do_without_warming().await;
-    }
-
     async fn do_without_warming(&self) {
         self.store.do_without_log().await.ok();
         self.warm.store(true, Relaxed);
-    }
-
-    async fn open_windows(&self) -> Result<Vec<(WindowId, Arc<Topic>)>, LogError> {
-        let (history, mut opened) = (self.store.history(), Vec::new());
-        if history.rules().is_empty() {
-            return Ok(opened);
-        }
-        let listing = self.log.listing().await?;
-        if let Some(cluster_id) = &listing.cluster_id {
-            self.store.bind_cluster(cluster_id).await?;
-        }
-        for topic in listing.topics {
-            if let Some(rule) = history.rules().find(&topic.name) {
-                opened.push((
-                    self.store.window(&topic.name, topic.id, rule, self.store.clock().now()).await?,
-                    topic,
-                ));
-            }
-        }
-        Ok(opened)
-    }
-
-    async fn advance(&self, window: WindowId, topic: &Topic) -> Result<(), LogError> {
-        let at = self.store.clock().now();
-        let ends = self.log.offsets(topic, At::HighWatermark).await?;
-        let positions = ends.into_iter().map(|(partition, offset)| (partition, Position { offset, at }));
-        Ok(self.store.advance(window, positions.collect()).await?)
     }
 
     /// Gaps open at start-up, with a new rule or topic, and when a shared store returns.
@@ -230,23 +166,28 @@ impl Warmer {
         let Some(lookback) = self.lookback else { return };
         let mut tasks = JoinSet::new();
         loop {
-            let mut pause = GAPS_EVERY;
+            let mut window_count = 0;
             if self.listed.lock().is_some()
                 && !self.store.is_restoring()
                 && let Ok(windows) = self.store.windows().await
             {
                 let topics: HashSet<_> = windows.iter().map(|window| &window.topic).collect();
                 self.meters.lock().retain(|topic, _| topics.contains(topic));
-                // Listing the windows takes longer the more there are.
-                pause += Duration::from_millis(windows.len() as u64);
+                window_count = windows.len() as u64;
                 self.warm.fetch_or(windows.iter().all(|window| window.gap.is_none()), Relaxed);
                 for window in windows.iter().filter(|window| window.gap.is_some()) {
                     if self.filling.lock().insert(window.id) {
+                        self.note_met(window.id);
                         tasks.spawn(self.clone().fill_gap(window.id, lookback));
                     }
                 }
             }
-            timeout(pause, self.wake.notified()).await.ok();
+            // Going through the windows takes longer the more there are.
+            tokio::select! {
+                () = sleep(GAPS_EVERY + Duration::from_millis(window_count)) => {}
+                () = self.wake.notified() => {}
+                () = self.store.window_opened() => sleep(Duration::from_micros(20 * window_count)).await,
+            }
             while let Some(ended) = tasks.try_join_next() {
                 super::joined(std::future::ready(ended)).await;
             }
