@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use kafka_protocol::messages::MetadataRequest;
 
 use super::settings::Settings;
-use crate::cluster::{ClusterError, Dialer};
+use crate::cluster::{self, ClusterError, Dialer};
 use crate::store::valkey::{Applicant, Valkey, ValkeySettings};
 use crate::store::{Clock, Store};
 
@@ -14,6 +14,8 @@ const CLUSTER_AWAITED_FOR: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const NEEDS_NAMESPACE: &str = "the Kafka cluster's id, which names its keys in the shared store, is not known. \
                                Set state.valkey_namespace, or give the proxy a login under [upstream]";
+const HAS_NO_ID: &str = "the Kafka cluster has no id to name its keys in the shared store. Set \
+                         state.valkey_namespace, alike on all replicas of this cluster";
 
 pub async fn open(settings: &Settings, valkey: &ValkeySettings, clock: Clock) -> anyhow::Result<Store> {
     let namespace = match &valkey.namespace {
@@ -29,12 +31,13 @@ pub async fn check(
     settings: &Settings,
     valkey: &ValkeySettings,
     cluster_id: Option<&str>,
+    cluster_answered: bool,
 ) -> anyhow::Result<Option<String>> {
     let applicant = valkey.namespace.as_deref().or(cluster_id).map(|name| applicant(settings, name.into()));
     let is_named = applicant.is_some();
     let warning = Valkey::check(valkey, applicant).await.context("cannot use the shared store")?;
     if !is_named {
-        bail!(NEEDS_NAMESPACE);
+        bail!(if cluster_answered { HAS_NO_ID } else { NEEDS_NAMESPACE });
     }
     Ok(warning)
 }
@@ -56,7 +59,7 @@ async fn cluster_id(dialer: &Dialer) -> anyhow::Result<String> {
     let deadline = Instant::now() + CLUSTER_AWAITED_FOR;
     loop {
         match async { dialer.bootstrap().await?.call(2..=13, &no_topics).await }.await {
-            Ok(metadata) => return metadata.cluster_id.map(|id| id.to_string()).context(NEEDS_NAMESPACE),
+            Ok(metadata) => return cluster::cluster_id(&metadata).map(str::to_owned).context(HAS_NO_ID),
             Err(error)
                 if Instant::now() >= deadline
                     || matches!(error, ClusterError::Login { .. } | ClusterError::WantsLogin { .. }) =>

@@ -9,7 +9,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::error::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{
-    ApiVersionsRequest, RequestHeader, ResponseHeader, SaslAuthenticateRequest, SaslHandshakeRequest,
+    ApiVersionsRequest, MetadataRequest, MetadataResponse, RequestHeader, ResponseHeader,
+    SaslAuthenticateRequest, SaslHandshakeRequest,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
 use rustls::ClientConfig;
@@ -66,6 +67,11 @@ impl Client {
             (newest >= offered.min_version.max(R::VERSIONS.min).max(*usable.start())).then_some(newest)
         });
         common.ok_or_else(|| self.protocol(format!("it has no version of API {} in {usable:?}", R::KEY)))
+    }
+
+    /// Metadata has carried them since version 10 (KIP-516).
+    pub fn predates_topic_ids(&self) -> bool {
+        self.version::<MetadataRequest>(10..=i16::MAX).is_err()
     }
 
     /// Sends the request in the newest usable version.
@@ -194,6 +200,11 @@ impl Client {
     }
 }
 
+/// Some brokers leave it null or empty.
+pub fn cluster_id(metadata: &MetadataResponse) -> Option<&str> {
+    metadata.cluster_id.as_deref().filter(|id| !id.is_empty())
+}
+
 fn encode<R: Request>(correlation_id: i32, version: i16, request: &R) -> anyhow::Result<Bytes> {
     let mut frame = crate::wire::write::FrameWriter::new(false, 256);
     RequestHeader::default()
@@ -208,7 +219,7 @@ fn encode<R: Request>(correlation_id: i32, version: i16, request: &R) -> anyhow:
 
 #[cfg(test)]
 mod tests {
-    use kafka_protocol::messages::{ApiVersionsResponse, MetadataRequest, SaslHandshakeResponse};
+    use kafka_protocol::messages::{ApiVersionsResponse, SaslHandshakeResponse};
     use tokio::net::TcpListener;
 
     use super::*;

@@ -13,7 +13,7 @@ pub mod tls;
 mod topics;
 
 pub use address::Address;
-pub use client::Client;
+pub use client::{Client, cluster_id};
 pub use dial::{Dialer, Upstream};
 pub use directory::Directory;
 pub use error::ClusterError;

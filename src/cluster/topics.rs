@@ -93,9 +93,8 @@ impl TopicWatch {
 
     /// A write was acknowledged below the window's position.
     pub fn offsets_went_back(&self, topic: &str) {
-        let mut checks = self.checks.lock();
-        let watched = checks.watched(topic);
-        (watched.last, watched.wanted, watched.went_back) = (None, true, true);
+        self.note_gone(topic);
+        self.checks.lock().watched(topic).wanted = true;
         self.wake.notify_one();
     }
 
@@ -154,6 +153,13 @@ impl TopicWatch {
         if watched.wanted {
             self.wake.notify_one();
         }
+    }
+
+    /// The next check is to empty the window, whenever one is wanted.
+    pub fn note_gone(&self, topic: &str) {
+        let mut checks = self.checks.lock();
+        let watched = checks.watched(topic);
+        (watched.last, watched.went_back) = (None, true);
     }
 
     pub fn set_log_readable(&self, readable: bool) {

@@ -13,11 +13,11 @@ use super::Listen;
 use super::bind::Binder;
 use super::exchange::Reply;
 use super::failure::Failure;
-use crate::cluster::{Address, ClusterError, Directory};
+use crate::cluster::{Address, ClusterError, Directory, cluster_id};
 use crate::dedup::Catalog as _;
 use crate::store::Store;
 use crate::wire::addresses::Addressed;
-use crate::wire::request::API_VERSIONS;
+use crate::wire::request::{API_VERSIONS, METADATA};
 use crate::wire::versions;
 
 const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
@@ -53,6 +53,10 @@ impl Routes {
             return versions::cap(api.version, &frame).map_err(unreadable);
         }
         let Some(addressed) = Addressed::find(api, &frame).map_err(unreadable)? else { return Ok(frame) };
+        // These list all of the brokers.
+        if api.key == METADATA || addressed.cluster_id.is_some() {
+            self.directory.set_members(addressed.brokers().map(|(node, ..)| node).collect());
+        }
         Box::pin(self.learn(addressed.cluster_id, addressed.brokers().collect())).await;
         Ok(addressed.rewrite(|node| match self.nodes.get(&node).as_deref()? {
             Route::Open(Address { host, port }) => Some((host.clone(), *port)),
@@ -60,14 +64,12 @@ impl Routes {
         }))
     }
 
-    /// A response that has the cluster's id lists all of its brokers.
     async fn learn(&self, cluster_id: Option<&str>, brokers: Vec<(i32, &str, u16)>) {
         if let Some(cluster_id) = cluster_id {
             // A store that is away must not stop the relaying. It is told again by the next response.
             if let Err(error) = self.store.bind_cluster(cluster_id).await {
                 debug!("cannot tell the store the cluster's id: {error}");
             }
-            self.directory.set_members(brokers.iter().map(|&(node, ..)| node).collect());
         }
         for &(node, host, port) in &brokers {
             self.directory.learn(node, host, port);
@@ -185,7 +187,8 @@ impl Routes {
         let brokers = (metadata.brokers.iter()).filter_map(|broker| {
             Some((broker.node_id.0, broker.host.as_str(), broker.port.try_into().ok()?))
         });
-        self.learn(metadata.cluster_id.as_deref(), brokers.collect()).await;
+        self.directory.set_members(metadata.brokers.iter().map(|broker| broker.node_id.0).collect());
+        self.learn(cluster_id(&metadata), brokers.collect()).await;
         Ok(())
     }
 }

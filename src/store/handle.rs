@@ -165,6 +165,25 @@ impl Store {
         }
     }
 
+    /// The topic's window, if it has one from a cluster without topic ids.
+    pub async fn window_without_id(&self, topic: &str) -> Result<Option<Window>, StoreError> {
+        match &self.backend {
+            Backend::Valkey(store) => Ok(store.window_without_id(topic).await?),
+            Backend::Embedded(store) => Ok(store.memory.window_without_id(topic)),
+        }
+    }
+
+    /// Replaces a window by an empty one that lacks the whole log. Returns once nothing uses the old one.
+    pub async fn start_over(&self, window: WindowId) -> Result<(), StoreError> {
+        match &self.backend {
+            Backend::Valkey(store) => Ok(store.start_over(window).await?),
+            Backend::Embedded(store) => {
+                store.memory.start_over(window, self.clock.now());
+                store.memory.journal.flush()
+            }
+        }
+    }
+
     /// Resolves when this process has opened a window, which has a gap to fill. For one caller only.
     pub async fn window_opened(&self) {
         match &self.backend {

@@ -1,14 +1,22 @@
 //! Reaches each broker, and works out where clients would find it.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use kafka_protocol::messages::MetadataRequest;
-use kafka_protocol::messages::metadata_response::MetadataResponseBroker;
+use kafka_protocol::messages::metadata_response::{MetadataResponseBroker, MetadataResponseTopic};
 use serde::Serialize;
 
 use super::{Findings, topics};
 use crate::cli::output::table;
 use crate::cli::settings::Settings;
-use crate::cluster::{Address, ClusterError, Dialer};
+use crate::cluster::log::{At, Log, LogError, NEEDS_THE_LOG};
+use crate::cluster::{Address, ClusterError, Dialer, cluster_id};
+use crate::rules::{Pattern, Rules};
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
 pub struct Broker {
@@ -27,7 +35,7 @@ pub struct Broker {
 
 pub async fn check(settings: &Settings, findings: &mut Findings) {
     let outcome = match Dialer::new(settings.upstream.clone()) {
-        Ok(dialer) => check_with(&dialer, settings, findings).await,
+        Ok(dialer) => check_with(&Arc::new(dialer), settings, findings).await,
         Err(error) => return findings.errors.push(error.to_string()),
     };
     match outcome {
@@ -41,14 +49,20 @@ pub async fn check(settings: &Settings, findings: &mut Findings) {
 }
 
 async fn check_with(
-    dialer: &Dialer,
+    dialer: &Arc<Dialer>,
     settings: &Settings,
     findings: &mut Findings,
 ) -> Result<(), ClusterError> {
     let mut client = dialer.bootstrap().await?;
     let all_topics = MetadataRequest::default().with_topics(None).with_allow_auto_topic_creation(false);
-    let metadata = client.call(4..=12, &all_topics).await?;
-    findings.cluster_id = Some(metadata.cluster_id.as_deref().unwrap_or("without an id").to_owned());
+    let metadata = client.call(4..=12, &all_topics).await.inspect_err(|error| {
+        let is_locked_out = matches!(error, ClusterError::WantsLogin { .. });
+        if is_locked_out && client.predates_topic_ids() && settings.rules.iter().any(|rule| rule.enforces()) {
+            findings.errors.push(format!("{NEEDS_THE_LOG}: {error}"));
+        }
+    })?;
+    findings.cluster_answered = true;
+    findings.cluster_id = cluster_id(&metadata).map(str::to_owned);
 
     findings.brokers = join_all(metadata.brokers.iter().map(|broker| reach(broker, dialer, settings))).await;
     findings.brokers.sort_by_key(|broker| broker.id);
@@ -56,7 +70,33 @@ async fn check_with(
         findings.warnings.append(&mut broker.warnings);
         findings.errors.append(&mut broker.errors);
     }
+    let is_listed = |topic: &&MetadataResponseTopic| topic.error_code == 0;
+    if client.predates_topic_ids()
+        || metadata.topics.iter().filter(is_listed).any(|topic| topic.topic_id.is_nil())
+    {
+        check_offsets(&Log::new(dialer.clone(), PATIENCE), &metadata.topics, &settings.rules, findings).await;
+    }
     topics::check(&mut client, &metadata.topics, &settings.rules, findings).await
+}
+
+/// Without topic ids, only its offsets show that a topic was deleted and created again.
+async fn check_offsets(
+    log: &Log,
+    existing: &[MetadataResponseTopic],
+    rules: &Rules,
+    findings: &mut Findings,
+) {
+    let without_id = existing.iter().filter(|topic| topic.topic_id.is_nil());
+    let listed = without_id.filter_map(|topic| Some(topic.name.as_ref()?.as_str()));
+    // A listing leaves out what the proxy may not describe.
+    let named = rules.iter().flat_map(|rule| &rule.topics).filter_map(Pattern::literal);
+    let is_enforced = |name: &&str| rules.find(name).is_some_and(|rule| rule.enforces());
+    for name in BTreeSet::from_iter(listed.chain(named).filter(is_enforced)) {
+        match async { log.offsets(&*log.topic(name).await?, At::LeaderEnd).await }.await {
+            Ok(_) | Err(LogError::Missing(_)) => {}
+            Err(error) => return findings.errors.push(format!("{NEEDS_THE_LOG}: {error}")),
+        }
+    }
 }
 
 async fn reach(broker: &MetadataResponseBroker, dialer: &Dialer, settings: &Settings) -> Broker {

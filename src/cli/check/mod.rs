@@ -40,6 +40,8 @@ struct Findings {
     listen: String,
     rules: Vec<RuleStatus>,
     cluster_id: Option<String>,
+    #[serde(skip)]
+    cluster_answered: bool,
     upstream_tls: bool,
     brokers: Vec<cluster::Broker>,
     topics: Vec<topics::Topic>,
@@ -64,6 +66,7 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
                 &settings,
                 valkey,
                 findings.cluster_id.as_deref(),
+                findings.cluster_answered,
             ))? {
                 Ok(warning) => findings.warnings.extend(warning),
                 Err(error) => findings.errors.push(format!("{error:#}")),
@@ -103,7 +106,8 @@ impl Findings {
         if !self.rules.is_empty() {
             sections.push(super::status::rules_table(&self.rules));
         }
-        if let Some(id) = &self.cluster_id {
+        if self.cluster_answered {
+            let id = self.cluster_id.as_deref().unwrap_or("without an id");
             let transport = if self.upstream_tls { "TLS" } else { "plain TCP" };
             sections.push(format!(
                 "Cluster {}, over {transport}:\n{}",

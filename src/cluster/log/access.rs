@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::LogError;
-use crate::cluster::{Address, Client, ClusterError, Dialer};
+use crate::cluster::{Address, Client, ClusterError, Dialer, cluster_id};
 use crate::dedup::TopicId;
 
 /// Bounds the connections to each broker, and the responses that are arriving at once.
@@ -103,7 +103,12 @@ impl Log {
         let metadata = self.metadata(None).await?;
         let described = metadata.topics.iter().filter(|topic| topic.error_code == 0);
         let topics = described.map(|topic| Arc::new(Topic::new(topic, &metadata))).collect();
-        Ok(Listing { cluster_id: metadata.cluster_id.map(|id| id.to_string()), topics })
+        Ok(Listing { cluster_id: cluster_id(&metadata).map(str::to_owned), topics })
+    }
+
+    /// A broker tells this without a login.
+    pub(super) async fn predates_topic_ids(&self) -> bool {
+        self.dialer.bootstrap().await.is_ok_and(|client| client.predates_topic_ids())
     }
 
     /// Asked once, as `listing` is. It never creates the topic.

@@ -24,6 +24,10 @@ pub use reader::Reader;
 pub use source::{Seen, Sifted, Source};
 pub use warmer::Warmer;
 
+/// What `check` and `run` say when they cannot, before the cause.
+pub const NEEDS_THE_LOG: &str = "this cluster has no topic ids, so duplicates are dropped or tagged only where the proxy \
+                                 can read a topic's offsets, and it cannot";
+
 /// A task's result. Its panic becomes the caller's.
 pub async fn joined<T>(task: impl Future<Output = Result<T, tokio::task::JoinError>>) -> T {
     match task.await.map_err(tokio::task::JoinError::try_into_panic) {

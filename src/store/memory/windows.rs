@@ -227,6 +227,27 @@ impl Memory {
         }
     }
 
+    /// Replaces a window by an empty one that lacks the whole log.
+    pub fn start_over(&self, id: WindowId, now: Time) {
+        let _no_window_opens = self.forgotten.lock();
+        let Some(mut old) = self.window_by_id(id).map(|open| open.state.lock().window.clone()) else {
+            return;
+        };
+        old.open_gap(Gap { cold: true, ..Gap::after_positions(true, now) });
+        self.close_window(id);
+        if let Some(mut next) = old.started_over(|| self.new_window_id()) {
+            if !self.reads_log.load(Relaxed) {
+                next.leave_gap();
+            }
+            self.add_window(next, now);
+        }
+    }
+
+    pub fn window_without_id(&self, topic: &str) -> Option<Window> {
+        let open = self.windows_of(topic).into_iter().find(|open| open.topic_id == TopicId::default())?;
+        Some(open.state.lock().window.clone())
+    }
+
     fn start_over_if_due(&self, open: &Open, now: Time) {
         let next = open.state.lock().window.started_over(|| self.new_window_id());
         if let Some(next) = next {

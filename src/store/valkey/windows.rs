@@ -10,7 +10,9 @@ use super::link::Fault;
 use super::scripts::{COVER, READ};
 use super::session::View;
 use super::topology::primaries;
-use crate::dedup::{Ends, Forgotten, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier};
+use crate::dedup::{
+    Ends, Forgotten, Gap, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier,
+};
 use crate::rules::Rule;
 use crate::store::format::valkey::{Sharded, encode};
 
@@ -71,6 +73,34 @@ impl Valkey {
         let view = self.session().await?;
         let info = |window: &Sharded| Window { positions: self.positions(window), ..window.window.clone() };
         Ok(view.catalog.windows.values().map(|window| info(window)).collect())
+    }
+
+    pub async fn window_without_id(&self, topic: &str) -> Result<Option<Window>, Fault> {
+        let view = self.session().await?;
+        let mut windows = view.by_topic.get(topic).into_iter().flatten();
+        let window = windows.find(|window| window.topic_id == TopicId::default());
+        Ok(window.map(|window| Window { positions: self.positions(window), ..window.window.clone() }))
+    }
+
+    /// Replaces a window by an empty one that lacks the whole log. Returns once no replica uses the old one.
+    pub async fn start_over(&self, id: WindowId) -> Result<(), Fault> {
+        let gap = Gap { cold: true, ..Gap::after_positions(true, self.clock.now()) };
+        self.amend(|catalog| {
+            let Some(Sharded { mut window, shards, .. }) =
+                catalog.windows.get(&id).map(|old| Sharded::clone(old))
+            else {
+                return Ok(());
+            };
+            window.open_gap(gap);
+            catalog.close_window(id);
+            if let Some(next) = window.started_over(new_window_id) {
+                catalog.add_window(next, shards);
+            }
+            Ok(())
+        })
+        .await?;
+        self.window_opened.notify_one();
+        self.session().await.map(drop)
     }
 
     pub(super) fn positions(&self, window: &Sharded) -> Positions {

@@ -68,10 +68,14 @@ impl Warmer {
 
     fn set_locked_out(&self, locked_out: bool) {
         self.locked_out.store(locked_out, Relaxed);
+        self.topics.set_log_readable(!locked_out);
     }
 
     /// The proxy has no credentials, and cannot get any without a restart.
     async fn give_up(&self, error: &LogError) {
+        if self.log.predates_topic_ids().await {
+            self.say_nothing_is_dropped(error);
+        }
         self.note(error);
         self.set_locked_out(true);
         self.do_without_warming().await;
@@ -87,6 +91,7 @@ impl Warmer {
             self.store.bind_cluster(cluster_id).await?;
         }
         for topic in listing.topics {
+            self.topics.learn_name(topic.id, &topic.name);
             if let Some(rule) = history.rules().find(&topic.name) {
                 opened.push((
                     self.store.window(&topic.name, topic.id, rule, self.store.clock().now()).await?,

@@ -1,7 +1,10 @@
 //! Keeps the store's windows in step with the log, while traffic flows.
 
+mod checks;
 mod listing;
 mod positions;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -19,7 +22,7 @@ use tracing::{debug, info, warn};
 use super::sieve::Sieve;
 use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
 use crate::cluster::{Dialer, TopicWatch};
-use crate::dedup::{Catalog as _, Ends, Era, Expired, Window, WindowId};
+use crate::dedup::{Catalog as _, Ends, Era, Expired, TopicId, Window, WindowId};
 use crate::store::Store;
 
 /// The proxy calls itself ready after this long, whether or not warming has ended.
@@ -52,6 +55,7 @@ pub struct Warmer {
     /// The cluster turns the proxy's own requests away.
     locked_out: AtomicBool,
     said_no_access: AtomicBool,
+    said_nothing_is_dropped: AtomicBool,
     meters: Mutex<BTreeMap<Arc<str>, Arc<Meter>>>,
     filling: Mutex<HashSet<WindowId>>,
     /// Makes `fill_gaps` look again at once.
@@ -75,6 +79,7 @@ impl Warmer {
             has_met: Notify::new(),
             locked_out: false.into(),
             said_no_access: false.into(),
+            said_nothing_is_dropped: false.into(),
             meters: Mutex::default(),
             filling: Mutex::default(),
             wake: Notify::new(),
@@ -90,7 +95,7 @@ impl Warmer {
         }
         let this = self.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
-            tokio::join!(this.follow_topics(), this.renew_positions(), this.fill_gaps());
+            tokio::join!(this.follow_topics(), this.renew_positions(), this.fill_gaps(), this.make_checks());
         }))
     }
 
@@ -146,7 +151,8 @@ impl Warmer {
     }
 
     fn note(&self, error: &LogError) {
-        if error.is_lack_of_access() && !self.said_no_access.swap(true, Relaxed) {
+        let has_said_worse = self.said_nothing_is_dropped.load(Relaxed);
+        if error.is_lack_of_access() && !has_said_worse && !self.said_no_access.swap(true, Relaxed) {
             warn!(
                 "cannot read the log: {error}. Records are still deduplicated, but only against what passes \
                  the proxy, and writes in doubt are not looked up"
@@ -201,7 +207,7 @@ impl Warmer {
         if !self.store.take_turn(id).await.unwrap_or(false) {
             sleep(GAPS_EVERY).await;
         } else if let Some(window) = self.window(id).await.filter(|window| window.gap.is_some()) {
-            let topic = window.topic.clone();
+            let (topic, has_id) = (window.topic.clone(), window.topic_id != TopicId::default());
             let meter = self.meters.lock().entry(topic.clone()).or_default().clone();
             let earlier =
                 std::mem::replace(&mut *meter.0.lock(), Progress { active: true, ..Progress::default() });
@@ -211,9 +217,16 @@ impl Warmer {
                     if self.store.windows().await.is_ok_and(|all| all.iter().all(|other| other.id != id)) => {
                 }
                 Err(error) => {
+                    if !has_id && matches!(error, LogError::Missing(_) | LogError::Truncated { .. }) {
+                        self.topics.note_gone(&topic);
+                    }
                     meter.0.lock().problem = Some(error.to_string());
                     self.gap_failed(id, &topic, &error, earlier.problem.is_none()).await;
                 }
+            }
+            if !has_id {
+                // Nothing else would show that what was written during the gap has gone with its topic.
+                self.attempt(ENDS_MAX, self.renew_without_id(&topic)).await;
             }
             meter.0.lock().active = false;
         }
@@ -250,6 +263,10 @@ impl Warmer {
         let (id, topic, gap, began) = (window.id, window.topic.clone(), window.gap, Instant::now());
         if self.locked_out.load(Relaxed) {
             return Ok(self.store.leave_gap(id).await.map(|()| None)?);
+        }
+        // Closing the gap would overwrite the positions that show it.
+        if self.start_over_if_replaced(&window).await? {
+            return Ok(None);
         }
         let source = self.sieve(self.log.same_topic(&topic, window.topic_id).await?, &window);
         let fill = Fill::plan(source, window, lookback).await?;
