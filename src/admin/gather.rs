@@ -115,7 +115,7 @@ impl Admin {
         if let Some(cause) = &status.reloads.last_error {
             warnings.push(format!("the last reload failed, so the old settings are in force: {cause}"));
         }
-        if let lost @ 1.. = self.report.audit_lines_lost.get() {
+        if let lost @ 1.. = self.report.audit_lines.lost.get() {
             warnings.push(format!("the audit file has lost {lost} lines since the start"));
         }
         for TopicStatus { topic, rule, window_held_seconds, warming, log_read, .. } in &status.topics {

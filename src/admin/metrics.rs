@@ -119,7 +119,7 @@ fn process(out: &mut Exposition, status: &Status, report: &Report) {
     out.many(
         "audit_lines",
         "Lines for the audit file.",
-        by_result([("written", report.audit_lines_written.get()), ("lost", report.audit_lines_lost.get())]),
+        by_result([("written", report.audit_lines.written.get()), ("lost", report.audit_lines.lost.get())]),
     );
     let reloads = &status.reloads;
     out.many(

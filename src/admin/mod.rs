@@ -9,6 +9,7 @@ mod metrics;
 mod reasons;
 mod routes;
 mod service;
+mod start;
 pub mod status;
 
 pub use guard::Token;

@@ -1,19 +1,17 @@
-//! The admin listener, and what its routes share.
+//! What the admin routes share.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use axum::http::StatusCode;
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
 use tokio::time::{Instant, MissedTickBehavior};
 use tracing::{info, warn};
 
+use super::Token;
 use super::history::{self, History};
 use super::status::{Forgotten, Reloads};
-use super::{Token, accept, routes};
 use crate::cluster::Address;
 use crate::cluster::log::Warmer;
 use crate::dedup::Unsure;
@@ -42,45 +40,7 @@ pub struct Admin {
     pub(super) proxy: ArcSwapOption<Proxy>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot listen on the admin address {address}: {cause}; choose another with --admin")]
-pub struct BindError {
-    address: Address,
-    cause: io::Error,
-}
-
 impl Admin {
-    /// Serves until the runtime ends.
-    pub async fn start(
-        settings: &AdminSettings,
-        rules: &Rules,
-        store: Store,
-        report: Arc<Report>,
-        warmer: Arc<Warmer>,
-    ) -> Result<Arc<Self>, BindError> {
-        let address = &settings.address;
-        let failed = |cause| BindError { address: address.clone(), cause };
-        let listener = TcpListener::bind((address.host.as_str(), address.port)).await.map_err(failed)?;
-        let bound = listener.local_addr().map_err(failed)?;
-        let admin = Arc::new(Self {
-            settings: ArcSwap::from_pointee(settings.clone()),
-            is_loopback: bound.ip().is_loopback(),
-            rules: ArcSwap::from_pointee(rules.clone()),
-            store,
-            report,
-            warmer,
-            history: Mutex::default(),
-            reloads: Mutex::default(),
-            started: Instant::now(),
-            proxy: ArcSwapOption::empty(),
-        });
-        tokio::spawn(accept::serve(listener, routes::router(admin.clone())));
-        tokio::spawn(admin.clone().keep_history());
-        tokio::spawn(admin.clone().follow_evictions());
-        info!("the status page is at http://{bound}/");
-        Ok(admin)
-    }
-
     pub fn set_listening(&self, proxy: Option<Arc<Proxy>>) {
         self.proxy.store(proxy);
     }
@@ -118,7 +78,7 @@ impl Admin {
 
     /// Keeps the edge of each window known while the memory limit moves it. The store's status takes
     /// work, so it is not asked for while every window is whole.
-    async fn follow_evictions(self: Arc<Self>) {
+    pub(super) async fn follow_evictions(self: Arc<Self>) {
         let mut evicted_before = 0;
         loop {
             tokio::time::sleep(history::INTERVAL).await;
@@ -132,7 +92,7 @@ impl Admin {
     }
 
     /// Also logs each topic whose records have no identity, once until its rule changes.
-    async fn keep_history(self: Arc<Self>) {
+    pub(super) async fn keep_history(self: Arc<Self>) {
         let mut ticks = tokio::time::interval_at(self.started + history::INTERVAL, history::INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut logged = BTreeSet::new();

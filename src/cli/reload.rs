@@ -65,7 +65,7 @@ impl Reloader<'_> {
 
 pub fn open_audit(settings: Option<&AuditSettings>, report: &Report) -> anyhow::Result<Option<Audit>> {
     let Some(settings) = settings else { return Ok(None) };
-    let audit = Audit::open(settings, report);
+    let audit = Audit::open(settings, &report.audit_lines);
     audit.map(Some).with_context(|| format!("cannot open the audit file {}", settings.file.display()))
 }
 

@@ -7,8 +7,7 @@ use std::time::{Duration, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use super::Report;
-use super::audit_file::AuditFile;
+use super::audit_file::{AuditFile, AuditLines};
 use crate::rules::{Action, Fingerprint, Identifier, Match, Rule};
 use crate::wire::record::Record;
 
@@ -47,8 +46,8 @@ pub struct AuditEntry<'a> {
 }
 
 impl Audit {
-    pub fn open(settings: &AuditSettings, report: &Report) -> io::Result<Self> {
-        Ok(Self { settings: settings.clone(), file: AuditFile::open(&settings.file, report)? })
+    pub fn open(settings: &AuditSettings, lines: &AuditLines) -> io::Result<Self> {
+        Ok(Self { settings: settings.clone(), file: AuditFile::open(&settings.file, lines)? })
     }
 
     /// Never waits for the disk: a line that finds the queue full is counted as lost.

@@ -9,10 +9,17 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Counter, Report};
+use super::Counter;
 
 /// Enough for a replay's whole records while the writer waits for a core. Only taken when behind.
 const QUEUED_BYTES_MAX: usize = 32 << 20;
+
+/// Counted over all files since the start.
+#[derive(Debug, Default)]
+pub struct AuditLines {
+    pub written: Arc<Counter>,
+    pub lost: Arc<Counter>,
+}
 
 /// Once dropped, its thread writes what is queued and ends.
 #[derive(Debug)]
@@ -34,19 +41,19 @@ struct Queue {
 }
 
 impl AuditFile {
-    pub fn open(path: &Path, report: &Report) -> io::Result<Self> {
+    pub fn open(path: &Path, lines: &AuditLines) -> io::Result<Self> {
         // Read access shows how the file ends, and lets a named pipe open before it has a reader.
         let file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)?;
         let is_torn = ends_inside_a_line(&file)?;
-        Self::start(Writer { file, is_torn, is_failing: false }, report)
+        Self::start(Writer { file, is_torn, is_failing: false }, lines)
     }
 
-    fn start(writer: Writer<impl Write + Send + 'static>, report: &Report) -> io::Result<Self> {
+    fn start(writer: Writer<impl Write + Send + 'static>, lines: &AuditLines) -> io::Result<Self> {
         let channel = Arc::new(Channel {
             queue: Mutex::default(),
             changed: Condvar::new(),
-            written: report.audit_lines_written.clone(),
-            lost: report.audit_lines_lost.clone(),
+            written: lines.written.clone(),
+            lost: lines.lost.clone(),
         });
         let ours = Self(channel.clone());
         std::thread::Builder::new().name("audit".into()).spawn(move || writer.run(&channel))?;
@@ -151,40 +158,40 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_secs(60);
 
-    fn counts(report: &Report) -> (u64, u64) {
-        (report.audit_lines_written.get(), report.audit_lines_lost.get())
+    fn counts(lines: &AuditLines) -> (u64, u64) {
+        (lines.written.get(), lines.lost.get())
     }
 
     #[test]
     fn a_stalled_disk_blocks_nobody_and_every_line_is_written_or_counted() {
-        let report = Report::new();
+        let lines = AuditLines::default();
         let (mut reader, file) = io::pipe().unwrap();
-        let audit = AuditFile::start(Writer { file, is_torn: false, is_failing: false }, &report).unwrap();
+        let audit = AuditFile::start(Writer { file, is_torn: false, is_failing: false }, &lines).unwrap();
         (0..80_000).for_each(|_| audit.append(&[b'x'; 1023]));
         assert!(!audit.flush(Duration::from_millis(1)));
         drop(audit);
         let mut read = Vec::new();
         reader.read_to_end(&mut read).unwrap();
-        let (written, lost) = counts(&report);
+        let (written, lost) = counts(&lines);
         assert!(lost > 0);
         assert_eq!((written, written + lost), (line_count(&read), 80_000));
     }
 
     #[test]
     fn a_full_disk_loses_lines_and_counts_them() {
-        let report = Report::new();
+        let lines = AuditLines::default();
         let file = io::Cursor::new([0; 10]);
-        let audit = AuditFile::start(Writer { file, is_torn: false, is_failing: false }, &report).unwrap();
+        let audit = AuditFile::start(Writer { file, is_torn: false, is_failing: false }, &lines).unwrap();
         (0..5).for_each(|_| audit.append(b"abc"));
         assert!(audit.flush(PATIENCE));
-        assert_eq!(counts(&report), (2, 3));
+        assert_eq!(counts(&lines), (2, 3));
     }
 
     #[test]
     fn a_torn_line_does_not_spoil_the_next() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "whole\nto").unwrap();
-        let audit = AuditFile::open(file.path(), &Report::new()).unwrap();
+        let audit = AuditFile::open(file.path(), &AuditLines::default()).unwrap();
         audit.append(b"next");
         assert!(audit.flush(PATIENCE));
         assert_eq!(std::fs::read_to_string(&file).unwrap(), "whole\nto\nnext\n");

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::RwLock;
 use strum::VariantArray;
 
 use super::histogram::{BUCKETS, Distribution, Histogram, LATENCY_BOUNDS};
-use super::{Audit, ConnectionFailure, Limit, TopicReport};
+use super::{Audit, AuditLines, ConnectionFailure, Counter, Limit, TopicReport};
 
 /// Further topics share one report, so that a wildcard cannot make labels without end.
 const TOPICS_MAX: usize = 1000;
@@ -25,8 +24,7 @@ pub struct Report {
     connections_opened: Counter,
     connections_closed: Counter,
     audit: RwLock<Option<Arc<Audit>>>,
-    pub audit_lines_written: Arc<Counter>,
-    pub audit_lines_lost: Arc<Counter>,
+    pub audit_lines: AuditLines,
 }
 
 impl Report {
@@ -107,23 +105,6 @@ pub struct OpenConnection(Arc<Report>);
 impl Drop for OpenConnection {
     fn drop(&mut self) {
         self.0.connections_closed.add(1);
-    }
-}
-
-#[derive(Debug, Default)]
-pub struct Counter(AtomicU64);
-
-impl Counter {
-    #[inline]
-    pub fn add(&self, n: u64) {
-        // Adding nothing would still take the cache line from the other threads.
-        if n > 0 {
-            self.0.fetch_add(n, Ordering::Relaxed);
-        }
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
     }
 }
 

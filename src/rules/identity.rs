@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::pointer::Pointer;
-use super::schema_headers;
+use super::{IdentityError, schema_headers};
 
 /// One or more parts, all of which must be equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -18,22 +18,6 @@ pub(super) enum Part {
     Json(Pointer),
     /// Sorted, so that listing the same fields in another order keeps the window.
     JsonExcept(Vec<Pointer>),
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum IdentityError {
-    #[error("{0:?} is not an identity: use key, value, header:NAME, json:/pointer or json-except:/a,/b")]
-    Unknown(String),
-    #[error("an identity needs at least one part")]
-    Empty,
-    #[error("`header:` needs a name, as in header:event-id")]
-    NoHeaderName,
-    #[error("`json-except:` needs the fields to leave out, as in json-except:/uuid,/sent_at")]
-    NoFields,
-    #[error("a JSON pointer starts with a slash: did you mean {likely:?}?")]
-    NoSlash { likely: String },
-    #[error("in a JSON pointer, write ~0 for a tilde and ~1 for a slash")]
-    Tilde,
 }
 
 impl Identity {

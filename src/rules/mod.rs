@@ -1,5 +1,6 @@
 //! Which topics are deduplicated, and what makes two records the same.
 
+mod error;
 mod fingerprint;
 mod identifier;
 mod identity;
@@ -13,8 +14,9 @@ mod stored_tests;
 #[cfg(test)]
 mod tests;
 
+pub use error::IdentityError;
 pub use fingerprint::Fingerprint;
 pub use identifier::{Identified, Identifier};
-pub use identity::{Identity, IdentityError};
+pub use identity::Identity;
 pub use pattern::Pattern;
 pub use rule::{Action, Match, Offsets, Rule, Rules, Scope, WindowFrom};

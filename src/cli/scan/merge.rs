@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::SEED;
 use super::arguments::Plan;
-use super::tally::Entry;
+use super::entry::Entry;
 use crate::cluster::log::{Isolation, Log, LogError, Reader, Topic, Unreadable, joined};
 use crate::rules::{Identifier, Rule};
 use crate::wire::WireError;

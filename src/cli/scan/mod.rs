@@ -1,6 +1,7 @@
 //! `kdedup scan`: reads topics and reports the duplicates already in them.
 
 mod arguments;
+mod entry;
 mod merge;
 mod sizing;
 mod summary;

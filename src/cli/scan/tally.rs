@@ -2,23 +2,14 @@
 
 use serde::Serialize;
 
+use super::entry::Entry;
 use super::sizing::{Arrivals, Gaps};
 use super::table::Kept;
 use super::twins::{Twins, Verdict};
-use crate::cluster::log::Logged;
 use crate::rules::{Identified, Rule};
 
 /// How many entries wait while their slots are fetched from memory.
 const WAITING_MAX: usize = 32;
-
-/// All that a scan takes from a record.
-#[derive(Clone, Copy, Debug)]
-pub struct Entry {
-    pub timestamp: i64,
-    pub identified: Identified,
-    offset: i64,
-    value_hash: u32,
-}
 
 pub struct Tally {
     pub counts: Counts,
@@ -49,19 +40,6 @@ pub struct Duplicate {
     pub offset: i64,
     pub gap_ms: u64,
     pub conflict: bool,
-}
-
-impl Entry {
-    #[inline]
-    pub fn new(logged: &Logged, identified: Identified) -> Self {
-        let value_hash = logged.record.value.map_or(0, |value| xxhash_rust::xxh3::xxh3_64(value) as u32);
-        Self { timestamp: logged.timestamp, offset: logged.offset, value_hash, identified }
-    }
-
-    #[inline]
-    pub fn kept(&self, mark: u64) -> Kept {
-        Kept { timestamp: self.timestamp, value_hash: self.value_hash, mark }
-    }
 }
 
 impl Tally {

@@ -3,8 +3,8 @@
 //! Fingerprints are spread over shards. At the memory limit whole shards are given up, so what
 //! remains is a count over a fair sample of the identities.
 
+use super::entry::Entry;
 use super::table::{Kept, Table};
-use super::tally::Entry;
 use crate::rules::{Fingerprint, Rule};
 
 const SHARDS: usize = 256;

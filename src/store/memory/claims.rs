@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Memory;
-use super::floors::Floors;
+use super::marks::Floors;
 use super::shard::Kind;
 use super::table::Entry;
 use super::windows::{Open, Terms};

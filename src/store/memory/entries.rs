@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::Memory;
-use super::floors::Floors;
+use super::marks::Floors;
 use super::shard::Kind;
 use super::table::Entry;
 use super::windows::Open;

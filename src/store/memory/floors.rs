@@ -1,21 +1,17 @@
-//! Each window's marks, and the claims that hold its keys. Most windows have neither.
+//! Reading, raising and sweeping floors.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use dashmap::Entry;
-use smallvec::SmallVec;
-
+use super::Memory;
+use super::marks::Floors;
 use super::windows::Open;
-use super::{Map, Memory};
-use crate::dedup::floor::{KeyState, Mark, Marking, place_address, repeats_address};
-use crate::dedup::{ClaimId, Time};
+use crate::dedup::Time;
+use crate::dedup::floor::{KeyState, Marking, place_address, repeats_address};
 use crate::rules::Fingerprint;
 use crate::store::format::PackedMark;
 use crate::store::format::directory::Fact;
 
-/// So that growing or sweeping one holds up few requests, and those briefly.
-const SHARDS: usize = 64;
 /// A mark, its address, and the map's own byte and spare eighth.
 const BYTES_A_SLOT: usize = (size_of::<(Fingerprint, PackedMark)>() + 1) * 8 / 7;
 /// Marks that take more than this part of the memory limit get half of it, and identities the other half.
@@ -23,54 +19,6 @@ const SHARE_UNNOTICED: usize = 64;
 const SWEEPS_A_WINDOW: u32 = 8;
 const SWEEP_PAUSE_MIN: Duration = Duration::from_secs(1);
 const SAMPLE: usize = 1024;
-
-pub struct Floors {
-    marks: Map<Fingerprint, PackedMark>,
-    holders: Map<Fingerprint, SmallVec<[ClaimId; 2]>>,
-}
-
-impl Default for Floors {
-    fn default() -> Self {
-        Self {
-            marks: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
-            holders: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
-        }
-    }
-}
-
-impl Floors {
-    /// Returns whether the claim did not hold it yet.
-    pub fn hold(&self, key: Fingerprint, claim: ClaimId) -> bool {
-        let mut holders = self.holders.entry(key).or_default();
-        let is_new = !holders.contains(&claim);
-        holders.extend(is_new.then_some(claim));
-        is_new
-    }
-
-    pub fn let_go(&self, key: Fingerprint, claim: ClaimId) {
-        self.holders.remove_if_mut(&key, |_, holders| {
-            holders.retain(|holder| *holder != claim);
-            holders.is_empty()
-        });
-    }
-
-    pub fn merge(&self, at: Fingerprint, mark: Mark) {
-        match self.marks.entry(at) {
-            Entry::Occupied(mut old) => _ = old.insert(Mark::from(*old.get()).merged(mark).into()),
-            Entry::Vacant(vacant) => _ = vacant.insert(mark.into()),
-        }
-    }
-
-    fn get(&self, at: Fingerprint) -> Option<Mark> {
-        self.marks.get(&at).map(|mark| Mark::from(*mark))
-    }
-
-    fn sweep(&self, oldest: Time) {
-        self.marks.retain(|_, mark| mark.date() >= oldest);
-        self.marks.shrink_to_fit();
-        self.holders.shrink_to_fit();
-    }
-}
 
 impl Memory {
     pub(super) fn read_keys(&self, open: &Open, records: &[(Fingerprint, Fingerprint)]) -> Vec<KeyState> {

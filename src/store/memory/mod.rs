@@ -6,6 +6,7 @@ mod claims;
 mod entries;
 mod floors;
 pub mod journal;
+mod marks;
 pub mod prefetch;
 mod producers;
 pub mod replay;

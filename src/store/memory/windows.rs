@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::Memory;
 use super::census::Census;
-use super::floors::Floors;
+use super::marks::Floors;
 use crate::dedup::{
     Forgotten, Gap, Positions, RuleHistory, StoreError, Time, TopicId, Unsure, Window, WindowId,
 };

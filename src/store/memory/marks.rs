@@ -1,0 +1,61 @@
+//! Each window's marks, and the claims that hold its keys. Most windows have neither.
+
+use dashmap::Entry;
+use smallvec::SmallVec;
+
+use super::Map;
+use crate::dedup::floor::Mark;
+use crate::dedup::{ClaimId, Time};
+use crate::rules::Fingerprint;
+use crate::store::format::PackedMark;
+
+/// So that growing or sweeping one holds up few requests, and those briefly.
+const SHARDS: usize = 64;
+
+pub struct Floors {
+    pub marks: Map<Fingerprint, PackedMark>,
+    pub holders: Map<Fingerprint, SmallVec<[ClaimId; 2]>>,
+}
+
+impl Default for Floors {
+    fn default() -> Self {
+        Self {
+            marks: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
+            holders: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
+        }
+    }
+}
+
+impl Floors {
+    /// Returns whether the claim did not hold it yet.
+    pub fn hold(&self, key: Fingerprint, claim: ClaimId) -> bool {
+        let mut holders = self.holders.entry(key).or_default();
+        let is_new = !holders.contains(&claim);
+        holders.extend(is_new.then_some(claim));
+        is_new
+    }
+
+    pub fn let_go(&self, key: Fingerprint, claim: ClaimId) {
+        self.holders.remove_if_mut(&key, |_, holders| {
+            holders.retain(|holder| *holder != claim);
+            holders.is_empty()
+        });
+    }
+
+    pub fn merge(&self, at: Fingerprint, mark: Mark) {
+        match self.marks.entry(at) {
+            Entry::Occupied(mut old) => _ = old.insert(Mark::from(*old.get()).merged(mark).into()),
+            Entry::Vacant(vacant) => _ = vacant.insert(mark.into()),
+        }
+    }
+
+    pub fn get(&self, at: Fingerprint) -> Option<Mark> {
+        self.marks.get(&at).map(|mark| Mark::from(*mark))
+    }
+
+    pub fn sweep(&self, oldest: Time) {
+        self.marks.retain(|_, mark| mark.date() >= oldest);
+        self.marks.shrink_to_fit();
+        self.holders.shrink_to_fit();
+    }
+}
