@@ -4,7 +4,7 @@
 //! first three know nothing of tokio, sockets or the clock.
 
 // Private, so that unused code is reported, unless the tests' feature opens it below.
-#[path = "."]
+#[path = ""]
 mod layers {
     pub mod wire;
 
