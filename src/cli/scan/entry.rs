@@ -1,5 +1,6 @@
 //! All that a scan takes from a record.
 
+use super::table::Kept;
 use crate::cluster::log::Logged;
 use crate::rules::Identified;
 

@@ -4,7 +4,6 @@ use serde::Serialize;
 
 use super::entry::Entry;
 use super::sizing::{Arrivals, Gaps};
-use super::table::Kept;
 use super::twins::{Twins, Verdict};
 use crate::rules::{Identified, Rule};
 
