@@ -14,6 +14,8 @@ use crate::report::{Outcome, TopicReport};
 use crate::rules::Pattern;
 use crate::store::{self, WindowStatus};
 
+const PRODUCERS_LISTED: usize = 100;
+
 impl Admin {
     pub(super) async fn status(&self) -> Status {
         let store = self.store.status().await;
@@ -35,7 +37,13 @@ impl Admin {
             replicas: store.replicas.into_iter().map(|(name, live)| ReplicaStatus { name, live }).collect(),
             rules: RuleStatus::all(&self.rules.load()),
             topics: self.topics(&store.windows),
-            shifted_producers: store.shifted.into_iter().map(shifted_producer).collect(),
+            shifted_producers_total: store.shifted.len() as u64,
+            shifted_producers: store
+                .shifted
+                .into_iter()
+                .take(PRODUCERS_LISTED)
+                .map(shifted_producer)
+                .collect(),
             unsure_meanings: by_label(Unsure::ALL, Unsure::label, |reason| {
                 reasons::meaning(reason).to_owned()
             }),
@@ -107,7 +115,7 @@ impl Admin {
         if let Some(cause) = &status.reloads.last_error {
             warnings.push(format!("the last reload failed, so the old settings are in force: {cause}"));
         }
-        if let lost @ 1.. = self.report.audit_lines_lost.get() {
+        if let lost @ 1.. = self.report.audit_lines.lost.get() {
             warnings.push(format!("the audit file has lost {lost} lines since the start"));
         }
         for TopicStatus { topic, rule, window_held_seconds, warming, log_read, .. } in &status.topics {

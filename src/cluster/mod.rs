@@ -2,6 +2,7 @@
 
 mod address;
 mod client;
+mod connect;
 mod dial;
 mod directory;
 mod error;
@@ -12,7 +13,7 @@ pub mod tls;
 mod topics;
 
 pub use address::Address;
-pub use client::Client;
+pub use client::{Client, cluster_id};
 pub use dial::{Dialer, Upstream};
 pub use directory::Directory;
 pub use error::ClusterError;

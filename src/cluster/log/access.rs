@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -24,7 +22,7 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::LogError;
-use crate::cluster::{Address, Client, ClusterError, Dialer};
+use crate::cluster::{Address, Client, ClusterError, Dialer, cluster_id};
 use crate::dedup::TopicId;
 
 /// Bounds the connections to each broker, and the responses that are arriving at once.
@@ -34,8 +32,9 @@ const IDLE_MAX: Duration = Duration::from_secs(60);
 /// For what a broker has in memory. A frozen broker must not use up a look-up's time.
 const QUICK_ANSWER: Duration = Duration::from_secs(5);
 const SLOW_ANSWER: Duration = Duration::from_secs(30);
-/// How long a broker may hold a fetch that has nothing to return yet.
-const FETCH_WAIT_MS: i32 = 100;
+/// How long a broker may hold a fetch that has nothing to return yet. Kafka 3.7 gives up on a read
+/// from tiered storage after this. Only offsets that exist are fetched, so no other read waits.
+const FETCH_WAIT_MS: i32 = 10_000;
 
 /// An offset for each partition.
 pub type Offsets = BTreeMap<i32, i64>;
@@ -50,8 +49,6 @@ pub struct Log {
     /// `None` stands for any broker.
     idle: Mutex<HashMap<Option<Address>, Vec<IdleClient>>>,
     fetches: Semaphore,
-    /// Once set, a broker that hangs up is restarting, and is not asking for a login.
-    has_answered: AtomicBool,
 }
 
 pub struct Listing {
@@ -98,7 +95,7 @@ pub enum Isolation {
 impl Log {
     pub fn new(dialer: Arc<Dialer>, patience: Duration) -> Self {
         let fetches = Semaphore::new(FETCHES_MAX);
-        Self { dialer, patience, idle: Mutex::default(), fetches, has_answered: false.into() }
+        Self { dialer, patience, idle: Mutex::default(), fetches }
     }
 
     /// It is asked for once, so that a wrong address fails fast.
@@ -106,7 +103,12 @@ impl Log {
         let metadata = self.metadata(None).await?;
         let described = metadata.topics.iter().filter(|topic| topic.error_code == 0);
         let topics = described.map(|topic| Arc::new(Topic::new(topic, &metadata))).collect();
-        Ok(Listing { cluster_id: metadata.cluster_id.map(|id| id.to_string()), topics })
+        Ok(Listing { cluster_id: cluster_id(&metadata).map(str::to_owned), topics })
+    }
+
+    /// A broker tells this without a login.
+    pub(super) async fn predates_topic_ids(&self) -> bool {
+        self.dialer.bootstrap().await.is_ok_and(|client| client.predates_topic_ids())
     }
 
     /// Asked once, as `listing` is. It never creates the topic.
@@ -281,15 +283,11 @@ impl Log {
             client.timeout = timeout;
             match client.call(versions.clone(), request).await {
                 Ok(response) => {
-                    self.has_answered.store(true, Relaxed);
                     self.idle.lock().entry(broker).or_default().push((client, Instant::now()));
                     return Ok(response);
                 }
                 // The broker may have restarted since this connection was last used.
                 Err(ClusterError::Lost { .. }) if reused => {}
-                Err(ClusterError::WantsLogin { address }) if self.has_answered.load(Relaxed) => {
-                    return Err(ClusterError::Lost { address, cause: "it hung up".to_owned() });
-                }
                 Err(error) => return Err(error),
             }
         }

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::Memory;
 use super::census::Census;
-use super::floors::Floors;
+use super::marks::Floors;
 use crate::dedup::{
     Forgotten, Gap, Positions, RuleHistory, StoreError, Time, TopicId, Unsure, Window, WindowId,
 };
@@ -105,6 +105,7 @@ impl Memory {
             Arc::new(Open { id, topic, topic_id, order: RwLock::new(()), state, floors: OnceLock::new() });
         self.by_id.insert(id, open.clone());
         self.by_topic.entry(open.topic.clone()).or_default().push(open);
+        self.window_opened.notify_one();
         id
     }
 
@@ -228,6 +229,27 @@ impl Memory {
             self.amend_window(&open, |window| window.open_gap(gap));
             self.start_over_if_due(&open, now);
         }
+    }
+
+    /// Replaces a window by an empty one that lacks the whole log.
+    pub fn start_over(&self, id: WindowId, now: Time) {
+        let _no_window_opens = self.forgotten.lock();
+        let Some(mut old) = self.window_by_id(id).map(|open| open.state.lock().window.clone()) else {
+            return;
+        };
+        old.open_gap(Gap { cold: true, ..Gap::after_positions(true, now) });
+        self.close_window(id);
+        if let Some(mut next) = old.started_over(|| self.new_window_id()) {
+            if !self.reads_log.load(Relaxed) {
+                next.leave_gap();
+            }
+            self.add_window(next, now);
+        }
+    }
+
+    pub fn window_without_id(&self, topic: &str) -> Option<Window> {
+        let open = self.windows_of(topic).into_iter().find(|open| open.topic_id == TopicId::default())?;
+        Some(open.state.lock().window.clone())
     }
 
     fn start_over_if_due(&self, open: &Open, now: Time) {
