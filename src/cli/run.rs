@@ -74,7 +74,8 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
             Admin::start(&settings.admin, &settings.rules, store.clone(), report.clone(), warmer.clone())
                 .await?;
         let limits = ExchangeLimits { decompressed_bytes: settings.limits.decompressed_bytes };
-        let shared = Arc::new(Shared::new(store.clone(), report.clone(), limits).with_topics(warmer.topics()));
+        let shared =
+            Arc::new(Shared::new(store.clone(), report.clone(), limits).with_topics(warmer.topics()));
         let _warming = warmer.start().await;
         tokio::spawn(upkeep::run(shared.clone(), warmer));
         let proxy =

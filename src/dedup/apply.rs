@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::ledger::Acknowledged;
 use super::sequence::Course;
 use super::{
-    Attempt, Attempted, Changed, ClaimId, Decision, Edited, InLedger, Mode, Offer, Outcome, ProducerState, Serial, Time,
-    Verdicts,
+    Attempt, Attempted, Changed, ClaimId, Decision, Edited, InLedger, Mode, Offer, Outcome, ProducerState,
+    Serial, Time, Verdicts,
 };
 use crate::wire::batch::Numbering;
 
@@ -47,7 +47,12 @@ pub fn unnumbered(offer: &Offer<'_>, verdicts: Verdicts) -> Applied {
 }
 
 /// Readies the ledger for the batch. Returns the index of the decision that it retries, if any.
-pub fn course(state: &mut ProducerState, offer: &Offer<'_>, course: Course, part_id: u64) -> (Option<usize>, Changed) {
+pub fn course(
+    state: &mut ProducerState,
+    offer: &Offer<'_>,
+    course: Course,
+    part_id: u64,
+) -> (Option<usize>, Changed) {
     let mut changed = Changed::default();
     let mut all = state.ledgers.retire_below(state.producer.epoch);
     let mut retried = None;
@@ -104,19 +109,26 @@ pub fn attempt(
         (transaction.answered, changed.producer) = (Some((epoch, offer.partition.clone())), true);
     }
     let upstream = Numbering { sequence: broker_sequence, ..ledger.upstream };
-    let ledger = if ledger.mode == Mode::Following { InLedger::Followed(id) } else { InLedger::Renumbered(id) };
+    let ledger =
+        if ledger.mode == Mode::Following { InLedger::Followed(id) } else { InLedger::Renumbered(id) };
     (Applied { verdicts, upstream, ledger }, changed)
 }
 
 /// `None` if the ledger no longer has the attempt's decision.
-pub fn outcome(state: &mut ProducerState, attempt: &Attempt, outcome: Outcome, now: Time) -> Option<(Recorded, Changed)> {
+pub fn outcome(
+    state: &mut ProducerState,
+    attempt: &Attempt,
+    outcome: Outcome,
+    now: Time,
+) -> Option<(Recorded, Changed)> {
     let ledger = state.ledgers.get_mut(attempt.client.epoch)?;
     let at = ledger.find(attempt.ledger.decision()?)?;
     let (mut recorded, mut changed) = (Recorded::default(), Changed::default());
     if let Outcome::Written { base_offset, .. } = outcome {
         let (covered, acknowledged) = ledger.acknowledge(at, base_offset, attempt.backdated, now);
         let retired = state.ledgers.retire_below(attempt.client.epoch);
-        (recorded.acknowledged, changed.ledgers) = (acknowledged, if retired { Edited::All } else { Edited::Decisions(0, covered) });
+        (recorded.acknowledged, changed.ledgers) =
+            (acknowledged, if retired { Edited::All } else { Edited::Decisions(0, covered) });
     } else if let Some(attempts) = ledger.decisions[at].attempts_mut() {
         recorded.retried = matches!(attempts.state, Attempted::InDoubt | Attempted::Retrying { .. });
         attempts.end(attempt.claimed.as_ref().map(|claimed| claimed.claim.id), outcome == Outcome::InDoubt);

@@ -12,9 +12,9 @@ use super::producer::{RACES_MAX, contended};
 use super::sequence::{self, Course};
 use super::twins::{Claimant, Delay, Latitude};
 use super::{
-    Access, Attempt, Attempted, Changed, Claim, ClaimId, ClaimState, Claimed, Doubts, InLedger, InTransaction, Mode,
-    Offer, ProducerState, Refusal, Settlement, Step, Stop, Store, StoreError, Time, TopicId, TopicPartition, Treatment,
-    Unsure, Verdicts, WindowId, writing,
+    Access, Attempt, Attempted, Changed, Claim, ClaimId, ClaimState, Claimed, Doubts, InLedger,
+    InTransaction, Mode, Offer, ProducerState, Refusal, Settlement, Step, Stop, Store, StoreError, Time,
+    TopicId, TopicPartition, Treatment, Unsure, Verdicts, WindowId, writing,
 };
 use crate::rules::{Action, Rule};
 
@@ -88,12 +88,17 @@ impl<'a, S: Store> Decider<'a, S> {
     }
 
     /// Edits `state`, which is to be saved unless the batch is stopped.
-    async fn consult(&mut self, state: &mut ProducerState) -> Result<Result<(Step, Changed), Stop>, StoreError> {
+    async fn consult(
+        &mut self,
+        state: &mut ProducerState,
+    ) -> Result<Result<(Step, Changed), Stop>, StoreError> {
         let (offer, now) = (self.offer, self.now);
         let course = sequence::classify(state, offer, now);
         match course {
             Course::Stop(stop) => return Ok(Err(stop)),
-            Course::LeftToBroker => return self.pass_unclaimed(false).await.map(|()| Err(Stop::Pass(offer.numbering))),
+            Course::LeftToBroker => {
+                return self.pass_unclaimed(false).await.map(|()| Err(Stop::Pass(offer.numbering)));
+            }
             _ => {}
         }
         let (retried, changed) = apply::course(state, offer, course, self.store.unique());
@@ -112,7 +117,8 @@ impl<'a, S: Store> Decider<'a, S> {
         };
         let decision = match retried.and_then(|at| Some((at, ledger.decisions[at].pending()?))) {
             Some((at, (verdicts, attempts))) => {
-                self.claim_again(sender, verdicts, attempts.state != Attempted::NotWritten, &attempts.claims).await?;
+                self.claim_again(sender, verdicts, attempts.state != Attempted::NotWritten, &attempts.claims)
+                    .await?;
                 apply::Decided::Earlier(at)
             }
             None => match self.judge(sender).await? {
@@ -144,13 +150,16 @@ impl<'a, S: Store> Decider<'a, S> {
         let offer = self.offer;
         let mut verdicts = Verdicts { digests: offer.contents.digests.clone(), ..Verdicts::default() };
         match self.claimant(sender).await? {
-            Ok(Some(claimant)) => match writing::claim(self.store, &claimant, offer.contents, self.now).await? {
-                Ok((claimed, judgement)) => {
-                    (self.claimed, self.doubts) = (Some(claimed), judgement.doubts);
-                    (verdicts.duplicates, verdicts.treatment) = (judgement.duplicates, claimant.rule.action.into());
+            Ok(Some(claimant)) => {
+                match writing::claim(self.store, &claimant, offer.contents, self.now).await? {
+                    Ok((claimed, judgement)) => {
+                        (self.claimed, self.doubts) = (Some(claimed), judgement.doubts);
+                        (verdicts.duplicates, verdicts.treatment) =
+                            (judgement.duplicates, claimant.rule.action.into());
+                    }
+                    Err(delay) => return self.release().await.map(|()| Err(delay.into())),
                 }
-                Err(delay) => return self.release().await.map(|()| Err(delay.into())),
-            },
+            }
             Ok(None) => {}
             Err(stop) => return Ok(Err(stop)),
         }
@@ -233,7 +242,9 @@ impl<'a, S: Store> Decider<'a, S> {
         let topic = &self.offer.partition.topic;
         let current = self.store.current_window(topic, rule, self.now);
         Ok(match (self.offer.access, current) {
-            (Access::Confirmed(id) | Access::Unchecked(Some(id)), Some((_, topic_id))) if topic_id == id => current,
+            (Access::Confirmed(id) | Access::Unchecked(Some(id)), Some((_, topic_id))) if topic_id == id => {
+                current
+            }
             (Access::Confirmed(id), _) => Some((self.store.window(topic, id, rule, self.now).await?, id)),
             (Access::Unchecked(Some(_)), _) => None,
             _ => current,

@@ -69,7 +69,11 @@ pub enum Treatment {
 
 impl Decision {
     pub fn pending(&self) -> Option<(&Arc<Verdicts>, &Attempts)> {
-        if let Progress::Pending(verdicts, attempts) = &self.progress { Some((verdicts, attempts)) } else { None }
+        if let Progress::Pending(verdicts, attempts) = &self.progress {
+            Some((verdicts, attempts))
+        } else {
+            None
+        }
     }
 
     pub fn attempts_mut(&mut self) -> Option<&mut Attempts> {
@@ -108,7 +112,9 @@ impl Attempts {
             Attempted::NotWritten => Attempted::InFlight { until },
             Attempted::InDoubt => Attempted::Retrying { in_flight: 1, until },
             // The earlier one may have died, and this one's deadline would keep it from running out.
-            Attempted::InFlight { until: earlier } => Attempted::Retrying { in_flight: 2, until: until.max(earlier) },
+            Attempted::InFlight { until: earlier } => {
+                Attempted::Retrying { in_flight: 2, until: until.max(earlier) }
+            }
             Attempted::Retrying { in_flight, until: earlier } => {
                 Attempted::Retrying { in_flight: in_flight.saturating_add(1), until: until.max(earlier) }
             }
@@ -127,7 +133,9 @@ impl Attempts {
                 self.claims.retain(|&other| Some(other) != claim);
                 Attempted::NotWritten
             }
-            Attempted::Retrying { in_flight: in_flight @ 2.., until } => Attempted::Retrying { in_flight: in_flight - 1, until },
+            Attempted::Retrying { in_flight: in_flight @ 2.., until } => {
+                Attempted::Retrying { in_flight: in_flight - 1, until }
+            }
             _ => Attempted::InDoubt,
         };
     }

@@ -82,7 +82,9 @@ impl Failures {
         if self.by_producer.is_empty() {
             return Arrival::InOrder;
         }
-        let Some(failed) = self.by_producer.get_mut(&(key, batch.producer_id)) else { return Arrival::InOrder };
+        let Some(failed) = self.by_producer.get_mut(&(key, batch.producer_id)) else {
+            return Arrival::InOrder;
+        };
         failed.held_back = failed.held_back.filter(|&(first, _)| !precedes(batch.sequence, first));
         let same_epoch = failed.epoch == batch.epoch;
         let skips = same_epoch && failed.held_back.is_some_and(|(_, last)| !precedes(last, batch.sequence));

@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::contents::digest_of;
-use super::{Attempted, Attempts, ClaimId, Contents, Decision, InTransaction, Progress, Time, TopicId, Verdicts};
+use super::{
+    Attempted, Attempts, ClaimId, Contents, Decision, InTransaction, Progress, Time, TopicId, Verdicts,
+};
 use crate::wire::batch::Numbering;
 
 const DECISIONS_KEPT: usize = 16;
@@ -116,7 +118,16 @@ impl Ledger {
     /// A ledger whose first batch is numbered `client`, and `upstream` for the broker.
     pub fn new(mode: Mode, client: Numbering, upstream: Numbering, topic_id: Option<TopicId>) -> Self {
         let (epoch, next) = (client.epoch, client.sequence);
-        Self { epoch, mode, topic_id, next, upstream, confirmed_at: None, inherited: 0, decisions: Vec::new() }
+        Self {
+            epoch,
+            mode,
+            topic_id,
+            next,
+            upstream,
+            confirmed_at: None,
+            inherited: 0,
+            decisions: Vec::new(),
+        }
     }
 
     /// Whether the producer would break if it bypassed the proxy.
@@ -141,7 +152,8 @@ impl Ledger {
 
     /// Takes back the decisions from `at` on, none of which is written.
     pub fn rewind(&mut self, at: usize) {
-        (self.next, self.upstream.sequence) = (self.decisions[at].sequence, self.decisions[at].broker_sequence);
+        (self.next, self.upstream.sequence) =
+            (self.decisions[at].sequence, self.decisions[at].broker_sequence);
         if self.inherited > 0 {
             self.inherited = self.inherited.saturating_add((self.decisions.len() - at) as u8);
         }
@@ -168,7 +180,10 @@ impl Ledger {
                 digest: digest_of(&verdicts.digests),
                 transaction: whole.transaction,
                 // The whole's claims stay apart: one part's acknowledgement says nothing of the other.
-                progress: Progress::Pending(Arc::new(verdicts), Attempts { state: attempts.state, claims: Vec::new() }),
+                progress: Progress::Pending(
+                    Arc::new(verdicts),
+                    Attempts { state: attempts.state, claims: Vec::new() },
+                ),
             }
         };
         let first = part(!rest_id, 0, count, whole.broker_sequence);
@@ -177,9 +192,16 @@ impl Ledger {
     }
 
     /// Records the decision for the batch that comes next. Returns how many old ones made room for it.
-    pub fn push(&mut self, id: u64, contents: &Contents, verdicts: Arc<Verdicts>, transaction: InTransaction) -> usize {
+    pub fn push(
+        &mut self,
+        id: u64,
+        contents: &Contents,
+        verdicts: Arc<Verdicts>,
+        transaction: InTransaction,
+    ) -> usize {
         let from = self.outstanding_from(self.decisions.len());
-        let forgettable = from + self.decisions[from..].iter().take_while(|old| old.is_acknowledged()).count();
+        let forgettable =
+            from + self.decisions[from..].iter().take_while(|old| old.is_acknowledged()).count();
         let over = |limit: usize| (self.decisions.len() + 1).saturating_sub(limit);
         let forgotten = over(DECISIONS_KEPT).min(forgettable).max(over(DECISIONS_MAX));
         self.decisions.drain(..forgotten);
@@ -211,7 +233,8 @@ impl Ledger {
         now: Time,
     ) -> (Range<usize>, Vec<Acknowledged>) {
         let never_written = |earlier: &Decision| {
-            earlier.kept > 0 && earlier.pending().is_some_and(|(_, attempts)| attempts.state == Attempted::NotWritten)
+            earlier.kept > 0
+                && earlier.pending().is_some_and(|(_, attempts)| attempts.state == Attempted::NotWritten)
         };
         if self.mode == Mode::Renumbering && self.outstanding(at).iter().any(never_written) {
             // The broker has accepted a gap, so it had lost its state for this producer.

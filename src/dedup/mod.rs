@@ -28,7 +28,9 @@ mod window;
 mod writing;
 
 pub use apply::RETRY_EXPECTED_WITHIN;
-pub use claim::{Claim, ClaimId, ClaimState, Expired, Findings, InTransaction, Known, Probe, Settlement, Twin};
+pub use claim::{
+    Claim, ClaimId, ClaimState, Expired, Findings, InTransaction, Known, Probe, Settlement, Twin,
+};
 pub use contents::Contents;
 pub use decide::decide;
 pub use decision::{Attempted, Attempts, Decision, Progress, Treatment, Verdicts};
@@ -40,7 +42,7 @@ pub(crate) use reasons::labels;
 pub use reasons::{Doubts, Refusal, Unsure};
 pub use settle::{Durability, Outcome, Settled, answer_dropped, settle};
 pub use store::*;
-pub use transaction::{EndOutcome, EndRequest, Ending, Producer, Sealed, Transaction, transaction_name};
 pub use time::Time;
+pub use transaction::{EndOutcome, EndRequest, Ending, Producer, Sealed, Transaction, transaction_name};
 pub use window::{Coverage, Ends, Forgotten, Gap, Position, Positions, Window, WindowId, keep_earlier};
 pub use writing::{Claimed, give_up, pass_unclaimed};

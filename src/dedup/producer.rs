@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::transaction::{Finish, Issue};
-use super::{Changed, EndOutcome, EndRequest, Ending, ProducerState, Sealed, Store, StoreError, Time, TopicPartition};
+use super::{
+    Changed, EndOutcome, EndRequest, Ending, ProducerState, Sealed, Store, StoreError, Time, TopicPartition,
+};
 
 /// How often a change is tried again after losing a race.
 pub(super) const RACES_MAX: usize = 32;

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use super::ledger::{DECISIONS_MAX, distance, precedes};
 use super::{
-    Access, Decision, Earlier, FreshId, InTransaction, Ledger, Mode, Offer, ProducerState, Progress, Refusal, Stop, Time,
+    Access, Decision, Earlier, FreshId, InTransaction, Ledger, Mode, Offer, ProducerState, Progress, Refusal,
+    Stop, Time,
 };
 use crate::wire::batch::Numbering;
 use crate::wire::error_code::{
@@ -83,7 +84,9 @@ pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
     // write, its batch may take only the course that the broker's refusal undoes.
     let is_ordinary = match &course {
         Course::Next | Course::Stop(Stop::Wait(..)) => true,
-        Course::Stop(Stop::Pass(_)) => state.ledgers.get(client.epoch).is_some_and(|ledger| ledger.mode == Mode::Following),
+        Course::Stop(Stop::Pass(_)) => {
+            state.ledgers.get(client.epoch).is_some_and(|ledger| ledger.mode == Mode::Following)
+        }
         Course::Begin(ledger) => {
             let is_as_issued = producer.issued_in.is_some() && client.epoch == producer.epoch;
             is_as_issued && state.ledgers.get(client.epoch).is_none() && ledger.upstream == client
@@ -131,7 +134,9 @@ fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, n
         Mode::Following => match fit(ledger, offer, transaction, now) {
             Fit::Done(_) => Course::Stop(Stop::Pass(offer.numbering)),
             Fit::Ahead => follow(offer, ledger.inherited > 0),
-            Fit::Course(Course::Stop(_)) | Fit::Blocked | Fit::Stale | Fit::Contradicts => follow(offer, true),
+            Fit::Course(Course::Stop(_)) | Fit::Blocked | Fit::Stale | Fit::Contradicts => {
+                follow(offer, true)
+            }
             Fit::Course(course) => course,
         },
     }
@@ -149,7 +154,9 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
         // The failed batch will never come again, and the broker wants no gap in its place.
         Fit::Course(Course::Next) | Fit::Blocked if gave_up && any_failed => start_over(offer),
         Fit::Course(Course::Redo(at)) if gave_up && failed_before(at) => start_over(offer),
-        Fit::Course(Course::Retry(at)) if ledger.decisions[at].kept == 0 && offer.access == Access::Unverified => {
+        Fit::Course(Course::Retry(at))
+            if ledger.decisions[at].kept == 0 && offer.access == Access::Unverified =>
+        {
             Course::Stop(Stop::Refuse(Refusal::Unverified))
         }
         Fit::Course(course) => course,
@@ -206,11 +213,14 @@ fn fit(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, now: Time
 /// written. So until the broker has lately acknowledged the producer, it gets one batch at a time.
 fn in_turn(ledger: &Ledger, at: usize, course: Course, now: Time) -> Fit {
     let broker_knows_it = ledger.confirmed_at.is_some_and(|at| now < at + CONFIRMATION_LASTS);
-    let awaited = ledger.outstanding(at).iter().find(|earlier| !earlier.is_acknowledged() && earlier.kept > 0);
+    let awaited =
+        ledger.outstanding(at).iter().find(|earlier| !earlier.is_acknowledged() && earlier.kept > 0);
     match awaited {
         _ if ledger.mode == Mode::Following => Fit::Course(course),
         _ if (broker_knows_it || awaited.is_none()) && at < DECISIONS_MAX => Fit::Course(course),
-        Some(earlier) if earlier.is_in_flight(now) => Fit::Course(Course::Stop(Stop::Wait(Refusal::EarlierBatch, None))),
+        Some(earlier) if earlier.is_in_flight(now) => {
+            Fit::Course(Course::Stop(Stop::Wait(Refusal::EarlierBatch, None)))
+        }
         _ => Fit::Blocked,
     }
 }
@@ -251,7 +261,8 @@ fn start_over(offer: &Offer<'_>) -> Course {
         _ if offer.transactional.is_some() => Stop::Reject(UNKNOWN_PRODUCER_ID),
         (FreshId::Issued(producer_id, epoch), _) => {
             let upstream = Numbering { producer_id, epoch, sequence: 0 };
-            let ledger = Ledger { upstream, inherited: IN_FLIGHT_MAX, ..as_numbered(Mode::Renumbering, offer) };
+            let ledger =
+                Ledger { upstream, inherited: IN_FLIGHT_MAX, ..as_numbered(Mode::Renumbering, offer) };
             return Course::Begin(ledger);
         }
         (FreshId::Unavailable, _) => Stop::Refuse(Refusal::NoProducerId),

@@ -3,12 +3,18 @@
 use super::apply::{self, RETRY_EXPECTED_WITHIN, Recorded};
 use super::floor::WRITE_MAY_LINGER;
 use super::producer::update;
-use super::{Attempt, Changed, ClaimId, ProducerState, Contents, InLedger, InTransaction, Settlement, Store, StoreError, Time, writing};
+use super::{
+    Attempt, Changed, ClaimId, Contents, InLedger, InTransaction, ProducerState, Settlement, Store,
+    StoreError, Time, writing,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// There is no offset for a write without acknowledgements.
-    Written { base_offset: Option<i64>, durability: Durability },
+    Written {
+        base_offset: Option<i64>,
+        durability: Durability,
+    },
     TurnedDown,
     InDoubt,
 }
@@ -46,11 +52,18 @@ pub async fn settle<S: Store>(
         InLedger::Followed(_) => saving.await.unwrap_or_default(),
         InLedger::Renumbered(_) => saving.await?,
     };
-    let (claim, decision) = (attempt.claimed.as_ref().map(|claimed| claimed.claim.id), attempt.ledger.decision());
+    let (claim, decision) =
+        (attempt.claimed.as_ref().map(|claimed| claimed.claim.id), attempt.ledger.decision());
     let is_first = |recorded: &Recorded| recorded.acknowledged.iter().any(|other| Some(other.id) == decision);
     let (first, recorded) = (recorded.as_ref().is_none_or(is_first), recorded.unwrap_or_default());
     let own = recorded.acknowledged.iter().find(|other| Some(other.id) == decision);
-    let own = settlement(attempt, outcome, own.map_or(InTransaction::Unknown, |own| own.transaction), &recorded, now);
+    let own = settlement(
+        attempt,
+        outcome,
+        own.map_or(InTransaction::Unknown, |own| own.transaction),
+        &recorded,
+        now,
+    );
     let Outcome::Written { base_offset, durability } = outcome else {
         if outcome == Outcome::InDoubt {
             writing::raise_unheld(store, (attempt, contents), now + WRITE_MAY_LINGER, now).await;
@@ -62,11 +75,15 @@ pub async fn settle<S: Store>(
     };
 
     let placed = writing::place(store, (attempt, contents), (base_offset, durability), now).await;
-    let unremembered = first && claim.is_some() && own == Settlement::UNPROVEN && durability != Durability::Unasked;
+    let unremembered =
+        first && claim.is_some() && own == Settlement::UNPROVEN && durability != Durability::Unasked;
     let mut settled = Settled { first, covered: Vec::new(), unremembered };
     let without_offset = Outcome::Written { base_offset: None, durability };
     for other in &recorded.acknowledged {
-        let (is_own, theirs) = (Some(other.id) == decision, settlement(attempt, without_offset, other.transaction, &recorded, now));
+        let (is_own, theirs) = (
+            Some(other.id) == decision,
+            settlement(attempt, without_offset, other.transaction, &recorded, now),
+        );
         for &earlier in other.claims.iter().filter(|&&earlier| Some(earlier) != claim) {
             end_claim(store, earlier, theirs, placed && is_own, now).await.ok();
         }
@@ -97,7 +114,9 @@ pub(super) fn settlement(
     let end_offset = base_offset.map(|base| base.saturating_add(attempt.kept.into()));
     match (durability, recorded.open_transaction) {
         (Durability::LeaderOnly, _) => Settlement::UNPROVEN,
-        _ if !attempt.transactional => Settlement::Remember { replicated: durability == Durability::Replicated, end_offset },
+        _ if !attempt.transactional => {
+            Settlement::Remember { replicated: durability == Durability::Replicated, end_offset }
+        }
         (_, Some((serial, expires_at))) if transaction == InTransaction::Of(serial) => {
             Settlement::Join { expires_at, end_offset }
         }
@@ -107,7 +126,13 @@ pub(super) fn settlement(
 }
 
 /// A written batch lets go of its keys only once their floors have risen.
-async fn end_claim<S: Store>(store: &S, claim: ClaimId, settlement: Settlement, placed: bool, now: Time) -> Result<(), StoreError> {
+async fn end_claim<S: Store>(
+    store: &S,
+    claim: ClaimId,
+    settlement: Settlement,
+    placed: bool,
+    now: Time,
+) -> Result<(), StoreError> {
     if !placed {
         store.settle(claim, Settlement::Unplaced, now).await?;
     }
@@ -116,7 +141,11 @@ async fn end_claim<S: Store>(store: &S, claim: ClaimId, settlement: Settlement, 
 
 /// Acknowledges a batch that was dropped whole, if it may be: `None` if it must be refused, and
 /// otherwise whether this is its first acknowledgement.
-pub async fn answer_dropped<S: Store>(store: &S, attempt: &Attempt, now: Time) -> Result<Option<bool>, StoreError> {
+pub async fn answer_dropped<S: Store>(
+    store: &S,
+    attempt: &Attempt,
+    now: Time,
+) -> Result<Option<bool>, StoreError> {
     match attempt.ledger {
         InLedger::No => Ok(Some(true)),
         _ => amend(store, attempt, now, |state| apply::dropped_whole(state, attempt)).await,

@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use super::floor::{KeyState, Marking};
 use super::{
-    Claim, ClaimId, ClaimState, Edited, Findings, Known, Ledgers, Probe, Producer, RuleHistory, Settlement, Time,
-    WindowId,
+    Claim, ClaimId, ClaimState, Edited, Findings, Known, Ledgers, Probe, Producer, RuleHistory, Settlement,
+    Time, WindowId,
 };
 use crate::rules::{Fingerprint, Rule};
 

@@ -104,10 +104,17 @@ impl Producer {
     }
 
     /// `None` if nothing changes. The store may have lost what producers did up to `lost_until`.
-    pub(super) fn issue(&mut self, issue: Issue, lost_until: Time, serial: Serial, now: Time) -> Option<Option<Finish>> {
+    pub(super) fn issue(
+        &mut self,
+        issue: Issue,
+        lost_until: Time,
+        serial: Serial,
+        now: Time,
+    ) -> Option<Option<Finish>> {
         // A retry is answered with the same epoch, which the producer may have used since.
         let is_retry = self.issued_in.is_some() && issue.epoch <= self.epoch;
-        let may_be_retry = issue.transactional.is_some() && self.issued_in.is_none() && issue.asked_at <= lost_until;
+        let may_be_retry =
+            issue.transactional.is_some() && self.issued_in.is_none() && issue.asked_at <= lost_until;
         if is_retry || may_be_retry {
             return None;
         }
@@ -132,13 +139,17 @@ impl Producer {
         let Some(transaction) = self.transaction.as_mut().filter(|own| own.name == request.name) else {
             return (Sealed::default(), None);
         };
-        let enlist = transaction.answered.clone().filter(|(epoch, _)| *epoch == request.epoch).map(|(_, at)| at);
+        let enlist =
+            transaction.answered.clone().filter(|(epoch, _)| *epoch == request.epoch).map(|(_, at)| at);
         if self.epoch != request.epoch {
             return (Sealed { ending: None, enlist }, None);
         }
         let mut given_up = None;
         if transaction.endings.len() == ENDINGS_MAX {
-            given_up = Some((std::mem::replace(&mut transaction.serial, ids[1]), Settlement::Doubt { expires_at: now }));
+            given_up = Some((
+                std::mem::replace(&mut transaction.serial, ids[1]),
+                Settlement::Doubt { expires_at: now },
+            ));
             transaction.endings.remove(0);
         }
         let (serial, travels_until) = (transaction.serial, Some(now + ABORT_MAY_LINGER));
@@ -158,7 +169,13 @@ impl Producer {
 
 impl Transaction {
     /// Takes in the broker's answer to an EndTxn request. `next` is a unique serial.
-    pub(super) fn end(&mut self, ending: Ending, outcome: EndOutcome, next: Serial, now: Time) -> Option<Finish> {
+    pub(super) fn end(
+        &mut self,
+        ending: Ending,
+        outcome: EndOutcome,
+        next: Serial,
+        now: Time,
+    ) -> Option<Finish> {
         let listed = self.endings.iter().any(|other| other.id == ending.id);
         self.endings.retain(|other| other.id != ending.id);
         let (current, in_doubt) = (ending.serial == self.serial, Settlement::Doubt { expires_at: now });
@@ -167,7 +184,8 @@ impl Transaction {
             EndOutcome::Retriable => {
                 // It may have taken effect all the same, so one seal of its kind stays.
                 let answered = Ending { travels_until: None, ..ending };
-                if current && !self.endings.iter().any(|&other| Ending { id: ending.id, ..other } == answered) {
+                if current && !self.endings.iter().any(|&other| Ending { id: ending.id, ..other } == answered)
+                {
                     self.endings.push(answered);
                 }
                 return None;
@@ -210,4 +228,3 @@ impl Ending {
         !self.commit && self.travels_until.is_some_and(|until| now < until)
     }
 }
-

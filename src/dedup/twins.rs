@@ -5,7 +5,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::floor::{Below, KeyState, Marking, WRITE_MAY_LINGER};
 use super::{
-    Claim, ClaimId, ClaimState, Contents, Doubts, Findings, InTransaction, Time, TopicId, Twin, Unsure, Verdicts,
+    Claim, ClaimId, ClaimState, Contents, Doubts, Findings, InTransaction, Time, TopicId, Twin, Unsure,
+    Verdicts,
 };
 use crate::rules::{Action, Fingerprint, Identified, Match, Rule};
 
@@ -85,9 +86,15 @@ struct Case<'a> {
     raised_in_batch: bool,
 }
 
-pub fn judge(claimant: &Claimant<'_>, contents: &Contents, evidence: &Evidence, now: Time) -> Result<Judgement, Delay> {
+pub fn judge(
+    claimant: &Claimant<'_>,
+    contents: &Contents,
+    evidence: &Evidence,
+    now: Time,
+) -> Result<Judgement, Delay> {
     let judged = judge_records(claimant, contents, evidence, now);
-    let goes_whole = judged.as_ref().is_ok_and(|judged| judged.duplicates.is_empty() && judged.markings.is_empty());
+    let goes_whole =
+        judged.as_ref().is_ok_and(|judged| judged.duplicates.is_empty() && judged.markings.is_empty());
     if goes_whole || !matches!(claimant.latitude, Latitude::Unchecked) { judged } else { Err(Delay::Access) }
 }
 

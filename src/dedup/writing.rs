@@ -3,8 +3,8 @@
 use super::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
 use super::twins::{self, Claimant, Delay, Evidence, Judgement};
 use super::{
-    Attempt, Claim, Contents, Durability, Treatment, Expired, Findings, Probe, Settlement, StoreError, Time, TopicId, TopicPartition, Twin, Unclaimed, Unsure,
-    Verdicts, Windows,
+    Attempt, Claim, Contents, Durability, Expired, Findings, Probe, Settlement, StoreError, Time, TopicId,
+    TopicPartition, Treatment, Twin, Unclaimed, Unsure, Verdicts, Windows,
 };
 use crate::rules::{Fingerprint, WindowFrom};
 
@@ -52,7 +52,9 @@ pub async fn claim(
         let duplicates = judgement.duplicates.iter().filter_map(|&(index, _)| contents.identity(index));
         store.extend(claim.window, &duplicates.collect::<Vec<_>>(), now).await?;
     }
-    let claimed = raise_floors(store, (*claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now).await?;
+    let claimed =
+        raise_floors(store, (*claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now)
+            .await?;
     Ok(Ok((claimed, judgement)))
 }
 
@@ -80,7 +82,9 @@ pub async fn claim_again(
     } else {
         judgement.doubts.add(Unsure::Replayed, kept.len() as u32);
     }
-    let claimed = raise_floors(store, (claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now).await?;
+    let claimed =
+        raise_floors(store, (claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now)
+            .await?;
     Ok((Claimed { is_first: !may_be_written, ..claimed }, judgement))
 }
 
@@ -169,11 +173,17 @@ pub async fn place(
         return false;
     };
     let written = (base_offset, durability == Durability::Replicated);
-    mark_places(store, claimed, (contents, &attempt.verdicts), written, now).await.is_ok() || claimed.raising.is_empty()
+    mark_places(store, claimed, (contents, &attempt.verdicts), written, now).await.is_ok()
+        || claimed.raising.is_empty()
 }
 
 /// For a batch that may be written up to `until`, and whose keys no claim holds in the topic's window.
-pub async fn raise_unheld(store: &impl Windows, (attempt, contents): (&Attempt, &Contents), until: Time, now: Time) {
+pub async fn raise_unheld(
+    store: &impl Windows,
+    (attempt, contents): (&Attempt, &Contents),
+    until: Time,
+    now: Time,
+) {
     let TopicPartition { topic, partition } = &attempt.partition;
     let batch = match &attempt.claimed {
         // Its floors rose before it was sent, but perhaps not as far as its answer took.

@@ -10,9 +10,9 @@ use super::valkey::{Applicant, Valkey, ValkeySettings};
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    Catalog, Changed, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe, ProducerState,
-    Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, Window,
-    WindowId, Windows,
+    Catalog, Changed, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe,
+    ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition,
+    Unclaimed, Window, WindowId, Windows,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule, Rules};

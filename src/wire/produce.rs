@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytes::{BufMut, Bytes};
 
 use super::WireError;
-use super::read::Reader;
 use super::batch::Batch;
+use super::read::Reader;
 use super::request::{PRODUCE, RequestHeader, request_body};
 use super::write::FrameWriter;
 
@@ -54,14 +54,18 @@ impl ProduceRequest {
             }
             body.i16()
         };
-        RequestHeader::parse(frame).is_ok_and(|RequestHeader { api, .. }| api.key == PRODUCE && acks(api.version) == Ok(0))
+        RequestHeader::parse(frame)
+            .is_ok_and(|RequestHeader { api, .. }| api.key == PRODUCE && acks(api.version) == Ok(0))
     }
 
     /// How many records a Produce request says it has, with one for each run of older messages.
     pub fn records_in(frame: &Bytes) -> u64 {
-        let request = RequestHeader::parse(frame).and_then(|header| Self::parse(frame.clone(), header.api.version));
+        let request =
+            RequestHeader::parse(frame).and_then(|header| Self::parse(frame.clone(), header.api.version));
         let count = |records| Batch::parse(records).map_or(1, |batch| batch.header.count.max(0) as u64);
-        request.as_ref().map_or(0, |request| request.partitions.iter().map(|data| count(request.records(data))).sum())
+        request
+            .as_ref()
+            .map_or(0, |request| request.partitions.iter().map(|data| count(request.records(data))).sum())
     }
 
     pub fn parse(frame: Bytes, version: i16) -> Result<Self, WireError> {

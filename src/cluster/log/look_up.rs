@@ -166,7 +166,8 @@ impl Found {
                 .iter()
                 .filter_map(|identity| Some((*identity, *self.dates.get(identity)?)))
                 .collect();
-            let has_landed = identities.len() + keys.len() > 0 && self.complete
+            let has_landed = identities.len() + keys.len() > 0
+                && self.complete
                 && found.len() == identities.len()
                 && keys.iter().all(|key| self.raised.contains(key));
             // Remembering dates them by the claim, which would stretch the window of an older copy.

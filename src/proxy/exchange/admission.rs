@@ -124,7 +124,8 @@ impl Admission {
         (-1..=1).contains(&request.acks)
             && !history.is_blank()
             && request.partitions.iter().any(|data| {
-                self.look_up((request.topic(data), request.version), &history, context).is_some_and(|known| known.concerns())
+                self.look_up((request.topic(data), request.version), &history, context)
+                    .is_some_and(|known| known.concerns())
             })
     }
 
@@ -149,7 +150,8 @@ impl Admission {
     ) -> (Admitted, Option<Arc<Topic>>) {
         let (Applicant { request: (number, arrived_at), need, .. }, now) = (applicant, context.now);
         let is_producer = self.is_producer;
-        let Some(known) = self.look_up(applicant.topic, history, context).filter(|known| known.concerns()) else {
+        let Some(known) = self.look_up(applicant.topic, history, context).filter(|known| known.concerns())
+        else {
             return (Admitted::NoConcern, None);
         };
         let topic = known.topic.as_ref().and_then(|(_, topic)| topic.clone());
@@ -164,8 +166,10 @@ impl Admission {
             renewals.push(known.reference.clone());
         }
         let was_denied = known.answer.is_some_and(|answer| matches!(answer.facts, Facts::Denied(_)));
-        let must_know = need == Need::Access || (need == Need::Producer && !is_producer) || was_denied || topic.is_none();
-        let unchecked = Access::Unchecked(if let TopicRef::Id(id) = known.reference { Some(id) } else { None });
+        let must_know =
+            need == Need::Access || (need == Need::Producer && !is_producer) || was_denied || topic.is_none();
+        let unchecked =
+            Access::Unchecked(if let TopicRef::Id(id) = known.reference { Some(id) } else { None });
         let id = match current.map(|answer| answer.facts) {
             Some(Facts::Denied(error)) => return (Admitted::Denied(error), topic),
             Some(Facts::Writable(id)) => id,
@@ -178,11 +182,13 @@ impl Admission {
         let admitted = match topic.as_ref().filter(|topic| id == NO_TOPIC_ID && topic.rule.is_some()) {
             None => Admitted::Decide(Access::Confirmed(id)),
             Some(_) if matches!(need, Need::Nothing | Need::Producer) => Admitted::Decide(unchecked),
-            Some(topic) => match context.shared.topics.confirmation(&topic.name, arrived_at.max(now - ANSWER_LASTS)) {
-                Confirmation::Confirmed => Admitted::Decide(Access::Confirmed(id)),
-                Confirmation::Pending if need == Need::Access => Admitted::AwaitsOffsets,
-                _ => Admitted::Decide(Access::Unverified),
-            },
+            Some(topic) => {
+                match context.shared.topics.confirmation(&topic.name, arrived_at.max(now - ANSWER_LASTS)) {
+                    Confirmation::Confirmed => Admitted::Decide(Access::Confirmed(id)),
+                    Confirmation::Pending if need == Need::Access => Admitted::AwaitsOffsets,
+                    _ => Admitted::Decide(Access::Unverified),
+                }
+            }
         };
         (admitted, topic)
     }
@@ -194,13 +200,19 @@ impl Admission {
 
     /// Takes in the broker's answer to a write.
     pub fn note_answer(&mut self, topic: (&[u8], i16), error: i16, now: Time) {
-        let denies = matches!(error, TOPIC_AUTHORIZATION_FAILED | UNKNOWN_TOPIC_ID | UNKNOWN_TOPIC_OR_PARTITION);
+        let denies =
+            matches!(error, TOPIC_AUTHORIZATION_FAILED | UNKNOWN_TOPIC_ID | UNKNOWN_TOPIC_OR_PARTITION);
         self.is_producer = error == NONE || (self.is_producer && error != TOPIC_AUTHORIZATION_FAILED);
         let Some(known) = self.known_mut(topic) else { return };
         known.was_written = error == NONE || (known.was_written && !denies);
         if denies {
             // It is current for no request, and has the next one ask.
-            known.answer = Some(Answered { facts: Facts::Denied(error), asked_at: now, arrived_at: now, after_request: 0 });
+            known.answer = Some(Answered {
+                facts: Facts::Denied(error),
+                asked_at: now,
+                arrived_at: now,
+                after_request: 0,
+            });
         }
     }
 
@@ -222,19 +234,27 @@ impl Admission {
                 let id = topic.try_into().ok().filter(|id| *id != NO_TOPIC_ID)?;
                 (TopicRef::Id(id), shared.topics.name_of(id))
             } else {
-                let name: Arc<str> = str::from_utf8(topic).ok().filter(|name| name.len() <= NAME_BYTES_MAX)?.into();
+                let name: Arc<str> =
+                    str::from_utf8(topic).ok().filter(|name| name.len() <= NAME_BYTES_MAX)?.into();
                 (TopicRef::Name(name.clone()), Some(name))
             };
-            known.insert(topic.into(), Known { reference, name, topic: None, answer: None, was_written: false, is_in_use: false });
+            known.insert(
+                topic.into(),
+                Known { reference, name, topic: None, answer: None, was_written: false, is_in_use: false },
+            );
         }
         let (known, edition) = (known.get_mut(topic)?, (history.era(), history.is_doubted()));
-        if let Some(name) = known.name.as_ref().filter(|_| known.topic.as_ref().is_none_or(|(then, _)| *then != edition)) {
+        if let Some(name) =
+            known.name.as_ref().filter(|_| known.topic.as_ref().is_none_or(|(then, _)| *then != edition))
+        {
             let (rule, standing) = (history.rules().find(name).cloned(), history.standing(name));
             let topic = (rule.is_some() || standing.ever_dropped).then(|| {
                 // A name that no broker has confirmed must not take up one of the metrics' labels.
                 let exists = by_id
                     || known.answer.is_some_and(|answer| !matches!(answer.facts, Facts::Denied(_)))
-                    || rule.as_ref().is_some_and(|rule| shared.store.current_window(name, rule, context.now).is_some());
+                    || rule
+                        .as_ref()
+                        .is_some_and(|rule| shared.store.current_window(name, rule, context.now).is_some());
                 let report = if exists { shared.report.topic(name) } else { Arc::default() };
                 Arc::new(Topic { name: name.clone(), rule, standing, report })
             });
@@ -256,27 +276,42 @@ impl Admission {
             return Ok(false);
         }
         let Some(version) = self.metadata_version else {
-            upstream.ask(own_requests::ask_versions(client_id).map_err(ExchangeError::ClientFrame)?, Awaited::Versions);
+            upstream.ask(
+                own_requests::ask_versions(client_id).map_err(ExchangeError::ClientFrame)?,
+                Awaited::Versions,
+            );
             return Ok(false);
         };
-        let frame = own_requests::ask_topics(&topics, version, client_id).map_err(ExchangeError::ClientFrame)?;
-        upstream.ask(frame, Awaited::Topics(Question { topics, version, asked_at: now, after_request: self.requests }));
+        let frame =
+            own_requests::ask_topics(&topics, version, client_id).map_err(ExchangeError::ClientFrame)?;
+        upstream.ask(
+            frame,
+            Awaited::Topics(Question { topics, version, asked_at: now, after_request: self.requests }),
+        );
         Ok(true)
     }
 
     pub fn learn_versions(&mut self, frame: &[u8], version: i16) {
-        self.metadata_version = own_requests::metadata_version_offered(frame, version).or(self.metadata_version);
+        self.metadata_version =
+            own_requests::metadata_version_offered(frame, version).or(self.metadata_version);
     }
 
     pub fn learn_own_versions(&mut self, frame: &[u8]) -> Result<(), ExchangeError> {
         self.learn_versions(frame, 0);
-        let none = WireError::Invalid("it offers no version of Metadata; is the client in the middle of a login?");
+        let none =
+            WireError::Invalid("it offers no version of Metadata; is the client in the middle of a login?");
         self.metadata_version.map(drop).ok_or(ExchangeError::BrokerFrame(none))
     }
 
     /// Takes in the broker's answer. Unless this fails, the client is logged in.
-    pub async fn learn(&mut self, context: &Context<impl Store>, question: &Question, frame: Bytes) -> Result<(), ExchangeError> {
-        let answer = own_requests::read_topics(frame, question.version).map_err(ExchangeError::BrokerFrame)?;
+    pub async fn learn(
+        &mut self,
+        context: &Context<impl Store>,
+        question: &Question,
+        frame: Bytes,
+    ) -> Result<(), ExchangeError> {
+        let answer =
+            own_requests::read_topics(frame, question.version).map_err(ExchangeError::BrokerFrame)?;
         if let Some(cluster_id) = &answer.cluster_id {
             // A store that is away fails the decisions that follow too.
             context.shared.store.bind_cluster(cluster_id).await.ok();
@@ -298,12 +333,15 @@ impl Admission {
             let facts = found.map_or(Facts::Unknown, |facts| Facts::from(*facts));
             known.topic.take_if(|_| known.answer.is_none_or(|answer| answer.facts != facts));
             let Question { asked_at, after_request, .. } = *question;
-            (known.answer, known.is_in_use) = (Some(Answered { facts, asked_at, arrived_at: context.now, after_request }), false);
+            (known.answer, known.is_in_use) =
+                (Some(Answered { facts, asked_at, arrived_at: context.now, after_request }), false);
             self.is_producer |= matches!(facts, Facts::Writable(_));
         }
         // In the middle of a login a broker answers too, with nothing, before it closes.
         if answer.brokers == 0 && answer.cluster_id.is_none() {
-            return Err(ExchangeError::BrokerFrame(WireError::Invalid("it names no broker; is the client in the middle of a login?")));
+            return Err(ExchangeError::BrokerFrame(WireError::Invalid(
+                "it names no broker; is the client in the middle of a login?",
+            )));
         }
         Ok(())
     }
@@ -328,9 +366,10 @@ impl From<&TopicFacts> for Facts {
             (NONE, Some(true)) => Self::Writable(facts.id),
             (NONE, Some(false)) => Self::Denied(TOPIC_AUTHORIZATION_FAILED),
             (NONE, None) => Self::Exists(facts.id),
-            (TOPIC_AUTHORIZATION_FAILED | UNKNOWN_TOPIC_OR_PARTITION | UNKNOWN_TOPIC_ID | INVALID_TOPIC, _) => {
-                Self::Denied(facts.error)
-            }
+            (
+                TOPIC_AUTHORIZATION_FAILED | UNKNOWN_TOPIC_OR_PARTITION | UNKNOWN_TOPIC_ID | INVALID_TOPIC,
+                _,
+            ) => Self::Denied(facts.error),
             (LEADER_NOT_AVAILABLE, _) => Self::Denied(UNKNOWN_TOPIC_OR_PARTITION),
             _ => Self::Unknown,
         }

@@ -80,7 +80,11 @@ impl<S> Shared<S> {
     }
 
     /// Runs a heavy job on a thread of its own. The simulation has no runtime, and runs it in place.
-    pub(super) async fn run<T: Send + 'static>(&self, heavy: bool, job: impl FnOnce() -> T + Send + 'static) -> T {
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        heavy: bool,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
         let Some(runtime) = heavy.then(|| tokio::runtime::Handle::try_current().ok()).flatten() else {
             return job();
         };
@@ -119,7 +123,8 @@ impl<S: Store> Context<S> {
     /// Polls sooner at first. Another replica's claim sends no wake-up, and the jitter parts two
     /// requests that keep finding each other's claims.
     pub fn wake_soon(&mut self, waiting_since: Time) {
-        let pause = (self.now.since(waiting_since) / 4).clamp(Duration::from_millis(2), Duration::from_millis(50));
+        let pause =
+            (self.now.since(waiting_since) / 4).clamp(Duration::from_millis(2), Duration::from_millis(50));
         let jitter = xxhash_rust::xxh3::xxh3_64(&self.shared.store.unique().to_le_bytes()) % 4;
         self.wake_at = Some(self.now + pause + Duration::from_millis(jitter));
     }

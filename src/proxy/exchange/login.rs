@@ -47,7 +47,11 @@ impl Login {
         if version > 0 {
             return Ok(None);
         }
-        Ok(Some(if request::sasl_mechanism(frame)? == b"PLAIN" { RawTokens::One } else { RawTokens::UntilRequest }))
+        Ok(Some(if request::sasl_mechanism(frame)? == b"PLAIN" {
+            RawTokens::One
+        } else {
+            RawTokens::UntilRequest
+        }))
     }
 
     pub fn handshake_answered(&mut self, tokens: RawTokens, frame: &[u8]) {
@@ -65,7 +69,8 @@ impl Login {
 
     /// Whether the client's frame is a raw token.
     pub fn takes_token(&mut self, frame: &[u8]) -> bool {
-        let like_request = || RequestHeader::parse(frame).is_ok_and(|header| (0..256).contains(&header.api.key));
+        let like_request =
+            || RequestHeader::parse(frame).is_ok_and(|header| (0..256).contains(&header.api.key));
         match self.expected.take() {
             Some(RawTokens::UntilRequest) if !like_request() => self.expected = Some(RawTokens::UntilRequest),
             Some(RawTokens::One) => {}

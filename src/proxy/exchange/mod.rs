@@ -60,7 +60,17 @@ pub struct Exchange<S> {
 impl<S: Store> Exchange<S> {
     pub fn new(shared: Arc<Shared<S>>) -> Self {
         let (requests, responses, login, admission, writes, upstream, replies) = Default::default();
-        Self { context: Context::new(shared), requests, responses, login, admission, writes, ending: None, upstream, replies }
+        Self {
+            context: Context::new(shared),
+            requests,
+            responses,
+            login,
+            admission,
+            writes,
+            ending: None,
+            upstream,
+            replies,
+        }
     }
 
     /// Queues a client's frame, length prefix included.
@@ -121,7 +131,12 @@ impl<S: Store> Exchange<S> {
             request::PRODUCE => {
                 let request = ProduceRequest::parse(frame.clone(), version)?;
                 if self.admission.concerns(&request, &self.context) {
-                    return self.writes.push((header, request), &received, &self.admission, self.replies.reserve());
+                    return self.writes.push(
+                        (header, request),
+                        &received,
+                        &self.admission,
+                        self.replies.reserve(),
+                    );
                 }
                 if received.without_acks {
                     self.upstream.send_unanswered(frame);
@@ -138,7 +153,9 @@ impl<S: Store> Exchange<S> {
                 self.writes.introduced_as(request::software_name(&frame, version));
                 Note::Versions
             }
-            request::SASL_HANDSHAKE => self.login.begin(&frame, version)?.map_or(Note::None, Note::RawHandshake),
+            request::SASL_HANDSHAKE => {
+                self.login.begin(&frame, version)?.map_or(Note::None, Note::RawHandshake)
+            }
             _ => Note::None,
         };
         self.upstream.relay(header, frame, self.replies.reserve(), note);
@@ -185,7 +202,9 @@ impl<S: Store> Exchange<S> {
                     self.prove_login();
                 }
             }
-            Awaited::Topics(question) => admission.learn(context, &question, frame).await.map(|()| login.shown())?,
+            Awaited::Topics(question) => {
+                admission.learn(context, &question, frame).await.map(|()| login.shown())?
+            }
             Awaited::FreshId => writes.fresh_id_answered(&frame, context.now)?,
             Awaited::AddedPartition => {
                 if let Some(end) = &mut self.ending {
@@ -263,7 +282,10 @@ impl<S: Store> Exchange<S> {
     /// Whether it is worth going on after the client has gone: its retry on a new connection is
     /// the commonest duplicate there is.
     pub fn has_unsettled_writes(&self) -> bool {
-        !self.requests.is_empty() || self.ending.is_some() || !self.writes.is_empty() || self.upstream.awaits_end()
+        !self.requests.is_empty()
+            || self.ending.is_some()
+            || !self.writes.is_empty()
+            || self.upstream.awaits_end()
     }
 
     /// A write without acknowledgements has failed, and a broker tells that by closing.

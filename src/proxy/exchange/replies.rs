@@ -40,7 +40,9 @@ impl Replies {
         if let Some(state) = self.slots.get_mut(slot.0.wrapping_sub(self.first) as usize) {
             *state = State::Finished(reply);
         }
-        while let Some(State::Finished(reply)) = self.slots.pop_front_if(|state| matches!(state, State::Finished(_))) {
+        while let Some(State::Finished(reply)) =
+            self.slots.pop_front_if(|state| matches!(state, State::Finished(_)))
+        {
             self.ready.extend(reply);
             self.first += 1;
         }

@@ -28,14 +28,24 @@ impl Issue {
     pub fn parse(frame: &[u8], version: i16, now: Time) -> Result<Self, WireError> {
         let init = InitProducerId::parse(frame, version)?;
         let timeout = u64::try_from(init.timeout_ms).ok().map(Duration::from_millis);
-        Ok(Self { transactional: init.transactional_id.map(|id| (transaction_name(id), timeout)), asked_at: now })
+        Ok(Self {
+            transactional: init.transactional_id.map(|id| (transaction_name(id), timeout)),
+            asked_at: now,
+        })
     }
 
-    pub async fn answered(&self, context: &Context<impl Store>, frame: &[u8], version: i16) -> Result<(), ExchangeError> {
+    pub async fn answered(
+        &self,
+        context: &Context<impl Store>,
+        frame: &[u8],
+        version: i16,
+    ) -> Result<(), ExchangeError> {
         let answer = InitProducerId::parse_response(frame, version).map_err(ExchangeError::BrokerFrame)?;
         if let Some(issued) = answer.issued {
             // If this is not saved, the producer is one that the proxy does not know.
-            producer::issued(context.store(), issued, self.transactional, self.asked_at, context.now).await.ok();
+            producer::issued(context.store(), issued, self.transactional, self.asked_at, context.now)
+                .await
+                .ok();
             context.shared.claims_settled();
         }
         Ok(())
@@ -44,7 +54,8 @@ impl Issue {
 
 impl End {
     pub fn parse(header: RequestHeader, frame: Bytes, now: Time) -> Result<Self, WireError> {
-        let EndTxn { transactional_id, producer_id, epoch, commit, .. } = EndTxn::parse(&frame, header.api.version)?;
+        let EndTxn { transactional_id, producer_id, epoch, commit, .. } =
+            EndTxn::parse(&frame, header.api.version)?;
         let request = EndRequest { name: transaction_name(transactional_id), producer_id, epoch, commit };
         Ok(Self { header, frame, request, received_at: now, sealed: None, enlist_at: now })
     }
@@ -57,14 +68,17 @@ impl End {
         admission: &mut Admission,
         upstream: &mut Upstream,
     ) -> Result<bool, ExchangeError> {
-        let request = EndTxn::parse(&self.frame, self.header.api.version).map_err(ExchangeError::ClientFrame)?;
+        let request =
+            EndTxn::parse(&self.frame, self.header.api.version).map_err(ExchangeError::ClientFrame)?;
         self.sealed = Some(match self.sealed.take() {
             Some(sealed) => sealed,
             // One at a time, so that requests that the broker will turn down cannot pile up seals.
             None if upstream.awaits_end() => return Ok(false),
             None if context.history().is_blank() => Ok(Sealed::default()),
             None if login.is_shown() => producer::seal(context.store(), self.request, context.now).await,
-            None => return admission.ask(Vec::new(), request.client_id, upstream, context.now).map(|_| false),
+            None => {
+                return admission.ask(Vec::new(), request.client_id, upstream, context.now).map(|_| false);
+            }
         });
         let Some(Ok(Sealed { enlist: Some(partition), .. })) = &self.sealed else { return Ok(true) };
         if context.now < self.enlist_at {
@@ -79,7 +93,10 @@ impl End {
     pub fn partition_added(&mut self, frame: Bytes, now: Time) -> Result<(), ExchangeError> {
         let error = own_requests::read_added_partition(frame).map_err(ExchangeError::BrokerFrame)?;
         // A coordinator that is loading now may be ready for the EndTxn, and find it empty.
-        let passing = matches!(error, CONCURRENT_TRANSACTIONS | COORDINATOR_LOAD_IN_PROGRESS | COORDINATOR_NOT_AVAILABLE);
+        let passing = matches!(
+            error,
+            CONCURRENT_TRANSACTIONS | COORDINATOR_LOAD_IN_PROGRESS | COORDINATOR_NOT_AVAILABLE
+        );
         if passing && now < self.received_at + ENLIST_FOR {
             self.enlist_at = now + ENLIST_EVERY;
         } else if let Some(Ok(sealed)) = &mut self.sealed {
@@ -88,7 +105,11 @@ impl End {
         Ok(())
     }
 
-    pub async fn answered(&self, context: &Context<impl Store>, response: &[u8]) -> Result<(), ExchangeError> {
+    pub async fn answered(
+        &self,
+        context: &Context<impl Store>,
+        response: &[u8],
+    ) -> Result<(), ExchangeError> {
         let (store, now, version) = (context.store(), context.now, self.header.api.version);
         let answer = EndTxn::parse_response(response, version).map_err(ExchangeError::BrokerFrame)?;
         let outcome = match answer.error {
@@ -116,7 +137,9 @@ impl End {
             producer::ended(store, self.request.producer_id, ending, outcome, now).await.ok();
         }
         if let Some(issued) = answer.issued {
-            producer::issued(store, issued, Some((self.request.name, None)), self.received_at, now).await.ok();
+            producer::issued(store, issued, Some((self.request.name, None)), self.received_at, now)
+                .await
+                .ok();
         }
         context.shared.claims_settled();
         Ok(())

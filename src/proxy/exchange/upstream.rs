@@ -106,7 +106,9 @@ impl Upstream {
 
     /// The oldest request, if it is the client's and its response needs no reading.
     pub fn next_plain(&self) -> Option<(Api, Slot)> {
-        let (_, Awaited::Relayed { api, slot, note: Note::None }) = self.awaited.front()? else { return None };
+        let (_, Awaited::Relayed { api, slot, note: Note::None }) = self.awaited.front()? else {
+            return None;
+        };
         Some((*api, *slot))
     }
 

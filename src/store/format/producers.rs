@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{layouts, stored_as};
 use crate::dedup::{
-    Attempted, Attempts, Decision, Ending, InTransaction, Ledger, Ledgers, Mode, Producer, Progress, Time, TopicPartition,
-    Transaction, Treatment, Verdicts,
+    Attempted, Attempts, Decision, Ending, InTransaction, Ledger, Ledgers, Mode, Producer, Progress, Time,
+    TopicPartition, Transaction, Treatment, Verdicts,
 };
 use crate::wire::batch::Numbering;
 
@@ -115,18 +115,42 @@ impl From<StoredAttempts> for Attempts {
 
 impl From<&Decision> for StoredDecision {
     fn from(decision: &Decision) -> Self {
-        let &Decision { id, sequence, count, broker_sequence, kept, digest, transaction, ref progress } = decision;
+        let &Decision { id, sequence, count, broker_sequence, kept, digest, transaction, ref progress } =
+            decision;
         let (base_offset, attempts, verdicts) = match progress {
             Progress::Pending(verdicts, attempts) => (-1, attempts.into(), Some(verdicts.clone())),
-            Progress::Acknowledged(base_offset) => (base_offset.unwrap_or(-1), StoredAttempts::default(), None),
+            Progress::Acknowledged(base_offset) => {
+                (base_offset.unwrap_or(-1), StoredAttempts::default(), None)
+            }
         };
-        Self { id, sequence, count, broker_sequence, kept, digest, transaction, base_offset, attempts, verdicts }
+        Self {
+            id,
+            sequence,
+            count,
+            broker_sequence,
+            kept,
+            digest,
+            transaction,
+            base_offset,
+            attempts,
+            verdicts,
+        }
     }
 }
 
 impl From<StoredDecision> for Decision {
     fn from(stored: StoredDecision) -> Self {
-        let StoredDecision { id, sequence, count, broker_sequence, kept, digest, transaction, base_offset, .. } = stored;
+        let StoredDecision {
+            id,
+            sequence,
+            count,
+            broker_sequence,
+            kept,
+            digest,
+            transaction,
+            base_offset,
+            ..
+        } = stored;
         let progress = match stored.verdicts {
             Some(verdicts) => Progress::Pending(verdicts, stored.attempts.into()),
             None => Progress::Acknowledged((base_offset >= 0).then_some(base_offset)),

@@ -139,7 +139,8 @@ impl SavedWindow {
             suspect: suspect_until > Time(0),
         });
         let (rule, floor) = (rule.into(), Time(0));
-        let mut window = dedup::Window { id, topic, topic_id, rule, era, valid_from, floor, gap, positions, forgotten };
+        let mut window =
+            dedup::Window { id, topic, topic_id, rule, era, valid_from, floor, gap, positions, forgotten };
         // Under other identities its tombstones left no trace, so the log is read for their floors.
         if window.rule.values_can_set_keys_back() {
             window.open_gap(dedup::Gap { cold: true, missed_until: None, suspect: false });

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::{layouts, stored_as};
 use crate::dedup::floor::{Mark, Place};
 use crate::dedup::{
-    Claim, ClaimState, Ends, Forgotten, Gap, InTransaction, Position, RuleHistory, Settlement, Time, Window, WindowId,
+    Claim, ClaimState, Ends, Forgotten, Gap, InTransaction, Position, RuleHistory, Settlement, Time, Window,
+    WindowId,
 };
 use crate::rules::{Action, Fingerprint, Identity, Match, Offsets, Pattern, Rule, Rules, Scope, WindowFrom};
 

@@ -11,8 +11,8 @@ use super::table::Entry;
 use super::windows::{Open, Terms};
 use crate::dedup::floor::Marking;
 use crate::dedup::{
-    Claim, ClaimId, ClaimState, Coverage, Expired, Findings, InTransaction, Position, Probe, RETRY_EXPECTED_WITHIN, Serial,
-    Settlement, StoreError, Time, Twin, Unsure,
+    Claim, ClaimId, ClaimState, Coverage, Expired, Findings, InTransaction, Position, Probe,
+    RETRY_EXPECTED_WITHIN, Serial, Settlement, StoreError, Time, Twin, Unsure,
 };
 use crate::rules::Fingerprint;
 use crate::store::format::directory::{Change, Fact};
@@ -60,6 +60,8 @@ impl Memory {
         if probe != Probe::Look {
             self.enter(claim, &window, look_from);
         }
+        // A claim in an open transaction is never evicted, but the floor that it is below may be.
+        coverage.floor = coverage.floor.max(oldest);
         let mut findings = Findings { coverage, ..Findings::default() };
         let mut held = Vec::with_capacity(identities.len());
         self.table.each(identities, window.id.0, now, |position, spot| {
@@ -326,5 +328,11 @@ impl Memory {
 
 /// Stands for a claim that has settled since its slot was read: waiting for it ends at once.
 fn unknown(short_id: u32, asker: &Claim) -> Claim {
-    Claim { id: short_id.into(), owner: None, transaction: InTransaction::No, state: ClaimState::InFlight, ..*asker }
+    Claim {
+        id: short_id.into(),
+        owner: None,
+        transaction: InTransaction::No,
+        state: ClaimState::InFlight,
+        ..*asker
+    }
 }

@@ -93,7 +93,8 @@ impl Memory {
                 // It must outlast what it hides, whose date may be another clock's.
                 let (erased, mut had_room) = (Entry { kind: Kind::Erased, date: now }, true);
                 self.table.each(fingerprints, open.id.0, now, |_, spot| {
-                    had_room &= spot.entry().is_some_and(|newer| newer.kind != Kind::Unreplicated) || spot.put(erased, terms.lane);
+                    had_room &= spot.entry().is_some_and(|newer| newer.kind != Kind::Unreplicated)
+                        || spot.put(erased, terms.lane);
                 });
                 if !had_room {
                     self.amend_window(&open, |window| window.floor = window.floor.max(Time(date.0 + 1)));

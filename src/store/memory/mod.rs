@@ -31,8 +31,9 @@ use self::windows::Open;
 use super::StoreStatus;
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState, Producers,
-    RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
+    Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState,
+    Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed,
+    WindowId, Windows,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule};
@@ -171,9 +172,9 @@ impl Catalog for Memory {
 
     fn is_recovering(&self, topic: &str, now: Time) -> bool {
         let is_behind = |open: &Arc<Open>| {
- let window = &open.state.lock().window;
- window.gap.is_some_and(|gap| !gap.cold || !window.positions.is_empty())
-};
+            let window = &open.state.lock().window;
+            window.gap.is_some_and(|gap| !gap.cold || !window.positions.is_empty())
+        };
         now.0 < self.awaited_until.load(Relaxed)
             && (self.is_restoring() || self.windows_of(topic).iter().any(is_behind))
     }
@@ -185,7 +186,10 @@ impl Catalog for Memory {
     fn log_end(&self, topic: &str, partition: i32) -> Option<i64> {
         let windows = self.by_topic.get(topic)?;
         let state = windows.last()?.state.lock();
-        [&state.window.positions, &state.written_to].iter().filter_map(|known| Some(known.get(&partition)?.offset)).max()
+        [&state.window.positions, &state.written_to]
+            .iter()
+            .filter_map(|known| Some(known.get(&partition)?.offset))
+            .max()
     }
 
     /// The cluster is a matter for whoever keeps the files.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::Memory;
 use crate::dedup::{
-    Attempted, Changed, Decision, Edited, Ledger, Ledgers, Mode, Producer, ProducerState, RETRY_EXPECTED_WITHIN, Time, TopicPartition,
+    Attempted, Changed, Decision, Edited, Ledger, Ledgers, Mode, Producer, ProducerState,
+    RETRY_EXPECTED_WITHIN, Time, TopicPartition,
 };
 use crate::report::Limit;
 use crate::store::ShiftedProducer;
@@ -212,8 +213,7 @@ impl Kept {
 
     fn weight(&self) -> usize {
         let ledgers = || self.ledgers.values().flat_map(|(ledgers, _)| &ledgers.by_epoch);
-        let pending =
-            ledgers().flat_map(|ledger| &ledger.decisions).filter_map(Decision::pending);
+        let pending = ledgers().flat_map(|ledger| &ledger.decisions).filter_map(Decision::pending);
         ledgers().count().max(1)
             + pending.map(|(verdicts, _)| verdicts.digests.len()).sum::<usize>() / RECORDS_A_LEDGER
     }
@@ -262,13 +262,21 @@ impl LedgersChange {
         let [ledger] = ledgers.by_epoch.as_slice() else { return None };
         let (dropped, decisions) = match *edited {
             Edited::Nothing => (0, Vec::new()),
-            Edited::Attempts(at) => (0, vec![(at, DecisionChange::Attempts(ledger.decisions[at].pending()?.1.clone()))]),
-            Edited::Decisions(dropped, ref indexes) => {
-                (dropped, indexes.clone().map(|at| (at, DecisionChange::Whole(ledger.decisions[at].clone()))).collect())
+            Edited::Attempts(at) => {
+                (0, vec![(at, DecisionChange::Attempts(ledger.decisions[at].pending()?.1.clone()))])
             }
+            Edited::Decisions(dropped, ref indexes) => (
+                dropped,
+                indexes.clone().map(|at| (at, DecisionChange::Whole(ledger.decisions[at].clone()))).collect(),
+            ),
             Edited::All => return None,
         };
-        Some(Self { ledger: Ledger { decisions: Vec::new(), ..*ledger }, dropped, len: ledger.decisions.len(), decisions })
+        Some(Self {
+            ledger: Ledger { decisions: Vec::new(), ..*ledger },
+            dropped,
+            len: ledger.decisions.len(),
+            decisions,
+        })
     }
 
     /// A change that does not fit leaves a ledger that is not trusted.
@@ -277,13 +285,18 @@ impl LedgersChange {
         let mut decisions: Vec<_> = old.iter().skip(self.dropped).take(self.len).cloned().collect();
         for (at, change) in self.decisions {
             match (decisions.get_mut(at), change) {
-                (Some(decision), DecisionChange::Attempts(attempts)) => decision.attempts_mut().into_iter().zip([attempts]).for_each(|(old, new)| *old = new),
+                (Some(decision), DecisionChange::Attempts(attempts)) => {
+                    decision.attempts_mut().into_iter().zip([attempts]).for_each(|(old, new)| *old = new)
+                }
                 (Some(decision), DecisionChange::Whole(whole)) => *decision = whole,
                 (None, DecisionChange::Whole(whole)) => decisions.push(whole),
                 (None, DecisionChange::Attempts(_)) => {}
             }
         }
         let mode = if decisions.len() == self.len { self.ledger.mode } else { Mode::Lost };
-        Ledgers { by_epoch: vec![Ledger { decisions, mode, ..self.ledger }], oldest_epoch: before.oldest_epoch }
+        Ledgers {
+            by_epoch: vec![Ledger { decisions, mode, ..self.ledger }],
+            oldest_epoch: before.oldest_epoch,
+        }
     }
 }

@@ -65,7 +65,10 @@ impl Memory {
     ) -> Result<WindowId, StoreError> {
         let forgotten = self.forgotten.lock();
         // The others belong to a topic of this name that has been deleted.
-        self.windows_of(topic).iter().filter(|open| open.topic_id != id).for_each(|open| self.close_window(open.id));
+        self.windows_of(topic)
+            .iter()
+            .filter(|open| open.topic_id != id)
+            .for_each(|open| self.close_window(open.id));
         if let Some((window, _)) = self.only_window(topic, rule, now) {
             return Ok(window);
         }
@@ -100,7 +103,15 @@ impl Memory {
             return id;
         }
         let (topic, topic_id, census) = (window.topic.clone(), window.topic_id, Census::default());
-        let state = Mutex::new(State { window, lane, census, used_at: now, swept_at: now, written_to: Positions::new(), closed: false });
+        let state = Mutex::new(State {
+            window,
+            lane,
+            census,
+            used_at: now,
+            swept_at: now,
+            written_to: Positions::new(),
+            closed: false,
+        });
         let open =
             Arc::new(Open { id, topic, topic_id, order: RwLock::new(()), state, floors: OnceLock::new() });
         self.by_id.insert(id, open.clone());

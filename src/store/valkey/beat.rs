@@ -112,7 +112,8 @@ impl Valkey {
         if attends {
             let listed: Vec<_> = catalog.head.replicas.keys().copied().collect();
             roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, now);
-            let gone: Vec<_> = listed.into_iter().filter(|id| !catalog.head.replicas.contains_key(id)).collect();
+            let gone: Vec<_> =
+                listed.into_iter().filter(|id| !catalog.head.replicas.contains_key(id)).collect();
             if !gone.is_empty() {
                 // One that is struck off may have been cut off first, and have passed records unseen.
                 let suspect = gone.iter().any(|&id| beats.may_have_passed_unseen(id, &catalog));
@@ -145,8 +146,10 @@ impl Valkey {
 
     /// Returns the store's time, the catalog's version and all replicas' beats.
     async fn announce(&self, lanes: &Lanes, view: &View) -> Result<(Time, Vec<u8>, Beats), Fault> {
-        let (keys, kept) =
-            ([self.keys.catalog(), self.keys.beats(), self.keys.format_1_beats()], (2 * ABSENCE_MAX).as_millis().to_string());
+        let (keys, kept) = (
+            [self.keys.catalog(), self.keys.beats(), self.keys.format_1_beats()],
+            (2 * ABSENCE_MAX).as_millis().to_string(),
+        );
         let asked_at = self.clock.now();
         let announced = [view.catalog.head.barrier, self.vouch(view).0].map(u64::to_be_bytes);
         let arguments = [&self.id.to_be_bytes()[..], announced.as_flattened(), kept.as_bytes()];

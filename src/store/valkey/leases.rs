@@ -104,7 +104,8 @@ impl Valkey {
                 None => self.leased(&view, id).await?.map(|claim| Parts { claim, shards: u64::MAX }),
             };
             let Some(parts) = parts else { return Ok(()) };
-            if let (Settlement::Join { expires_at, .. }, Some(serial)) = (settlement, parts.claim.transaction.serial())
+            if let (Settlement::Join { expires_at, .. }, Some(serial)) =
+                (settlement, parts.claim.transaction.serial())
             {
                 let (lane, key) = self.keys.transaction(serial);
                 let lifetime = (expires_at.since(now) + HANDED_OVER_FOR).as_millis() as i64;

@@ -40,8 +40,8 @@ use super::format::valkey::{Parts, Replica, ReplicaId, digest};
 use super::{Broker, Clock};
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
-    self, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory, Serial,
-    Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows, labels,
+    self, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
+    Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows, labels,
 };
 use crate::rules::{Fingerprint, Rule, Rules};
 
@@ -304,7 +304,8 @@ impl dedup::Catalog for Valkey {
     fn log_end(&self, topic: &str, partition: i32) -> Option<i64> {
         let view = self.view.load();
         let window = view.by_topic.get(topic)?.last()?;
-        let written_to = self.local.get(&window.id).and_then(|local| local.written_to.get(&partition).copied());
+        let written_to =
+            self.local.get(&window.id).and_then(|local| local.written_to.get(&partition).copied());
         written_to.into_iter().chain(self.position(window, partition)).map(|known| known.offset).max()
     }
 

@@ -43,7 +43,8 @@ impl Beats {
     }
 
     pub fn with_format_1(self, bytes: &[u8]) -> Self {
-        let beat = |&[replica, at, _]: &[[u8; 8]; 3]| (u64::from_be_bytes(replica), Time(u64::from_be_bytes(at)));
+        let beat =
+            |&[replica, at, _]: &[[u8; 8]; 3]| (u64::from_be_bytes(replica), Time(u64::from_be_bytes(at)));
         Self { format_1: bytes.as_chunks().0.as_chunks().0.iter().map(beat).collect(), ..self }
     }
 
@@ -102,7 +103,8 @@ pub fn attend(catalog: &mut Catalog, (id, name): (ReplicaId, &str), rules: &Rule
     let (own, ready_at) = (Replica { name: name.into(), wants: digest(rules) }, catalog.head.ready_at);
     let mut replicas = catalog.head.replicas.clone();
     replicas.retain(|&other, replica| {
-        let heard = beats.format_1.get(&other).copied().unwrap_or(beats.heard(other)).max(ready_at - QUARANTINE);
+        let heard =
+            beats.format_1.get(&other).copied().unwrap_or(beats.heard(other)).max(ready_at - QUARANTINE);
         let patience = if replica.name == name { QUARANTINE } else { ABSENCE_MAX + STRUCK_OFF_AFTER };
         now < heard + patience
     });

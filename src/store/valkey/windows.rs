@@ -10,7 +10,9 @@ use super::link::Fault;
 use super::scripts::{COVER, READ};
 use super::session::View;
 use super::topology::primaries;
-use crate::dedup::{Catalog as _, Ends, Forgotten, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier};
+use crate::dedup::{
+    Catalog as _, Ends, Forgotten, Gap, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier,
+};
 use crate::rules::Rule;
 use crate::store::format::valkey::{Sharded, encode};
 
@@ -34,15 +36,22 @@ impl Valkey {
         rule: &Rule,
         now: Time,
     ) -> Result<WindowId, Fault> {
-        if let Some((window, _)) = self.current_window(topic, rule, now).filter(|&(_, current)| current == id) {
+        if let Some((window, _)) = self.current_window(topic, rule, now).filter(|&(_, current)| current == id)
+        {
             return Ok(window);
         }
         let lanes = self.view.load().lanes.clone();
         let shards = (primaries(&lanes).len() * SHARDS_A_PRIMARY).min(lanes.len()) as u8;
         let opening = self.amend(|catalog| {
             // The others belong to a topic of this name that has been deleted.
-            catalog.windows_of(topic).iter().filter(|old| old.topic_id != id).for_each(|old| catalog.close_window(old.id));
-            if let Some(window) = catalog.windows_of(topic).iter().find(|window| window.rule.has_same_twins_as(rule)) {
+            catalog
+                .windows_of(topic)
+                .iter()
+                .filter(|old| old.topic_id != id)
+                .for_each(|old| catalog.close_window(old.id));
+            if let Some(window) =
+                catalog.windows_of(topic).iter().find(|window| window.rule.has_same_twins_as(rule))
+            {
                 return Ok(window.id);
             }
             let (rules, forgotten) =

@@ -16,7 +16,9 @@ use crate::proxy::exchange::replies::{Replies, Reply};
 use crate::proxy::exchange::upstream::Sending;
 use crate::rules::{Offsets, Rule};
 use crate::wire::WireError;
-use crate::wire::error_code::{NONE, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS_AFTER_APPEND, REQUEST_TIMED_OUT, means_nothing_written};
+use crate::wire::error_code::{
+    NONE, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS_AFTER_APPEND, REQUEST_TIMED_OUT, means_nothing_written,
+};
 use crate::wire::produce::ACKS_ALL;
 use crate::wire::produce_response::{Answer, ProduceResponse};
 
@@ -59,7 +61,8 @@ impl Writes {
             if !(upgraded && self.must_resend(part.key, answer.error, index, context.now)) {
                 unchanged &= self.conclude(write, at, answer, acks, context).await;
             } else if let Stage::Sent(sent) = std::mem::replace(&mut part.stage, Stage::Undecided(None)) {
-                part.stage = Stage::ToBeResent(Sent { sent_before: answer.error != NOT_ENOUGH_REPLICAS, ..sent });
+                part.stage =
+                    Stage::ToBeResent(Sent { sent_before: answer.error != NOT_ENOUGH_REPLICAS, ..sent });
                 unchanged = false;
             }
         }
@@ -68,13 +71,23 @@ impl Writes {
     }
 
     /// Settles a part that was sent with `acks`. Returns whether the client gets the answer as it is.
-    pub(super) async fn conclude<S: Store>(&mut self, write: &mut Write, at: usize, mut answer: Answer, acks: i16, context: &Context<S>) -> bool {
-        let Stage::Sent(Sent { kind, sent_before, .. }) = std::mem::replace(&mut write.parts[at].stage, Stage::Undecided(None)) else {
+    pub(super) async fn conclude<S: Store>(
+        &mut self,
+        write: &mut Write,
+        at: usize,
+        mut answer: Answer,
+        acks: i16,
+        context: &Context<S>,
+    ) -> bool {
+        let Stage::Sent(Sent { kind, sent_before, .. }) =
+            std::mem::replace(&mut write.parts[at].stage, Stage::Undecided(None))
+        else {
             unreachable!("only what is sent is answered");
         };
         let leader_has_it = acks == ACKS_ALL
             && write.request.acks != ACKS_ALL
-            && (answer.error == NOT_ENOUGH_REPLICAS_AFTER_APPEND || (answer.error == REQUEST_TIMED_OUT && write.request.acks == 0));
+            && (answer.error == NOT_ENOUGH_REPLICAS_AFTER_APPEND
+                || (answer.error == REQUEST_TIMED_OUT && write.request.acks == 0));
         let as_received = (answer.error, answer.base_offset);
         if leader_has_it {
             answer = self.without_offsets(write, at, None, context);
@@ -128,7 +141,11 @@ impl Writes {
         match (part.settle(context, attempt, outcome).await, outcome) {
             (Ok(settled), Outcome::Written { base_offset, durability }) => {
                 if let Some(topic) = part.topic.as_ref().filter(|_| settled.unremembered) {
-                    let reason = if durability == Durability::LeaderOnly { Unsure::UnderReplicated } else { Unsure::InDoubt };
+                    let reason = if durability == Durability::LeaderOnly {
+                        Unsure::UnderReplicated
+                    } else {
+                        Unsure::InDoubt
+                    };
                     topic.report.unsure(reason, attempt.kept.into());
                 }
                 for covered in settled.covered {
@@ -156,7 +173,13 @@ impl Writes {
 
     /// A success for a batch whose records have no true offsets. `end` is the offset after those of
     /// them that were just written.
-    pub(super) fn without_offsets<S: Store>(&self, write: &Write, at: usize, end: Option<i64>, context: &Context<S>) -> Answer {
+    pub(super) fn without_offsets<S: Store>(
+        &self,
+        write: &Write,
+        at: usize,
+        end: Option<i64>,
+        context: &Context<S>,
+    ) -> Answer {
         let (part, partition) = (&write.parts[at], write.request.partitions[at].index);
         if part.rule().is_none_or(|rule| rule.offsets == Offsets::Exact) {
             return Answer::success(if self.client.is_java { -1 } else { NO_BASE_OFFSET });
@@ -171,13 +194,17 @@ impl Writes {
             for at in 0..write.parts.len() {
                 self.answer_dropped(&mut write, at, context).await;
             }
-            let Write { header, request, slot, parts, heard: Heard { throttle_ms, tags, verbatim }, .. } = write;
-            let mut answers = request.partitions.iter().zip(parts).filter_map(|(data, part)| match part.stage {
-                Stage::Answered(answer) => Some((request.topic(data), data.index, answer)),
-                _ => None,
-            });
+            let Write { header, request, slot, parts, heard: Heard { throttle_ms, tags, verbatim }, .. } =
+                write;
+            let mut answers =
+                request.partitions.iter().zip(parts).filter_map(|(data, part)| match part.stage {
+                    Stage::Answered(answer) => Some((request.topic(data), data.index, answer)),
+                    _ => None,
+                });
             if request.acks == 0 {
-                if answers.any(|(.., answer)| answer.error != NONE) && self.client.presence == Presence::Connected {
+                if answers.any(|(.., answer)| answer.error != NONE)
+                    && self.client.presence == Presence::Connected
+                {
                     self.client.presence = Presence::ToBeClosed;
                 }
                 replies.fill(slot, None);
@@ -215,7 +242,8 @@ async fn written_unadmitted(part: &mut Part, partition: i32, context: &Context<i
     let topic = Arc::new(Topic { report: context.shared.report.topic(&topic.name), ..topic.clone() });
     part.topic = Some(topic.clone());
     if let Some((_, bytes)) = &part.batch {
-        part.inspected = inspect(&context.shared, bytes, (topic.rule.clone(), partition), &mut Budget::default()).await;
+        part.inspected =
+            inspect(&context.shared, bytes, (topic.rule.clone(), partition), &mut Budget::default()).await;
     }
     let unread = Contents::unread(1);
     let (contents, reason) = match &part.inspected {

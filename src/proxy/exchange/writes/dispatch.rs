@@ -6,12 +6,13 @@
 
 use futures_util::future::join_all;
 
+use super::Presence;
 use super::Writes;
 use super::inspect::{Budget, inspect, renumber, rewrite};
 use super::write::{Sent, SentKind, Stage, WantedId, Write};
-use super::Presence;
 use crate::dedup::{
-    self, Access, Doubts, Failure, FreshId, Offer, Refusal, Step, Stop, Store, TopicPartition, Unsure, transaction_name,
+    self, Access, Doubts, Failure, FreshId, Offer, Refusal, Step, Stop, Store, TopicPartition, Unsure,
+    transaction_name,
 };
 use crate::proxy::exchange::admission::{Admission, Admitted, Applicant, NO_TOPIC_ID, Need};
 use crate::proxy::exchange::context::{Context, ExchangeError};
@@ -63,7 +64,9 @@ impl Writes {
         }
         // Once more if a part has just turned out to need the broker's word.
         loop {
-            let Some(admitted) = self.admit(write, context, (login, admission), upstream)? else { return Ok(()) };
+            let Some(admitted) = self.admit(write, context, (login, admission), upstream)? else {
+                return Ok(());
+            };
             let needing = |write: &Write| write.parts.iter().filter(|part| part.needs_access).count();
             let needed_before = needing(write);
             self.decide_and_send(write, admitted, (context, admission), upstream).await?;
@@ -77,10 +80,12 @@ impl Writes {
         context.wake_soon(*write.waiting_since.get_or_insert(context.now));
         // Only once all earlier requests are answered: a producer that starts over must not overtake
         // a batch that is yet to fail.
-        let is_due = write.fresh.as_ref().is_some_and(|fresh| fresh.issued.is_none() && context.now >= fresh.ask_at);
+        let is_due =
+            write.fresh.as_ref().is_some_and(|fresh| fresh.issued.is_none() && context.now >= fresh.ask_at);
         let is_earlier = |awaited: &Awaited| !matches!(awaited, Awaited::Written(sent) if sent.slot == write.slot && sent.acks == write.request.acks);
         if is_due && self.open.is_empty() && !upstream.awaited().any(is_earlier) {
-            let frame = own_requests::ask_producer_id(write.request.client_id()).map_err(ExchangeError::ClientFrame)?;
+            let frame = own_requests::ask_producer_id(write.request.client_id())
+                .map_err(ExchangeError::ClientFrame)?;
             upstream.ask(frame, Awaited::FreshId);
         }
         Ok(())
@@ -107,7 +112,8 @@ impl Writes {
                 false if part.numbering().producer_id >= 0 || write.request.acks == 0 => Need::Producer,
                 false => Need::Nothing,
             };
-            let applicant = Applicant { topic: write.topic_of(at), request: (write.number, write.received_at), need };
+            let applicant =
+                Applicant { topic: write.topic_of(at), request: (write.number, write.received_at), need };
             let (mut admitted, topic) = admission.admit(applicant, (&history, context), &mut questions);
             match &admitted {
                 Admitted::Ask(reference) => {
@@ -122,7 +128,8 @@ impl Writes {
         }
         questions.dedup();
         let holds = must_ask || !login.is_shown();
-        let asked = (holds || !questions.is_empty()) && admission.ask(questions, write.request.client_id(), upstream, context.now)?;
+        let asked = (holds || !questions.is_empty())
+            && admission.ask(questions, write.request.client_id(), upstream, context.now)?;
         write.questions = if holds { write.questions + u32::from(asked) } else { 0 };
         Ok((!holds).then_some(parts))
     }
@@ -136,13 +143,19 @@ impl Writes {
     ) -> Result<(), ExchangeError> {
         let (mut offered, mut budget) = (Vec::new(), Budget::default());
         for (at, admitted) in &admitted {
-            offered.extend(self.prepare(write, *at, admitted, &mut budget, context).await.map(|access| (*at, access)));
+            offered.extend(
+                self.prepare(write, *at, admitted, &mut budget, context).await.map(|access| (*at, access)),
+            );
         }
         // Every step is carried out before an error is returned, so that each attempt is settled.
         let mut carried_out = Ok(());
-        for (&(at, _), (step, doubts)) in offered.iter().zip(self.decide_all(write, &offered, context).await) {
+        for (&(at, _), (step, doubts)) in offered.iter().zip(self.decide_all(write, &offered, context).await)
+        {
             if let Some(topic) = &write.parts[at].topic {
-                doubts.0.into_iter().for_each(|(reason, records)| topic.report.unsure(reason, records.into()));
+                doubts
+                    .0
+                    .into_iter()
+                    .for_each(|(reason, records)| topic.report.unsure(reason, records.into()));
             }
             if matches!(&step, Step::Go(attempt) if !attempt.verdicts.duplicates.is_empty())
                 && write.parts[at].rule().is_some_and(Rule::enforces)
@@ -152,7 +165,11 @@ impl Writes {
             carried_out = carried_out.and(self.carry_out(write, at, step, context).await);
         }
         carried_out?;
-        write.parts.iter_mut().flat_map(|part| &mut part.inspected).for_each(|inspected| inspected.plain = None);
+        write
+            .parts
+            .iter_mut()
+            .flat_map(|part| &mut part.inspected)
+            .for_each(|inspected| inspected.plain = None);
         let chosen = admitted.into_iter().map(|(at, _)| at).filter(|&at| write.parts[at].sent().is_some());
         self.send_first(write, chosen.collect(), context, upstream).await;
         Ok(())
@@ -167,7 +184,8 @@ impl Writes {
         budget: &mut Budget,
         context: &Context<S>,
     ) -> Option<Access> {
-        let (may_wait, partition) = (write.may_wait(self.client.hurried, context.now), write.request.partitions[at].index);
+        let (may_wait, partition) =
+            (write.may_wait(self.client.hurried, context.now), write.request.partitions[at].index);
         let part = &mut write.parts[at];
         if let Stage::Undecided(Some((claim, Some(state)))) = part.stage
             && may_wait
@@ -204,7 +222,8 @@ impl Writes {
                     if budget.postpones(header) {
                         return None;
                     }
-                    part.inspected = inspect(&context.shared, bytes, (topic.rule.clone(), partition), budget).await;
+                    part.inspected =
+                        inspect(&context.shared, bytes, (topic.rule.clone(), partition), budget).await;
                 }
                 if part.inspected.is_some() {
                     return Some(access);
@@ -216,21 +235,33 @@ impl Writes {
         None
     }
 
-    async fn decide_all<S: Store>(&self, write: &Write, offered: &[(usize, Access)], context: &Context<S>) -> Vec<(Step, Doubts)> {
+    async fn decide_all<S: Store>(
+        &self,
+        write: &Write,
+        offered: &[(usize, Access)],
+        context: &Context<S>,
+    ) -> Vec<(Step, Doubts)> {
         let (request, may_wait) = (&write.request, write.may_wait(self.client.hurried, context.now));
         let client_id = String::from_utf8_lossy(request.client_id());
         let decide = async |(at, access): (usize, Access)| {
             let (part, numbering) = (&write.parts[at], write.parts[at].numbering());
-            let (topic, inspected) = part.topic.as_ref().zip(part.inspected.as_ref()).expect("the part is prepared");
-            let fresh = write.fresh.as_ref().filter(|fresh| fresh.client == (numbering.producer_id, numbering.epoch));
+            let (topic, inspected) =
+                part.topic.as_ref().zip(part.inspected.as_ref()).expect("the part is prepared");
+            let fresh =
+                write.fresh.as_ref().filter(|fresh| fresh.client == (numbering.producer_id, numbering.epoch));
             let offer = Offer {
-                partition: &TopicPartition { topic: topic.name.clone(), partition: request.partitions[at].index },
+                partition: &TopicPartition {
+                    topic: topic.name.clone(),
+                    partition: request.partitions[at].index,
+                },
                 access,
                 rule: inspected.rule.as_deref(),
                 standing: topic.standing,
                 client_id: &client_id,
                 numbering,
-                transactional: part.is_transactional().then(|| transaction_name(request.transactional_id().unwrap_or_default())),
+                transactional: part
+                    .is_transactional()
+                    .then(|| transaction_name(request.transactional_id().unwrap_or_default())),
                 joins_by_writing: request.version >= JOINS_TRANSACTION_FROM,
                 contents: &inspected.contents,
                 earlier: self.failures.before(part.key, numbering, part.arrival),
@@ -260,39 +291,60 @@ impl Writes {
         steps
     }
 
-    async fn carry_out<S: Store>(&mut self, write: &mut Write, at: usize, step: Step, context: &Context<S>) -> Result<(), ExchangeError> {
+    async fn carry_out<S: Store>(
+        &mut self,
+        write: &mut Write,
+        at: usize,
+        step: Step,
+        context: &Context<S>,
+    ) -> Result<(), ExchangeError> {
         let attempt = match step {
             Step::Go(attempt) => attempt,
             Step::Stop(stop) => return self.stop(write, at, stop, context).await,
         };
         let part = &mut write.parts[at];
-        let (Some((_, bytes)), Some(inspected), 1..) = (&part.batch, &mut part.inspected, attempt.kept) else {
+        let (Some((_, bytes)), Some(inspected), 1..) = (&part.batch, &mut part.inspected, attempt.kept)
+        else {
             part.stage = Stage::Dropped(attempt);
             return Ok(());
         };
         let (store, TopicPartition { topic, partition }) = (&context.shared.store, &attempt.partition);
-        let is_watched = attempt.claimed.as_ref().is_some_and(|claimed| claimed.is_first && claimed.topic_id == NO_TOPIC_ID);
+        let is_watched = attempt
+            .claimed
+            .as_ref()
+            .is_some_and(|claimed| claimed.is_first && claimed.topic_id == NO_TOPIC_ID);
         let log_end = is_watched.then(|| store.log_end(topic, *partition)).flatten();
         let rewritten = rewrite(&context.shared, bytes, inspected, &attempt.verdicts, attempt.upstream).await;
         let outcome = rewritten.as_ref().map(drop).map_err(|error| ExchangeError::ClientFrame(*error));
-        part.stage = Stage::Sent(Sent::new(SentKind::Attempt { attempt, log_end }, rewritten.unwrap_or_default()));
+        part.stage =
+            Stage::Sent(Sent::new(SentKind::Attempt { attempt, log_end }, rewritten.unwrap_or_default()));
         outcome
     }
 
-    async fn stop<S: Store>(&mut self, write: &mut Write, at: usize, stop: Stop, context: &Context<S>) -> Result<(), ExchangeError> {
+    async fn stop<S: Store>(
+        &mut self,
+        write: &mut Write,
+        at: usize,
+        stop: Stop,
+        context: &Context<S>,
+    ) -> Result<(), ExchangeError> {
         let may_wait = write.may_wait(self.client.hurried, context.now);
         let (part, numbering) = (&write.parts[at], write.parts[at].numbering());
         write.parts[at].stage = match stop {
             Stop::Pass(numbering) => {
                 let bytes = part.batch.as_ref().map_or(&[][..], |(_, bytes)| bytes);
-                Stage::Sent(Sent::new(SentKind::Passed, renumber(bytes, numbering).map_err(ExchangeError::ClientFrame)?))
+                Stage::Sent(Sent::new(
+                    SentKind::Passed,
+                    renumber(bytes, numbering).map_err(ExchangeError::ClientFrame)?,
+                ))
             }
             Stop::Acknowledged(Some(base_offset)) => Stage::Answered(Answer::success(base_offset)),
             Stop::Acknowledged(None) => Stage::Answered(self.without_offsets(write, at, None, context)),
             Stop::Wait(_, None) if may_wait => Stage::Undecided(None),
-            Stop::Wait(_, Some(claim)) if may_wait => {
-                Stage::Undecided(Some((claim, context.shared.store.claim_state(claim).await.unwrap_or_default())))
-            }
+            Stop::Wait(_, Some(claim)) if may_wait => Stage::Undecided(Some((
+                claim,
+                context.shared.store.claim_state(claim).await.unwrap_or_default(),
+            ))),
             Stop::Wait(reason, _) | Stop::Refuse(reason) => {
                 self.refuse(write, at, reason);
                 return Ok(());
@@ -338,7 +390,9 @@ impl Writes {
     fn turn_away(&mut self, write: &mut Write, at: usize, answer: Answer, failure: Failure) {
         let part = &mut write.parts[at];
         let can_go = write.request.acks == 0 && part.is_undecided() && !part.is_transactional();
-        if let Some(Ok(rewritten)) = part.batch.as_ref().filter(|_| can_go).map(|(_, bytes)| renumber(bytes, Numbering::NONE)) {
+        if let Some(Ok(rewritten)) =
+            part.batch.as_ref().filter(|_| can_go).map(|(_, bytes)| renumber(bytes, Numbering::NONE))
+        {
             // Counted now, as the broker's answer may never come.
             part.topic.as_ref().inspect(|topic| topic.report.unsure(Unsure::Unverified, part.count().into()));
             part.stage = Stage::Sent(Sent::new(SentKind::Unadmitted, rewritten));

@@ -78,7 +78,8 @@ pub async fn inspect(
     let batch = Batch::parse(bytes).ok().filter(Batch::crc_matches)?;
     let cost = if rule.as_ref().is_some_and(|rule| rule.identity.parses_value()) { PARSING_COST } else { 1 };
     let inline_bytes = budget.inline_bytes / cost;
-    let allowed = budget.records.checked_sub(batch.header.count as u32).map(|left| budget.records = left).is_some();
+    let allowed =
+        budget.records.checked_sub(batch.header.count as u32).map(|left| budget.records = left).is_some();
     let mut read = match allowed && bytes.len() <= inline_bytes {
         true => read(bytes, rule.as_deref(), partition, seed, limit.min(inline_bytes)),
         false => Err(WireError::TooLarge { limit }),
@@ -88,7 +89,9 @@ pub async fn inspect(
     let heavy = allowed && matches!(read, Err(WireError::TooLarge { .. }));
     if heavy {
         let (bytes, rule) = (bytes.clone(), rule.clone());
-        let job = move || self::read(&bytes, rule.as_deref(), partition, seed, limit).map(|(contents, _)| (contents, None));
+        let job = move || {
+            self::read(&bytes, rule.as_deref(), partition, seed, limit).map(|(contents, _)| (contents, None))
+        };
         read = shared.run(true, job).await;
     }
     let (contents, plain) = read.unwrap_or_else(|error| {

@@ -83,13 +83,19 @@ impl Writes {
         batches.inspect(|&(key, numbering)| _ = self.failures.arrived(key, numbering)).collect()
     }
 
-    pub fn answered_unread(&mut self, batches: &[(PartitionKey, Numbering)], frame: &[u8], version: i16) -> Result<(), ExchangeError> {
+    pub fn answered_unread(
+        &mut self,
+        batches: &[(PartitionKey, Numbering)],
+        frame: &[u8],
+        version: i16,
+    ) -> Result<(), ExchangeError> {
         if batches.is_empty() {
             return Ok(());
         }
         let response = ProduceResponse::parse(frame, version).map_err(ExchangeError::BrokerFrame)?;
         let mut failed = response.answers.iter().filter(|(.., answer)| answer.error != 0).peekable();
-        let batches: HashMap<_, _> = batches.iter().copied().take_while(|_| failed.peek().is_some()).collect();
+        let batches: HashMap<_, _> =
+            batches.iter().copied().take_while(|_| failed.peek().is_some()).collect();
         for key in failed.map(|(topic, partition, _)| partition_key(topic, *partition)) {
             batches.get(&key).inspect(|&&numbering| self.failures.failed(key, numbering, Failure::Error));
         }
@@ -97,7 +103,8 @@ impl Writes {
     }
 
     pub fn fresh_id_answered(&mut self, frame: &[u8], now: Time) -> Result<(), ExchangeError> {
-        let answer = InitProducerId::parse_response(frame, INIT_PRODUCER_ID_VERSION).map_err(ExchangeError::BrokerFrame)?;
+        let answer = InitProducerId::parse_response(frame, INIT_PRODUCER_ID_VERSION)
+            .map_err(ExchangeError::BrokerFrame)?;
         if let Some(fresh) = self.open.back_mut().and_then(|write| write.fresh.as_mut()) {
             fresh.answered(answer.issued, now);
         }

@@ -9,7 +9,8 @@ use crate::proxy::exchange::context::Context;
 use crate::proxy::exchange::upstream::{Awaited, Sending, Upstream};
 use crate::rules::Rule;
 use crate::wire::error_code::{
-    NONE, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS_AFTER_APPEND, OUT_OF_ORDER_SEQUENCE_NUMBER, REQUEST_TIMED_OUT,
+    NONE, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS_AFTER_APPEND, OUT_OF_ORDER_SEQUENCE_NUMBER,
+    REQUEST_TIMED_OUT,
 };
 use crate::wire::produce::ACKS_ALL;
 use crate::wire::produce_response::Answer;
@@ -20,20 +21,28 @@ const REPLICATION_WAIT_WITHOUT_ACKS_MS: i32 = 2000;
 const SHORT_OF_REPLICAS_FOR: Duration = Duration::from_secs(2);
 
 impl Writes {
-    pub(super) async fn send_first(&mut self, write: &mut Write, parts: Vec<usize>, context: &Context<impl Store>, upstream: &mut Upstream) {
+    pub(super) async fn send_first(
+        &mut self,
+        write: &mut Write,
+        parts: Vec<usize>,
+        context: &Context<impl Store>,
+        upstream: &mut Upstream,
+    ) {
         if parts.is_empty() {
             return;
         }
         let chosen = || parts.iter().map(|&at| &write.parts[at]);
         let (acks, hurried) = (write.request.acks, self.client.hurried);
-        let may_become_twin = |part: &Part| part.rule().is_some_and(Rule::enforces) && !(hurried && acks == 0);
+        let may_become_twin =
+            |part: &Part| part.rule().is_some_and(Rule::enforces) && !(hurried && acks == 0);
         let matters = |part: &Part| {
             part.attempt().is_some_and(|attempt| {
                 may_become_twin(part) || (acks == 0 && matches!(attempt.ledger, InLedger::Renumbered(_)))
             })
         };
         // Whether an unadmitted batch was written can be known only from an answer.
-        let unadmitted = |part: &Part| part.sent().is_some_and(|sent| matches!(sent.kind, SentKind::Unadmitted));
+        let unadmitted =
+            |part: &Part| part.sent().is_some_and(|sent| matches!(sent.kind, SentKind::Unadmitted));
         let acks = match acks {
             _ if chosen().any(matters) => ACKS_ALL,
             0 if chosen().any(unadmitted) => 1,
@@ -58,9 +67,14 @@ impl Writes {
             self.short_at = Some(now);
             return true;
         }
-        let overtook = matches!(error, NONE | NOT_ENOUGH_REPLICAS_AFTER_APPEND | REQUEST_TIMED_OUT | OUT_OF_ORDER_SEQUENCE_NUMBER);
+        let overtook = matches!(
+            error,
+            NONE | NOT_ENOUGH_REPLICAS_AFTER_APPEND | REQUEST_TIMED_OUT | OUT_OF_ORDER_SEQUENCE_NUMBER
+        );
         let mut parts = self.open.iter().take(earlier).flat_map(|write| &write.parts);
-        overtook && self.short_at.is_some() && parts.any(|part| part.key == key && matches!(part.stage, Stage::ToBeResent(_)))
+        overtook
+            && self.short_at.is_some()
+            && parts.any(|part| part.key == key && matches!(part.stage, Stage::ToBeResent(_)))
     }
 
     /// Sends what was turned down again, in order, once all that followed it has been answered too.
@@ -71,12 +85,16 @@ impl Writes {
         }
         let is_turned_down = |part: &Part| matches!(part.stage, Stage::ToBeResent(_));
         if awaits_upgraded(upstream) {
-            return self.goes_one_at_a_time(now, upstream) || self.open.iter().any(|write| write.parts.iter().any(is_turned_down));
+            return self.goes_one_at_a_time(now, upstream)
+                || self.open.iter().any(|write| write.parts.iter().any(is_turned_down));
         }
         for write in &mut self.open {
-            let parts: Vec<_> = (0..write.parts.len()).filter(|&at| is_turned_down(&write.parts[at])).collect();
+            let parts: Vec<_> =
+                (0..write.parts.len()).filter(|&at| is_turned_down(&write.parts[at])).collect();
             for &at in &parts {
-                if let Stage::ToBeResent(sent) = std::mem::replace(&mut write.parts[at].stage, Stage::Undecided(None)) {
+                if let Stage::ToBeResent(sent) =
+                    std::mem::replace(&mut write.parts[at].stage, Stage::Undecided(None))
+                {
                     write.parts[at].stage = Stage::Sent(sent);
                 }
             }
@@ -97,22 +115,32 @@ fn awaits_upgraded(upstream: &Upstream) -> bool {
 }
 
 fn send(write: &mut Write, parts: Vec<usize>, acks: i16, upstream: &mut Upstream) {
-    let (frame, upgraded) = (frame_of(write, &parts, acks), acks == ACKS_ALL && write.request.acks != ACKS_ALL);
+    let (frame, upgraded) =
+        (frame_of(write, &parts, acks), acks == ACKS_ALL && write.request.acks != ACKS_ALL);
     for &at in parts.iter().filter(|_| !upgraded) {
         if let Stage::Sent(sent) = &mut write.parts[at].stage {
             sent.rewritten = None;
         }
     }
-    upstream.send(frame, write.header.correlation_id, Awaited::Written(Sending { slot: write.slot, parts, acks, upgraded }));
+    upstream.send(
+        frame,
+        write.header.correlation_id,
+        Awaited::Written(Sending { slot: write.slot, parts, acks, upgraded }),
+    );
 }
 
 fn frame_of(write: &Write, parts: &[usize], acks: i16) -> bytes::Bytes {
     let request = &write.request;
     let rewritten = |at: usize| write.parts[at].sent()?.rewritten.as_deref();
-    if acks == request.acks && parts.len() == write.parts.len() && parts.iter().all(|&at| rewritten(at).is_none()) {
+    if acks == request.acks
+        && parts.len() == write.parts.len()
+        && parts.iter().all(|&at| rewritten(at).is_none())
+    {
         return request.frame.clone();
     }
-    let chosen = parts.iter().map(|&at| (&request.partitions[at], rewritten(at).unwrap_or(request.records(&request.partitions[at]))));
+    let chosen = parts.iter().map(|&at| {
+        (&request.partitions[at], rewritten(at).unwrap_or(request.records(&request.partitions[at])))
+    });
     let timeout_ms = if request.acks == 0 { REPLICATION_WAIT_WITHOUT_ACKS_MS } else { request.timeout_ms };
     request.rebuild(acks, timeout_ms, &chosen.collect::<Vec<_>>())
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::write::Write;
+use crate::dedup::{Attempt, Store, Treatment, Verdicts};
 use crate::proxy::exchange::admission::Topic;
 use crate::proxy::exchange::context::Shared;
-use crate::dedup::{Attempt, Store, Treatment, Verdicts};
 use crate::report::{Audit, AuditEntry, Outcome};
 use crate::rules::{Action, Fingerprint, Identifier, Rule};
 use crate::wire::WireError;

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::inspect::Inspected;
 use crate::dedup::{
-    self, Arrival, Attempt, ClaimId, ClaimState, Outcome, PartitionKey, Settled, Store, StoreError, Time, partition_key,
+    self, Arrival, Attempt, ClaimId, ClaimState, Outcome, PartitionKey, Settled, Store, StoreError, Time,
+    partition_key,
 };
 use crate::proxy::exchange::admission::Topic;
 use crate::proxy::exchange::context::{Context, Received};
@@ -117,11 +118,17 @@ impl Sent {
 }
 
 impl Write {
-    pub fn new(header: RequestHeader, request: ProduceRequest, (number, slot): (u64, Slot), received: &Received) -> Self {
+    pub fn new(
+        header: RequestHeader,
+        request: ProduceRequest,
+        (number, slot): (u64, Slot),
+        received: &Received,
+    ) -> Self {
         let parts = request.partitions.iter().map(|data| Part {
             key: partition_key(request.topic(data), data.index),
             topic: None,
-            batch: acceptable_batch(request.records(data)).map(|batch| (batch.header, request.frame.slice_ref(batch.bytes))),
+            batch: acceptable_batch(request.records(data))
+                .map(|batch| (batch.header, request.frame.slice_ref(batch.bytes))),
             inspected: None,
             arrival: Arrival::InOrder,
             needs_access: false,
@@ -174,7 +181,9 @@ impl Write {
     pub fn held_bytes(&self) -> usize {
         let part_bytes = |part: &Part| {
             let rewritten = part.sent().and_then(|sent| sent.rewritten.as_ref());
-            size_of::<Part>() + rewritten.map_or(0, Vec::len) + part.inspected.as_ref().map_or(0, Inspected::bytes)
+            size_of::<Part>()
+                + rewritten.map_or(0, Vec::len)
+                + part.inspected.as_ref().map_or(0, Inspected::bytes)
         };
         self.request.frame.len() + self.parts.iter().map(part_bytes).sum::<usize>()
     }
@@ -199,7 +208,12 @@ impl Part {
         self.inspected.as_ref()?.rule.as_deref()
     }
 
-    pub async fn settle(&self, context: &Context<impl Store>, attempt: &Attempt, outcome: Outcome) -> Result<Settled, StoreError> {
+    pub async fn settle(
+        &self,
+        context: &Context<impl Store>,
+        attempt: &Attempt,
+        outcome: Outcome,
+    ) -> Result<Settled, StoreError> {
         let contents = &self.inspected.as_ref().expect("a batch is read before it is attempted").contents;
         let settled = dedup::settle(context.store(), (attempt, contents), outcome, context.now).await;
         context.shared.claims_settled();
