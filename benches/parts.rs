@@ -101,7 +101,7 @@ fn decide(
     };
     let write = |batch: Vec<u8>| {
         let attempt = drive::attempt(drive::offer_batch(store, &batch, None, clock.now()));
-        drive::acknowledge(store, &attempt, false, clock.now());
+        drive::acknowledge(store, &attempt, clock.now());
     };
     let mut group = criterion.benchmark_group("decide");
     group.throughput(Throughput::Elements(112));

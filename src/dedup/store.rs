@@ -170,10 +170,6 @@ pub struct Changed {
     pub ledgers: Edited,
 }
 
-impl Changed {
-    pub const ALL: Self = Self { producer: true, ledgers: Edited::All };
-}
-
 /// What a batch without a claim leaves in a window.
 #[derive(Clone, Debug, Default)]
 pub struct Unclaimed {

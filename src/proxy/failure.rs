@@ -44,6 +44,8 @@ pub enum Failure {
     Hoarding(Side),
     #[error("there was no room for a frame in {0:?} (limits.buffered)")]
     NoRoom(Duration),
+    #[error("{0} records that were sent with acks=0 may not have reached the log")]
+    UnwrittenWithoutAcks(u64),
     #[error(transparent)]
     Cluster(#[from] ClusterError),
     #[error("the broker's response to API {} v{} is not relayed: {}", .0.key, .0.version, .1)]
@@ -108,6 +110,7 @@ impl Failure {
             | Self::Exchange(ExchangeError::BrokerFrame(_)) => {
                 report.connection_failed(ConnectionFailure::BrokerFrame);
             }
+            Self::UnwrittenWithoutAcks(_) => report.connection_failed(ConnectionFailure::UnwrittenWithoutAcks),
             Self::Cluster(_) => report.connection_failed(ConnectionFailure::BrokerUnreachable),
             Self::Exchange(ExchangeError::ResendInOrder | ExchangeError::Unsaved(_)) => {}
         }

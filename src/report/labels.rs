@@ -37,4 +37,5 @@ pub enum ConnectionFailure {
     ClientTls,
     ClientFrame,
     BrokerFrame,
+    UnwrittenWithoutAcks,
 }

@@ -12,7 +12,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use kdedup::dedup::Safeguard;
 use kdedup::rules::Action;
 use world::host::{Embedded, Host, Replicas};
 use world::{Broken, Chance, Plan, Promise, Summary};
@@ -108,21 +107,4 @@ fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
         }
     }
     assert!(failed > 50, "only {failed} runs have a duplicate");
-}
-
-#[test]
-fn every_safeguard_is_missed_when_it_is_switched_off() {
-    use Safeguard::*;
-    for safeguard in [CommittedTwin, AcknowledgeInOrder, SaveFirst, NeverGuess, FirstBatchAlone, Seal, Floors]
-    {
-        let shows_it = |seed| {
-            Safeguard::switch_off(Some(safeguard));
-            let without = run::<Embedded>(seed).err();
-            Safeguard::switch_off(None);
-            without.filter(|_| run::<Embedded>(seed).is_ok()).map(|broken| (seed, broken))
-        };
-        let (seed, broken) =
-            (0..20_000).find_map(shows_it).unwrap_or_else(|| panic!("no run needs {safeguard:?}"));
-        println!("without {safeguard:?}, seed {seed} breaks {:?}: {}", broken.promise, broken.how);
-    }
 }

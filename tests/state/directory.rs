@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::producer::{self, EndOutcome, EndRequest};
-use kdedup::dedup::{Catalog as _, Step, Time, Windows as _};
+use kdedup::dedup::producer;
+use kdedup::dedup::{Catalog as _, EndOutcome, EndRequest, Step, Stop, Time, Windows as _};
 use kdedup::report::Report;
 use kdedup::rules::{Fingerprint, Rules};
 use kdedup::store::format::directory::{Boot, Catalog, Run};
@@ -105,10 +105,10 @@ impl Running {
         assert_eq!(running.write(&["a", "gone"]), ["a", "gone"]);
         assert_eq!(running.write(&["-gone"]), ["-gone"]);
         ready(producer::issued(store, (1, 0), None, now, now)).unwrap();
-        acknowledge(store, &attempt(offer(store, &["a", "b"], numbered(1, 0), None, now)), false, now);
+        acknowledge(store, &attempt(offer(store, &["a", "b"], numbered(1, 0), None, now)), now);
         attempt(offer(store, &["b", "c"], numbered(1, 2), None, now));
         ready(producer::issued(store, (2, 0), TRANSACTION.map(|name| (name, None)), now, now)).unwrap();
-        acknowledge(store, &attempt(offer(store, &["t"], numbered(2, 0), TRANSACTION, now)), true, now);
+        acknowledge(store, &attempt(offer(store, &["t"], numbered(2, 0), TRANSACTION, now)), now);
         running
     }
 
@@ -140,10 +140,10 @@ impl Running {
         assert_eq!(self.store.brokers(), [(1, "kafka-1".to_owned(), 9092)]);
         assert_eq!(self.write(&["a", "b", "gone"]), ["gone"]);
         let twin = offer(&self.store, &["c"], Numbering::NONE, None, self.now()).step;
-        assert!(matches!(twin, Step::Wait(..)), "{twin:?}");
+        assert!(matches!(twin, Step::Stop(Stop::Wait(..))), "{twin:?}");
         let retry = attempt(offer(&self.store, &["b", "c"], numbered(1, 2), None, self.now()));
         assert_eq!((retry.upstream, retry.kept), (numbered(1, 1), 1));
-        acknowledge(&self.store, &retry, false, self.now());
+        acknowledge(&self.store, &retry, self.now());
         self.end_transaction(true);
         assert_eq!(self.write(&["c", "t"]), NONE);
     }
@@ -151,10 +151,10 @@ impl Running {
     fn assert_trusts_no_producer(&self) {
         for sequence in [0, 2] {
             let step = offer(&self.store, &["b", "c"], numbered(1, sequence), None, self.now()).step;
-            assert!(matches!(step, Step::NeedsFreshId), "{step:?}");
+            assert!(matches!(step, Step::Stop(Stop::NeedsFreshId)), "{step:?}");
         }
         let step = offer(&self.store, &["t"], numbered(2, 1), TRANSACTION, self.now()).step;
-        assert!(matches!(step, Step::Reject(59)), "{step:?}");
+        assert!(matches!(step, Step::Stop(Stop::Reject(59))), "{step:?}");
     }
 }
 
@@ -255,8 +255,8 @@ async fn a_later_batch_of_old_records_is_no_proof_of_an_earlier_one() {
     let running = Running::from(Running::busy().await.killed()).await;
     let (store, now) = (&running.store, running.now());
     // The records are dated 1970, so the broker may have expired the producer and accepted a gap.
-    acknowledge(store, &attempt(offer(store, &["d"], numbered(1, 4), None, now)), false, now);
-    assert!(matches!(offer(store, &["c"], Numbering::NONE, None, now).step, Step::Wait(..)));
+    acknowledge(store, &attempt(offer(store, &["d"], numbered(1, 4), None, now)), now);
+    assert!(matches!(offer(store, &["c"], Numbering::NONE, None, now).step, Step::Stop(Stop::Wait(..))));
     let retry = attempt(offer(store, &["b", "c"], numbered(1, 2), None, now));
     assert_eq!((retry.upstream, retry.kept), (numbered(1, 1), 1));
 }
@@ -311,7 +311,7 @@ async fn after_damage_a_window_drops_again_once_the_log_has_been_read() {
     let window = store.windows().await.unwrap().remove(0);
     assert!(window.gap.is_some_and(|gap| gap.suspect && !gap.cold));
     let waiting = offer(&store, &["a"], Numbering::NONE, None, store.clock().now()).step;
-    assert!(matches!(waiting, Step::Wait(_, None)), "{waiting:?}");
+    assert!(matches!(waiting, Step::Stop(Stop::Wait(_, None))), "{waiting:?}");
     assert_eq!(write(&store, &["a"], store.clock().now() + Duration::from_secs(2)), ["a"]);
     store.close_gap(window.id, window.positions).await.unwrap();
     assert_eq!(write(&store, &["b"], store.clock().now()), NONE);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::{Producers as _, Time, TopicPartition, producer};
+use kdedup::dedup::{Changed, Edited, Producers as _, Time, TopicPartition, producer};
 use kdedup::report::Report;
 use kdedup::store::memory::{Memory, MemoryLimits};
 
@@ -37,7 +37,8 @@ impl Cluster {
         let partition = TopicPartition { topic: TOPIC.into(), partition: 0 };
         let state = ready(self.memory.load(id, Some(&partition), self.now)).unwrap();
         let known = state.versions.0 != 0;
-        assert!(ready(self.memory.save(id, Some(&partition), state, self.now)).unwrap());
+        let changed = Changed { producer: true, ledgers: Edited::All };
+        assert!(ready(self.memory.save(id, Some(&partition), state, changed, self.now)).unwrap());
         known
     }
 

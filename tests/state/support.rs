@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use kdedup::dedup::{
-    self, Attempt, Contents, Doubts, Durability, Offer, Outcome, Step, Store, Time, TopicPartition,
+    self, Access, Attempt, Contents, Durability, Earlier, FreshId, Offer, Outcome, Step, Store, Time, TopicPartition,
 };
 use kdedup::rules::{Rule, Rules};
 use kdedup::wire::batch::{self, Batch, Numbering};
@@ -53,7 +53,7 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
     let contents = Contents::read(&batch, batch.payload(), rule, 0, store.seed()).unwrap();
     let offer = Offer {
         partition: &TopicPartition { topic: TOPIC.into(), partition: 0 },
-        proof: Some(TOPIC_ID),
+        access: Access::Confirmed(TOPIC_ID),
         rule,
         standing: history.standing(TOPIC),
         client_id: "test",
@@ -61,12 +61,12 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
         transactional,
         joins_by_writing: true,
         contents: &contents,
-        gave_up_earlier: false,
+        earlier: Earlier::Fine,
         must_go: false,
-        fresh_id: None,
+        fresh_id: FreshId::Unasked,
         lease: Duration::from_secs(30),
     };
-    let step = ready(dedup::decide(store, &offer, &mut Doubts::default(), now));
+    let (step, _) = ready(dedup::decide(store, &offer, now));
     store.flush().unwrap();
     Offered { step, contents }
 }
@@ -97,15 +97,15 @@ pub fn attempt(Offered { step, contents }: Offered) -> Sent {
     }
 }
 
-pub fn acknowledge(store: &impl Store, sent: &Sent, transactional: bool, now: Time) {
+pub fn acknowledge(store: &impl Store, sent: &Sent, now: Time) {
     // One log for all tests, beyond the offsets that any fixture has.
     static LOG_END: AtomicI64 = AtomicI64::new(1 << 20);
     if sent.kept == 0 {
         assert!(ready(dedup::answer_dropped(store, sent, now)).unwrap().is_some());
     } else {
-        let base_offset = LOG_END.fetch_add(sent.kept.into(), Ordering::Relaxed);
+        let base_offset = Some(LOG_END.fetch_add(sent.kept.into(), Ordering::Relaxed));
         let written = Outcome::Written { base_offset, durability: Durability::Replicated };
-        ready(dedup::settle(store, (sent, &sent.contents), transactional, written, now)).unwrap();
+        ready(dedup::settle(store, (sent, &sent.contents), written, now)).unwrap();
     }
     store.flush().unwrap();
 }
@@ -113,7 +113,7 @@ pub fn acknowledge(store: &impl Store, sent: &Sent, transactional: bool, now: Ti
 /// Writes a plain batch, and returns the keys that reach the log.
 pub fn write<'a>(store: &impl Store, keys: &[&'a str], now: Time) -> Vec<&'a str> {
     let attempt = attempt(offer(store, keys, Numbering::NONE, None, now));
-    acknowledge(store, &attempt, false, now);
+    acknowledge(store, &attempt, now);
     let mut dropped = attempt.verdicts.indexes().peekable();
     (0..).zip(keys).filter(|(index, _)| dropped.next_if_eq(index).is_none()).map(|(_, key)| *key).collect()
 }

@@ -121,9 +121,12 @@ impl Connection {
         if let Err(failure) = self.serve().await {
             self.relay.record(self.client_address, &failure);
         }
-        let Self { relay, mut client, mut broker, exchange, mut share, close_by, phase, .. } = self;
+        let Self { relay, mut client, client_address, mut broker, exchange, mut share, close_by, phase, .. } = self;
         broker.abandon();
-        exchange.broker_closed(relay.now()).await;
+        match exchange.broker_closed(relay.now()).await {
+            0 => {}
+            records => relay.record(client_address, &Failure::UnwrittenWithoutAcks(records)),
+        }
         if phase == Phase::Serving && client.resets_on_close() {
             return;
         }

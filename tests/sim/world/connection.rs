@@ -39,7 +39,7 @@ enum Task<S> {
     Idle(Box<Exchange<S>>),
     /// Waiting for the store.
     Advancing(Work<Advanced<S>>),
-    Closing(Work<()>),
+    Closing(Work<u64>),
     Gone,
 }
 

@@ -1,6 +1,6 @@
 //! What goes wrong, or is done by an operator, while a run is stormy.
 
-use kdedup::dedup::{Catalog, Producers, TopicPartition};
+use kdedup::dedup::{Changed, Edited, Catalog, Producers, TopicPartition};
 
 use super::World;
 use super::host::{Host, at_once};
@@ -181,7 +181,8 @@ impl<H: Host> World<H> {
                 // A new name makes the journal take the decision whole.
                 old.id = memory.unique();
             }
-            assert!(at_once(memory.save(id, Some(&partition), state, scene.now)).unwrap());
+            let changed = Changed { producer: true, ledgers: Edited::All };
+            assert!(at_once(memory.save(id, Some(&partition), state, changed, scene.now)).unwrap());
             memory.flush().ok()
         });
     }

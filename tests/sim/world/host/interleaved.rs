@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use kdedup::dedup::floor::{KeyState, Marking};
-use kdedup::dedup::{
+use kdedup::dedup::{Changed, 
     Catalog, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
     Serial, Settlement, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
 };
@@ -44,6 +44,8 @@ impl<S: Store> Catalog for Interleaved<S> {
         fn history() -> Arc<RuleHistory>;
         fn refuses_when_away() -> bool;
         fn is_recovering(topic: &str, now: Time) -> bool;
+        fn current_window(topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)>;
+        fn log_end(topic: &str, partition: i32) -> Option<i64>;
         fn flush() -> Result<(), StoreError>;
     }
     in_turn! {
@@ -55,12 +57,13 @@ impl<S: Store> Catalog for Interleaved<S> {
 impl<S: Store> Producers for Interleaved<S> {
     in_turn! {
         async fn load(id: i64, partition: Option<&TopicPartition>, now: Time) -> ProducerState;
-        async fn save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, now: Time) -> bool;
+        async fn save(id: i64, partition: Option<&TopicPartition>, state: ProducerState, changed: Changed, now: Time) -> bool;
     }
 }
 
 impl<S: Store> Windows for Interleaved<S> {
     in_turn! {
+        fn is_open(window: WindowId) -> bool;
         fn may_have_floors(window: WindowId) -> bool;
     }
     in_turn! {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kdedup::dedup::floor::{KeyState, Marking};
-use kdedup::dedup::{
+use kdedup::dedup::{Changed, Edited, 
     Catalog, Claim, ClaimId, ClaimState, Coverage, Findings, Forgotten, Gap, Known, Probe, ProducerState,
     Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, Unsure,
     WindowId, Windows,
@@ -243,7 +243,8 @@ impl Replicas {
         memory.recover(Verdict { whole: false, dates_hold: true }, false, now);
         memory.set_history(RuleHistory::clone(&old.history()), now);
         // Evicting a producer is how a `Memory` learns that it may have lost some.
-        at_once(memory.save(0, None, ProducerState::default(), now)).unwrap();
+        let changed = Changed { producer: true, ledgers: Edited::All };
+        at_once(memory.save(0, None, ProducerState::default(), changed, now)).unwrap();
         memory.evict_producer(0, now);
         self.serve(Arc::new(memory), scene);
     }
@@ -327,6 +328,14 @@ impl Catalog for Link {
         false
     }
 
+    fn current_window(&self, topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)> {
+        self.memory().current_window(topic, rule, now)
+    }
+
+    fn log_end(&self, topic: &str, partition: i32) -> Option<i64> {
+        self.memory().log_end(topic, partition)
+    }
+
     fn flush(&self) -> Result<(), StoreError> {
         Ok(())
     }
@@ -350,11 +359,12 @@ impl Producers for Link {
         id: i64,
         at: Option<&TopicPartition>,
         state: ProducerState,
+        changed: Changed,
         now: Time,
     ) -> Result<bool, StoreError> {
         self.call(async |memory| {
             let same_generation = memory.load(id, None, now).await?.lost_until == state.lost_until;
-            Ok(same_generation && memory.save(id, at, state, now).await?)
+            Ok(same_generation && memory.save(id, at, state, changed, now).await?)
         })
         .await
     }
@@ -370,6 +380,10 @@ impl Windows for Link {
         extend(window: WindowId, identities: &[Fingerprint], now: Time) -> ();
         key_states(window: WindowId, records: &[(Fingerprint, Fingerprint)], now: Time) -> Vec<KeyState>;
         mark(window: WindowId, markings: &[Marking], now: Time) -> ();
+    }
+
+    fn is_open(&self, window: WindowId) -> bool {
+        self.memory().is_open(window)
     }
 
     fn may_have_floors(&self, _: WindowId) -> bool {
