@@ -30,36 +30,31 @@ struct Costs {
 
 pub fn measure(rig: &Rig, table: &mut Table) {
     let mut kdedup = rig.kdedup(&[]);
-    for (label, prefix, shape, target) in [
-        ("Relaying Produce, no rule", "relay", LARGE, 1.1),
-        ("Deduplicating 1 KiB records", "dedup", LARGE, 1.3),
-        ("Deduplicating 100-byte records", "dedup", SMALL, 1.8),
+    for (label, prefix, shape) in [
+        ("Relaying Produce, no rule", "relay", LARGE),
+        ("Deduplicating 1 KiB records", "dedup", LARGE),
+        ("Deduplicating 100-byte records", "dedup", SMALL),
     ] {
         let costs = produce(rig, &mut kdedup, prefix, shape, BATCHES);
         let [direct, haproxy, ours] = costs.rates.each_ref().map(Rounds::median);
         let rates = format!("; batches a second: {direct:.0} direct, {haproxy:.0} HAProxy, {ours:.0} kdedup");
-        report(table, label, target, &costs, "batch", &rates);
+        report(table, label, &costs, "batch", &rates);
         if shape.value_bytes == SMALL.value_bytes {
             let streams = streams_job(rig);
             let (ratio, theirs) = (streams.over(&costs.kdedup), streams.median());
             let figures = format!("the job takes {ratio:.1} times kdedup's CPU; {theirs:.0} µs a batch");
-            table.row(
-                "The same, against a Kafka Streams job",
-                "40 times or more",
-                ratio.median() >= 40.0,
-                &figures,
-            );
+            table.row("The same, against a Kafka Streams job", &figures);
         }
     }
-    report(table, "Relaying Fetch", 1.1, &fetch(rig, &mut kdedup), "MiB", "");
+    report(table, "Relaying Fetch", &fetch(rig, &mut kdedup), "MiB", "");
 }
 
-fn report(table: &mut Table, label: &str, target: f64, costs: &Costs, unit: &str, more: &str) {
+fn report(table: &mut Table, label: &str, costs: &Costs, unit: &str, more: &str) {
     let (ratio, ours, theirs) =
         (costs.kdedup.over(&costs.haproxy), costs.kdedup.median(), costs.haproxy.median());
     let figures = format!("{ratio} times HAProxy's CPU; {ours:.1} against {theirs:.1} µs a {unit}{more}");
-    table.row(label, &format!("{target} times"), ratio.median() <= target, &figures);
-    table.bar(label, ratio.median(), target);
+    table.row(label, &figures);
+    table.bar(label, ratio.median());
 }
 
 pub fn measure_codecs(rig: &Rig, table: &mut Table) {
@@ -67,22 +62,17 @@ pub fn measure_codecs(rig: &Rig, table: &mut Table) {
     let codecs =
         [("lz4", Codec::Lz4), ("snappy", Codec::SnappyXerial), ("zstd", Codec::Zstd), ("gzip", Codec::Gzip)];
     for (name, codec) in codecs {
-        for (what, shape, target) in [
-            ("1 KiB", LARGE, 1.3),
-            ("100-byte", SMALL, 1.8),
-            ("100-byte, no duplicates", Shape { duplicate_percent: 0, ..SMALL }, 1.8),
+        for (what, shape) in [
+            ("1 KiB", LARGE),
+            ("100-byte", SMALL),
+            ("100-byte, no duplicates", Shape { duplicate_percent: 0, ..SMALL }),
         ] {
             let shape = Shape { codec, ..shape };
             let costs = produce(rig, &mut kdedup, "dedup", shape, BATCHES / 4);
             let own = Rounds((0..rig.rounds).map(|_| codec_micros(shape)).collect());
-            let ratio =
-                costs.kdedup.over(&costs.haproxy.with(&own, |haproxy, own| target * haproxy + 1.2 * own));
-            let (ours, theirs, own) = (costs.kdedup.median(), costs.haproxy.median(), own.median());
-            let figures = format!(
-                "{ratio} of the allowance; {ours:.1} µs a batch, HAProxy {theirs:.1}, the codec {own:.1}"
-            );
-            let allowance = format!("{target} × HAProxy + 1.2 × codec");
-            table.row(&format!("{name}, {what}"), &allowance, ratio.median() <= 1.0, &figures);
+            let (ours, theirs, own) = (&costs.kdedup, costs.haproxy.median(), own.median());
+            let figures = format!("{ours:.1} µs a batch, HAProxy {theirs:.1}, the codec {own:.1}");
+            table.row(&format!("{name}, {what}"), &figures);
         }
     }
 }

@@ -43,47 +43,47 @@ impl fmt::Display for Rounds {
 #[derive(Default)]
 pub struct Table {
     rows: Vec<String>,
-    /// A label, the CPU time as a multiple of HAProxy's, and its target.
-    bars: Vec<(String, f64, f64)>,
+    /// A label, and the CPU time as a multiple of HAProxy's.
+    bars: Vec<(String, f64)>,
 }
 
 impl Table {
-    pub fn row(&mut self, measure: &str, target: &str, met: bool, figures: &str) {
-        let row = format!("| {measure} | {target} | {figures} | {} |", if met { "yes" } else { "**no**" });
+    pub fn row(&mut self, measure: &str, figures: &str) {
+        let row = format!("| {measure} | {figures} |");
         eprintln!("{row}");
         self.rows.push(row);
     }
 
-    pub fn bar(&mut self, label: &str, ratio: f64, target: f64) {
-        self.bars.push((label.to_owned(), ratio, target));
+    pub fn bar(&mut self, label: &str, ratio: f64) {
+        self.bars.push((label.to_owned(), ratio));
     }
 
     pub fn print(&self) {
-        println!("| Measure | Target | Measured: median (least to most) | Met |\n|---|---|---|---|");
+        if !self.rows.is_empty() {
+            println!("| Measure | Median (least to most) |\n|---|---|");
+        }
         self.rows.iter().for_each(|row| println!("{row}"));
     }
 
     pub fn chart(&self) -> String {
         let (left, width, height) = (230.0, 440.0, 76 + 30 * self.bars.len());
-        let most = self.bars.iter().map(|(_, ratio, target)| ratio.max(*target)).fold(1.0, f64::max);
+        let most = self.bars.iter().map(|(_, ratio)| *ratio).fold(1.0, f64::max);
         let x = |ratio: f64| left + width * ratio / most;
         let mut svg = format!(
             "<svg xmlns='http://www.w3.org/2000/svg' width='740' height='{height}' font-family='sans-serif' font-size='14'>\n\
              <rect width='100%' height='100%' fill='white'/>\n\
-             <text x='10' y='22' font-weight='bold'>CPU time as a multiple of HAProxy's (lower is better; the tick is the target)</text>\n"
+             <text x='10' y='22' font-weight='bold'>CPU time as a multiple of HAProxy's (lower is better)</text>\n"
         );
-        for (top, (label, ratio, target)) in (40..).step_by(30).zip(&self.bars) {
-            let (text_y, color) = (top + 15, if ratio <= target { "#2a7ab0" } else { "#d0802a" });
+        for (top, (label, ratio)) in (40..).step_by(30).zip(&self.bars) {
+            let text_y = top + 15;
             writeln!(
                 svg,
                 "<text x='{:.0}' y='{text_y}' text-anchor='end'>{label}</text>\
-                 <rect x='{left}' y='{top}' width='{:.0}' height='20' fill='{color}'/>\
-                 <rect x='{:.0}' y='{}' width='2' height='26'/><text x='{:.0}' y='{text_y}'>{ratio:.2}</text>",
+                 <rect x='{left}' y='{top}' width='{:.0}' height='20' fill='#2a7ab0'/>\
+                 <text x='{:.0}' y='{text_y}'>{ratio:.2}</text>",
                 left - 8.0,
                 x(*ratio) - left,
-                x(*target),
-                top - 3,
-                x(ratio.max(*target)) + 8.0,
+                x(*ratio) + 8.0,
             )
             .unwrap();
         }

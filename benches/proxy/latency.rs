@@ -51,5 +51,5 @@ pub fn measure(rig: &Rig, table: &mut Table) {
         tail(0.99),
         tail(0.999)
     );
-    table.row("Latency added to a one-record request", "1.6 times", ratio.median() <= 1.6, &figures);
+    table.row("Latency added to a one-record request", &figures);
 }

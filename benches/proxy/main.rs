@@ -4,6 +4,7 @@
 //! own CPU time. Every run's log is read back, so that no figure comes from skipped work.
 
 mod cpu;
+mod delay;
 mod figures;
 mod latency;
 mod load;
@@ -21,7 +22,7 @@ use rig::Rig;
 
 type Part = fn(&Rig, &mut Table);
 
-const PARTS: [(&str, Part); 8] = [
+const PARTS: [(&str, Part); 9] = [
     ("cpu", cpu::measure),
     ("codecs", cpu::measure_codecs),
     ("latency", latency::measure),
@@ -29,6 +30,7 @@ const PARTS: [(&str, Part); 8] = [
     ("memory", memory::measure),
     ("scale", scale::measure),
     ("threads", scale::measure_threads),
+    ("delay", delay::measure),
     ("soak", soak::measure),
 ];
 
@@ -40,7 +42,8 @@ fn main() {
     }
     let (rig, mut table) = (Rig::start(), Table::default());
     for (name, measure) in PARTS {
-        if named.iter().any(|named| named == name) || (named.is_empty() && name != "soak") {
+        if named.iter().any(|named| named == name) || (named.is_empty() && !["delay", "soak"].contains(&name))
+        {
             measure(&rig, &mut table);
         }
     }

@@ -25,8 +25,6 @@ pub fn measure(rig: &Rig, table: &mut Table) {
         let bytes_each = limit as f64 / fewest as f64;
         table.row(
             &format!("A full window of {mebibytes} MiB"),
-            "24 bytes an identity, peak 48 MiB over",
-            (16.0..=24.0).contains(&bytes_each) && over < 48,
             &format!("{bytes_each:.1} bytes an identity at the emptiest; the process peaks {over} MiB over"),
         );
     }

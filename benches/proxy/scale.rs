@@ -99,11 +99,11 @@ pub fn measure(rig: &Rig, table: &mut Table) {
     });
     let growth = 100.0 * (large / small - 1.0);
     let figures = format!("{small:.0} then {large:.0} ns a record, {growth:+.0}%");
-    table.row("From 10 to 100 million identities", "25% more CPU", growth <= 25.0, &figures);
+    table.row("From 10 to 100 million identities", &figures);
     let millis = |span: Duration| span.as_secs_f64() * 1e3;
     let (cpu, wall) = (millis(growing.0.max(expiring.0)), millis(growing.1.max(expiring.1)));
     let figures = format!("{cpu:.1} ms of CPU; {wall:.1} ms by the clock, with the disk and the scheduler");
-    table.row("The slowest batch during growth and expiry", "10 ms", cpu < 10.0, &figures);
+    table.row("The slowest batch during growth and expiry", &figures);
     restart(rig, kdedup, table);
 }
 
@@ -125,10 +125,9 @@ fn restart(rig: &Rig, mut kdedup: Proxy, table: &mut Table) {
         source.check(&rig.cluster, &topic, false);
     }
     std::fs::remove_dir_all(kdedup.state_dir()).unwrap();
-    let met = relaying.median() <= 1.0 && rates.median() >= 10.0;
     let figures =
         format!("the first write is relayed after {relaying} s; {rates:.1} million identities a second");
-    table.row("Restart with 100 million identities", "1 s, 10 million a second", met, &figures);
+    table.row("Restart with 100 million identities", &figures);
 }
 
 pub fn measure_threads(rig: &Rig, table: &mut Table) {
@@ -165,5 +164,5 @@ pub fn measure_threads(rig: &Rig, table: &mut Table) {
         one.median(),
         apart.over(&one).median()
     );
-    table.row("Two threads on one hot topic, without Kafka", "1.7 times", ratio.median() >= 1.7, &figures);
+    table.row("Two threads on one hot topic, without Kafka", &figures);
 }

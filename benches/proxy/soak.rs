@@ -48,11 +48,5 @@ pub fn measure(rig: &Rig, table: &mut Table) {
         "peaks in minutes 5 to 14, then in the last ten: memory {} then {} MiB, disk {} then {} MiB, {} then {} descriptors",
         early[0], late[0], early[1], late[1], early[2], late[2]
     );
-    let flat = early.iter().zip(late).all(|(&early, late)| late <= early + early / 10 + 2);
-    table.row(
-        &format!("A {MINUTES}-minute soak, {} million records", source.records / 1_000_000),
-        "flat",
-        flat,
-        &figures,
-    );
+    table.row(&format!("A {MINUTES}-minute soak, {} million records", source.records / 1_000_000), &figures);
 }

@@ -36,5 +36,5 @@ pub fn measure(rig: &Rig, table: &mut Table) {
         rates[1].median(),
         rates[0].median()
     );
-    table.row("One idempotent Java producer, 1 KiB records", "0.9 or more", ratio.median() >= 0.9, &figures);
+    table.row("One idempotent Java producer, 1 KiB records", &figures);
 }

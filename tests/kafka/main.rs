@@ -3,12 +3,14 @@
 mod support;
 
 mod bounded;
+mod brokers;
 mod chaos;
 mod clients;
 mod conformance;
 mod debezium;
 mod harness;
 mod log_reader;
+mod network;
 mod no_loss;
 mod no_way_round;
 mod once;

@@ -2,6 +2,7 @@
 
 mod authorization;
 mod log_access;
+mod network;
 mod pem;
 mod sasl;
 mod tls;

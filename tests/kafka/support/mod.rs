@@ -2,10 +2,13 @@
 
 pub mod admin;
 pub mod cluster;
+pub mod disguise;
 pub mod driver;
 pub mod fleet;
 pub mod hosts;
 pub mod log;
+pub mod network;
+pub mod old_kafka;
 pub mod pki;
 pub mod ports;
 pub mod postgres;
@@ -13,6 +16,7 @@ pub mod process;
 pub mod proxy;
 pub mod raw;
 pub mod relay;
+pub mod topics;
 pub mod valkey;
 
 use std::collections::BTreeMap;
