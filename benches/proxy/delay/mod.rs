@@ -16,6 +16,8 @@ use crate::support::process;
 
 const ROUND_TRIPS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(1)];
 
+type Part = fn(&mut Bench);
+
 /// What the measurements on one cluster share.
 struct Bench<'a> {
     cluster: &'a Cluster,
@@ -51,7 +53,7 @@ pub fn measure(rig: &Rig, _: &mut Table) {
 
 fn measure_on(cluster: &Cluster, title: &str, pumps: &mut [Pump; 2], rounds: usize) {
     let mut bench = Bench { cluster, pumps, rounds, tables: Default::default() };
-    let parts: [(&str, fn(&mut Bench)); 4] = [
+    let parts: [(&str, Part); 4] = [
         ("throughput", throughput::measure),
         ("one record a second", quiet::measure_slow_producers),
         ("large neighbours", neighbours::measure),

@@ -10,7 +10,9 @@ import confluent_kafka
 
 
 class Lane:
-    def __init__(self, bootstrap: str, acks: str, linger_ms: str, name: str, prefix: str, topics: str) -> None:
+    def __init__(
+        self, bootstrap: str, acks: str, linger_ms: str, name: str, prefix: str, topics: str
+    ) -> None:
         self.name, self.prefix, self.topics = name, prefix, int(topics)
         self.micros: list[int] = []
         # Java's batches, requests in flight and sockets, so that the round trip is what limits both.
