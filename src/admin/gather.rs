@@ -6,7 +6,7 @@ use strum::VariantArray;
 
 use super::history::Counts;
 use super::status::{
-    ClientStatus, ReplicaStatus, RuleStatus, ShiftedProducer, Status, StoreSummary, TopicStatus,
+    ClientStatus, RenumberedProducer, ReplicaStatus, RuleStatus, Status, StoreSummary, TopicStatus,
 };
 use super::{Admin, reasons};
 use crate::dedup::{Refusal, Unsure};
@@ -37,14 +37,14 @@ impl Admin {
             replicas: store.replicas.into_iter().map(|(name, live)| ReplicaStatus { name, live }).collect(),
             rules: RuleStatus::all(&self.rules.load()),
             topics: self.topics(&store.windows),
-            shifted_producers_total: store.shifted.len() as u64,
+            shifted_producers_total: store.renumbered.len() as u64,
             shifted_producers: store
-                .shifted
+                .renumbered
                 .into_iter()
                 .take(PRODUCERS_LISTED)
-                .map(shifted_producer)
+                .map(renumbered_producer)
                 .collect(),
-            unsure_meanings: by_label(Unsure::ALL, Unsure::label, |reason| {
+            unsure_meanings: by_label(Unsure::VARIANTS, Unsure::into, |reason| {
                 reasons::meaning(reason).to_owned()
             }),
             reloads: self.reloads.lock().clone(),
@@ -102,8 +102,8 @@ impl Admin {
             window_held_seconds: window.map_or(asked_seconds, |window| window.held.as_secs_f64()),
             warming: window.is_some_and(|window| window.warming),
             log_read: self.warmer.progress(name),
-            unsure: by_label(Unsure::ALL, Unsure::label, |reason| report.unsure_count(reason)),
-            refusals: by_label(Refusal::ALL, Refusal::label, |reason| report.refusal_count(reason)),
+            unsure: by_label(Unsure::VARIANTS, Unsure::into, |reason| report.unsure_count(reason)),
+            refusals: by_label(Refusal::VARIANTS, Refusal::into, |reason| report.refusal_count(reason)),
             duplicate_ages: report.duplicate_ages(),
             clients: clients.collect(),
         }
@@ -167,10 +167,10 @@ fn by_label<T: Copy, V>(
     all.iter().map(|&each| (label(each).to_owned(), value(each))).collect()
 }
 
-fn shifted_producer(producer: store::ShiftedProducer) -> ShiftedProducer {
+fn renumbered_producer(producer: store::RenumberedProducer) -> RenumberedProducer {
     let topics: BTreeSet<_> =
         producer.partitions.iter().map(|partition| partition.topic.to_string()).collect();
-    ShiftedProducer {
+    RenumberedProducer {
         producer_id: producer.producer_id,
         client_id: producer.client_id,
         transactional: producer.transactional,

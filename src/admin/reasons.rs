@@ -11,7 +11,7 @@ pub fn meaning(reason: Unsure) -> &'static str {
         Unsure::Unverified => "the broker did not say whether the client may write the topic",
         Unsure::Unreadable => "the batch is damaged, too large, or in a format from before Kafka 0.11",
         Unsure::UnknownProducer => "the proxy had no record of the producer's earlier batches",
-        Unsure::Replayed => "a producer retried a batch, which must keep the records of its first try",
+        Unsure::Retried => "a producer retried a batch, which must keep the records of its first try",
         Unsure::BelowFloor => {
             "the key was deleted or set back after the twin, so a drop could leave it wrong"
         }

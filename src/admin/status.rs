@@ -62,7 +62,7 @@ pub struct Status {
     pub rules: Vec<RuleStatus>,
     pub topics: Vec<TopicStatus>,
     /// These must be restarted if they are to bypass the proxy. Only the most recently active are listed.
-    pub shifted_producers: Vec<ShiftedProducer>,
+    pub shifted_producers: Vec<RenumberedProducer>,
     /// Listed or not.
     #[serde(default)]
     pub shifted_producers_total: u64,
@@ -129,7 +129,7 @@ pub struct ClientStatus {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ShiftedProducer {
+pub struct RenumberedProducer {
     pub producer_id: i64,
     pub client_id: String,
     pub transactional: bool,

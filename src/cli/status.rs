@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::admin_client::Target;
 use super::output::{self, count, printable, table};
-use crate::admin::status::{RuleStatus, ShiftedProducer, Status, TopicStatus};
+use crate::admin::status::{RenumberedProducer, RuleStatus, Status, TopicStatus};
 use crate::report::Outcome;
 
 const CLIENTS_SHOWN: usize = 5;
@@ -147,7 +147,7 @@ fn unsure_table(status: &Status) -> Option<String> {
     (!rows.is_empty()).then(|| format!("Why duplicates may have passed:\n{}", table(headings, rows)))
 }
 
-fn renumbered_table(producers: &[ShiftedProducer], total: u64) -> String {
+fn renumbered_table(producers: &[RenumberedProducer], total: u64) -> String {
     if producers.is_empty() {
         return "No producer's batches are renumbered, so all can bypass the proxy as they are.\n".to_owned();
     }
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn fifty_thousand_renumbered_producers_fit_one_screen() {
-        let producer = |producer_id| ShiftedProducer {
+        let producer = |producer_id| RenumberedProducer {
             producer_id,
             client_id: "job".to_owned(),
             transactional: false,

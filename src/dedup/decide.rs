@@ -72,7 +72,7 @@ impl<'a, S: Store> Decider<'a, S> {
         let (producer_id, partition) = (self.offer.numbering.producer_id, Some(self.offer.partition));
         for _ in 0..RACES_MAX {
             let mut state = self.store.load(producer_id, partition, self.now).await?;
-            if state.unsaved && self.offer.standing.ever_dropped {
+            if state.unsaved && self.offer.drop_history.ever_dropped {
                 return Ok(Step::Stop(Stop::Refuse(Refusal::Store)));
             }
             let (step, changed) = match self.consult(&mut state).await? {
@@ -260,7 +260,7 @@ impl<'a, S: Store> Decider<'a, S> {
         // If this fails too, the claim's lease runs out.
         self.undo().await.ok();
         let offer = self.offer;
-        let may_be_renumbered = offer.numbering.producer_id >= 0 && offer.standing.ever_dropped;
+        let may_be_renumbered = offer.numbering.producer_id >= 0 && offer.drop_history.ever_dropped;
         let goes_anyway = offer.must_go || !offer.rule.is_some_and(Rule::enforces);
         if may_be_renumbered || (self.store.refuses_when_away() && !goes_anyway) {
             return Step::Stop(Stop::Refuse(Refusal::Store));

@@ -2,29 +2,29 @@
 
 use crate::rules::{Action, Rule, Rules};
 
-const ERAS_MAX: usize = 128;
+const REVISIONS_MAX: usize = 128;
 const RETIRED_MAX: usize = 4096;
 
 /// Numbers the sets of rules, in the order in which they came into force.
-pub type Era = u64;
+pub type Revision = u64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RuleHistory {
     pub(crate) current: Rules,
-    pub(crate) era: Era,
-    /// The eras just before the current one, oldest first.
+    pub(crate) revision: Revision,
+    /// The revisions just before the current one, oldest first.
     pub(crate) earlier: Vec<Rules>,
-    /// The dropping rules of eras before those.
+    /// The dropping rules of revisions before those.
     pub(crate) retired: Vec<Rule>,
     pub(crate) doubted: bool,
 }
 
 /// What the history says about one topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
-    /// The era since which the topic has had a dropping rule without a break, if it has one now.
-    pub dropping_since: Option<Era>,
-    /// If so, a producer's sequences on this topic may be shifted.
+pub struct DropHistory {
+    /// The revision since which the topic has had a dropping rule without a break, if it has one now.
+    pub dropping_since: Option<Revision>,
+    /// If so, a producer's sequences on this topic may be renumbered.
     pub ever_dropped: bool,
 }
 
@@ -33,13 +33,13 @@ impl RuleHistory {
         &self.current
     }
 
-    pub fn era(&self) -> Era {
-        self.era
+    pub fn revision(&self) -> Revision {
+        self.revision
     }
 
     /// Whether there has never been a rule, so that no Produce request needs a second look.
     pub fn is_blank(&self) -> bool {
-        self.era == 0 && !self.doubted
+        self.revision == 0 && !self.doubted
     }
 
     /// For a replica that may have missed a change of rules. Another may be shifting sequences on
@@ -57,9 +57,9 @@ impl RuleHistory {
         if rules == self.current {
             return false;
         }
-        self.era += 1;
+        self.revision += 1;
         self.earlier.push(std::mem::replace(&mut self.current, rules));
-        if self.earlier.len() > ERAS_MAX {
+        if self.earlier.len() > REVISIONS_MAX {
             for rule in self.earlier.remove(0).iter().filter(|rule| rule.action == Action::Drop) {
                 self.retired.retain(|retired| retired.topics != rule.topics);
                 self.retired.push(Rule::clone(rule));
@@ -69,24 +69,24 @@ impl RuleHistory {
         true
     }
 
-    pub fn standing(&self, topic: &str) -> Standing {
+    pub fn drop_history(&self, topic: &str) -> DropHistory {
         let drops = |rules: &Rules| rules.find(topic).is_some_and(|rule| rule.action == Action::Drop);
         let unbroken = self.newest_first().take_while(|rules| drops(rules)).count() as u64;
-        Standing {
-            dropping_since: (unbroken > 0).then(|| self.era + 1 - unbroken),
+        DropHistory {
+            dropping_since: (unbroken > 0).then(|| self.revision + 1 - unbroken),
             ever_dropped: self.doubted
                 || self.newest_first().any(drops)
                 || self.retired.iter().any(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic))),
         }
     }
 
-    /// The topic's rule, if every rule that it has had since `era` has the same idea of a twin.
-    /// Otherwise what was remembered in that era means something else, or has missed what raised floors.
-    pub fn rule_unchanged_since(&self, topic: &str, era: Era) -> Option<&Rule> {
+    /// The topic's rule, if every rule that it has had since `revision` has the same idea of a twin.
+    /// Otherwise what was remembered in that revision means something else, or has missed what raised floors.
+    pub fn rule_unchanged_since(&self, topic: &str, revision: Revision) -> Option<&Rule> {
         let rule = self.current.find(topic)?;
         let same = |rules: &&Rules| rules.find(topic).is_some_and(|old| old.has_same_twins_as(rule));
         let unbroken = self.newest_first().take_while(same).count() as u64;
-        (era <= self.era && self.era - era < unbroken).then_some(rule)
+        (revision <= self.revision && self.revision - revision < unbroken).then_some(rule)
     }
 
     fn newest_first(&self) -> impl Iterator<Item = &Rules> {

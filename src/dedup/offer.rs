@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ClaimId, Claimed, Contents, Earlier, Refusal, Standing, TopicId, TopicPartition, Verdicts};
+use super::{ClaimId, Claimed, Contents, DropHistory, Earlier, Refusal, TopicId, TopicPartition, Verdicts};
 use crate::rules::Rule;
 use crate::wire::batch::Numbering;
 
@@ -13,7 +13,7 @@ pub struct Offer<'a> {
     pub partition: &'a TopicPartition,
     pub access: Access,
     pub rule: Option<&'a Rule>,
-    pub standing: Standing,
+    pub drop_history: DropHistory,
     pub client_id: &'a str,
     pub numbering: Numbering,
     /// For a transactional batch, a hash of the transactional id.

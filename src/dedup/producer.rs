@@ -21,7 +21,7 @@ pub async fn issued<S: Store>(
     now: Time,
 ) -> Result<(), StoreError> {
     let finished = update(store, (producer_id, None), now, |state| {
-        let issue = Issue { epoch, transactional, asked_at, era: store.history().era() };
+        let issue = Issue { epoch, transactional, asked_at, revision: store.history().revision() };
         Some((state.producer.issue(issue, state.lost_until, store.unique(), now)?, PRODUCER))
     });
     finish(store, finished.await?.flatten(), now).await

@@ -62,7 +62,7 @@ pub fn held_back(offer: &Offer<'_>) -> Option<Stop> {
         Earlier::FloorsPending => Some(HOLD_BACK),
         // Without a dropping rule it would reach the broker. One with no state for the producer would
         // accept the gap, and librdkafka would then take the refused batch for delivered.
-        Earlier::Refused if offer.standing.dropping_since.is_none() => Some(HOLD_BACK),
+        Earlier::Refused if offer.drop_history.dropping_since.is_none() => Some(HOLD_BACK),
         _ => None,
     }
 }
@@ -95,14 +95,14 @@ pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
     };
     match course {
         _ if offer.access.is_unchecked() && !is_ordinary => Course::Stop(Stop::NeedsAccess),
-        Course::Stop(Stop::Reject(_)) if !offer.standing.ever_dropped => Course::LeftToBroker,
+        Course::Stop(Stop::Reject(_)) if !offer.drop_history.ever_dropped => Course::LeftToBroker,
         course => course,
     }
 }
 
 fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
     let is_transactional = offer.transactional.is_some();
-    match (offer.standing.dropping_since, state.producer.issued_in) {
+    match (offer.drop_history.dropping_since, state.producer.issued_in) {
         // Every batch that it has sent here would have left a ledger.
         (Some(since), Some(issued_in)) if issued_in >= since => match offer.numbering.sequence {
             0 => Course::Begin(as_numbered(Mode::Renumbering, offer)),
@@ -114,7 +114,7 @@ fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
             Course::Begin(as_numbered(Mode::Following, offer))
         }
         (None, Some(_)) => Course::Begin(as_numbered(Mode::Following, offer)),
-        (None, None) if !offer.standing.ever_dropped => follow(offer, true),
+        (None, None) if !offer.drop_history.ever_dropped => follow(offer, true),
         _ => start_over(offer),
     }
 }
@@ -122,7 +122,7 @@ fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
 fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, now: Time) -> Course {
     let created_again = ledger.topic_id.zip(offer.access.topic_id()).is_some_and(|(then, now)| then != now);
     let may_drop_now = offer.transactional.is_none()
-        && offer.standing.dropping_since.is_some()
+        && offer.drop_history.dropping_since.is_some()
         && offer.access != Access::Unverified;
     match ledger.mode {
         Mode::Lost => start_over(offer),

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Era, InTransaction, Offer, Serial, Settlement, Time, TopicPartition};
+use super::{InTransaction, Offer, Revision, Serial, Settlement, Time, TopicPartition};
 
 /// How long an abort that was never answered may still reach the broker, and take the producer's
 /// next transaction with it.
@@ -19,7 +19,7 @@ const ENDINGS_MAX: usize = 16;
 pub struct Producer {
     /// The rules in force when the proxy saw `epoch` issued. `None` if it did not see that, and
     /// then a missing ledger proves nothing.
-    pub issued_in: Option<Era>,
+    pub issued_in: Option<Revision>,
     pub epoch: i16,
     pub transaction: Option<Transaction>,
     /// Until then the producer may hold claims that only its own retry can settle.
@@ -91,7 +91,7 @@ pub struct Issue {
     /// A hash of the transactional id, and its timeout unless the epoch came with a transaction's end.
     pub transactional: Option<(u64, Option<Duration>)>,
     pub asked_at: Time,
-    pub era: Era,
+    pub revision: Revision,
 }
 
 impl Producer {
@@ -119,7 +119,7 @@ impl Producer {
             return None;
         }
         let previous = self.transaction.take();
-        (self.issued_in, self.epoch) = (Some(issue.era), issue.epoch);
+        (self.issued_in, self.epoch) = (Some(issue.revision), issue.epoch);
         self.transaction = issue.transactional.map(|(name, timeout)| Transaction {
             name,
             timeout: timeout.or(previous.as_ref().map(|old| old.timeout)).unwrap_or(TIMEOUT_IF_UNKNOWN),

@@ -160,7 +160,7 @@ impl Judge<'_> {
                 Verdict::Duplicate(self.now)
             }
             (Latitude::Decided(..), Verdict::Duplicate(_) | Verdict::Pass(Some(_))) => {
-                Verdict::Pass(Some(Unsure::Replayed))
+                Verdict::Pass(Some(Unsure::Retried))
             }
             (Latitude::KeepsAll(reason), Verdict::Duplicate(_)) => Verdict::Pass(Some(reason)),
             (_, found) => found,

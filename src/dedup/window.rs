@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Era, RuleHistory, Time, TopicId, Unsure};
+use super::{Revision, RuleHistory, Time, TopicId, Unsure};
 use crate::rules::Rule;
 
-/// How long after a gap opens the log is expected to have been read. Most gaps are a new topic's,
+/// How long after a backfill opens the log is expected to have been read. Most backfills are a new topic's,
 /// or a few seconds of an old one. Meanwhile a record with a twin waits for the log, and one
 /// without raises no floor: the log reader does that if it turns out to have a twin.
 const LOG_AWAITED_FOR: Duration = Duration::from_secs(2);
@@ -26,21 +26,21 @@ pub struct Window {
     pub topic: Arc<str>,
     pub topic_id: TopicId,
     pub rule: Rule,
-    /// An era in which `rule` was the topic's.
-    pub era: Era,
+    /// A revision in which `rule` was the topic's.
+    pub revision: Revision,
     /// Entries dated before this are void.
     pub valid_from: Time,
     /// The floor of every key: entries dated before this drop no keyed record.
     pub floor: Time,
-    pub gap: Option<Gap>,
-    /// They stand still while there is a gap.
+    pub backfill: Option<Backfill>,
+    /// They stand still while there is a backfill.
     pub positions: Positions,
     pub forgotten: Option<Forgotten>,
 }
 
-/// What a window lacks, and the log could supply.
+/// A window lacks records, and they are to be read from the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gap {
+pub struct Backfill {
     /// A whole window's length is to be read, not only what follows the positions.
     pub cold: bool,
     /// Records may have been written without the window until then. `None` if it has seen them all,
@@ -91,7 +91,7 @@ impl Coverage {
     pub const NONE: Self = Self { floor: Time(u64::MAX), lacks: Some(Unsure::Warming), awaits_log: false };
 }
 
-impl Gap {
+impl Backfill {
     pub fn after_positions(suspect: bool, now: Time) -> Self {
         Self { cold: false, missed_until: Some(now), suspect }
     }
@@ -117,10 +117,10 @@ impl Window {
             topic: topic.into(),
             topic_id,
             rule: Rule::clone(rule),
-            era: history.era(),
+            revision: history.revision(),
             valid_from: Time(0),
             floor: Time(0),
-            gap: Some(Gap { cold: true, missed_until: Some(now), suspect: false }),
+            backfill: Some(Backfill { cold: true, missed_until: Some(now), suspect: false }),
             positions: Positions::new(),
             forgotten,
         })
@@ -132,10 +132,10 @@ impl Window {
     }
 
     pub fn coverage(&self, now: Time) -> Coverage {
-        let believed_from = self.gap.and_then(|gap| gap.believed_from()).unwrap_or_default();
+        let believed_from = self.backfill.and_then(|backfill| backfill.believed_from()).unwrap_or_default();
         Coverage {
             floor: self.floor.max(believed_from),
-            lacks: self.gap.map(|_| Unsure::Warming),
+            lacks: self.backfill.map(|_| Unsure::Warming),
             awaits_log: now < believed_from,
         }
     }
@@ -147,16 +147,16 @@ impl Window {
 
     /// Takes on the rules now in force. Returns false if its contents mean nothing under them.
     pub fn refit(&mut self, history: &RuleHistory, now: Time) -> bool {
-        let Some(rule) = history.rule_unchanged_since(&self.topic, self.era) else { return false };
+        let Some(rule) = history.rule_unchanged_since(&self.topic, self.revision) else { return false };
         if rule.window != self.rule.window {
             // What had expired stays expired: the floors of that time may be gone.
             self.valid_from = self.valid_from.max(now - self.rule.window);
         }
         // What was only observed may not have been replicated, which the log can tell.
         if !self.rule.enforces() && rule.enforces() {
-            self.open_gap(Gap { cold: true, missed_until: None, suspect: false });
+            self.open_backfill(Backfill { cold: true, missed_until: None, suspect: false });
         }
-        (self.rule, self.era) = (rule.clone(), history.era());
+        (self.rule, self.revision) = (rule.clone(), history.revision());
         true
     }
 
@@ -166,34 +166,45 @@ impl Window {
         let offsets = ends.flat_map(|ends| &ends.offsets);
         let mut positions = self.positions.clone();
         positions.extend(offsets.map(|(&index, &offset)| (index, Position { offset, at: record.at })));
-        Self { id, floor: Time(0), gap: None, positions, forgotten: Some(record.clone()), ..self.clone() }
+        Self {
+            id,
+            floor: Time(0),
+            backfill: None,
+            positions,
+            forgotten: Some(record.clone()),
+            ..self.clone()
+        }
     }
 
-    /// Widens any gap that is open already.
-    pub fn open_gap(&mut self, gap: Gap) {
-        let open = self.gap.get_or_insert(gap);
-        open.cold |= gap.cold;
-        open.suspect |= gap.suspect;
-        open.missed_until = open.missed_until.max(gap.missed_until);
+    /// Widens any backfill that is open already.
+    pub fn open_backfill(&mut self, backfill: Backfill) {
+        let open = self.backfill.get_or_insert(backfill);
+        open.cold |= backfill.cold;
+        open.suspect |= backfill.suspect;
+        open.missed_until = open.missed_until.max(backfill.missed_until);
     }
 
     /// The log cannot be read.
-    pub fn leave_gap(&mut self) {
-        let lost_until = self.gap.take().filter(|gap| gap.suspect).and_then(|gap| gap.missed_until);
+    pub fn skip_backfill(&mut self) {
+        let lost_until = self
+            .backfill
+            .take()
+            .filter(|backfill| backfill.suspect)
+            .and_then(|backfill| backfill.missed_until);
         self.floor = self.floor.max(lost_until.unwrap_or_default());
     }
 
-    /// A cold gap is read back by timestamps, which can miss what has raised the floor of a saved
+    /// A cold backfill is read back by timestamps, which can miss what has raised the floor of a saved
     /// entry. So a suspect one is filled into an empty window, which this returns.
     pub fn started_over(&self, id: impl FnOnce() -> WindowId) -> Option<Self> {
-        let gap = self.gap.filter(|gap| gap.cold && gap.suspect)?;
-        let (gap, positions) = (Some(Gap { suspect: false, ..gap }), Positions::new());
-        Some(Self { id: id(), floor: Time(0), gap, positions, ..self.clone() })
+        let backfill = self.backfill.filter(|backfill| backfill.cold && backfill.suspect)?;
+        let (backfill, positions) = (Some(Backfill { suspect: false, ..backfill }), Positions::new());
+        Some(Self { id: id(), floor: Time(0), backfill, positions, ..self.clone() })
     }
 
-    /// Moves a position forward, unless there is a gap.
+    /// Moves a position forward, unless there is a backfill.
     pub fn advance(&mut self, partition: i32, position: Position) {
-        if self.gap.is_none() {
+        if self.backfill.is_none() {
             position.advance(partition, &mut self.positions);
         }
     }

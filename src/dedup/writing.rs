@@ -80,7 +80,7 @@ pub async fn claim_again(
         let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
         evidence.findings.unheld = store.claim(&claim, &identities, Probe::All, now).await?.unheld;
     } else {
-        judgement.doubts.add(Unsure::Replayed, kept.len() as u32);
+        judgement.doubts.add(Unsure::Retried, kept.len() as u32);
     }
     let claimed =
         raise_floors(store, (claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now)

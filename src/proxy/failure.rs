@@ -110,7 +110,9 @@ impl Failure {
             | Self::Exchange(ExchangeError::BrokerFrame(_)) => {
                 report.connection_failed(ConnectionFailure::BrokerFrame);
             }
-            Self::UnwrittenWithoutAcks(_) => report.connection_failed(ConnectionFailure::UnwrittenWithoutAcks),
+            Self::UnwrittenWithoutAcks(_) => {
+                report.connection_failed(ConnectionFailure::UnwrittenWithoutAcks)
+            }
             Self::Cluster(_) => report.connection_failed(ConnectionFailure::BrokerUnreachable),
             Self::Exchange(ExchangeError::ResendInOrder | ExchangeError::Unsaved(_)) => {}
         }

@@ -16,8 +16,8 @@ const CLIENT_ID_CHARS_MAX: usize = 200;
 #[derive(Debug, Default)]
 pub struct TopicReport {
     records: [Counter; Outcome::VARIANTS.len()],
-    unsure: [Counter; Unsure::ALL.len()],
-    refusals: [Counter; Refusal::ALL.len()],
+    unsure: [Counter; Unsure::VARIANTS.len()],
+    refusals: [Counter; Refusal::VARIANTS.len()],
     duplicate_ages: Histogram<BUCKETS>,
     near_edge: Counter,
     /// What the memory limit has left of the window, if that is less than the rule asks for.

@@ -184,7 +184,7 @@ impl Store {
         }
     }
 
-    /// Resolves when this process has opened a window, which has a gap to fill. For one caller only.
+    /// Resolves when this process has opened a window, which needs a backfill. For one caller only.
     pub async fn window_opened(&self) {
         match &self.backend {
             Backend::Valkey(store) => store.window_opened.notified().await,
@@ -192,7 +192,7 @@ impl Store {
         }
     }
 
-    /// Whether this process is the one to fill the window's gap. It comes before the gap is looked at.
+    /// Whether this process is the one to run the window's backfill. It comes first.
     pub async fn take_turn(&self, window: WindowId) -> Result<bool, StoreError> {
         match &self.backend {
             Backend::Embedded(_) => Ok(true),
@@ -200,7 +200,7 @@ impl Store {
         }
     }
 
-    /// Whether the gap is still this process's to fill, and as it was at `take_turn`.
+    /// Whether the backfill is still this process's to run, and as it was at `take_turn`.
     pub fn has_turn(&self, window: WindowId) -> bool {
         match &self.backend {
             Backend::Embedded(_) => true,
@@ -209,9 +209,9 @@ impl Store {
     }
 
     /// The window now holds the log up to `positions`.
-    pub async fn close_gap(&self, window: WindowId, positions: Positions) -> Result<(), StoreError> {
+    pub async fn finish_backfill(&self, window: WindowId, positions: Positions) -> Result<(), StoreError> {
         match &self.backend {
-            Backend::Valkey(store) => Ok(store.close_gap(window, positions).await?),
+            Backend::Valkey(store) => Ok(store.finish_backfill(window, positions).await?),
             Backend::Embedded(store) => {
                 // If this fails the journal is marked as behind, and the next start reads the log again.
                 on_files(store, Embedded::save_learnt).await.ok();
@@ -221,7 +221,7 @@ impl Store {
         }
     }
 
-    /// Moves a window's positions forward, unless it has a gap.
+    /// Moves a window's positions forward, unless it has a backfill.
     pub async fn advance(&self, window: WindowId, positions: Positions) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Valkey(store) => store.advance(window, positions).await?,
@@ -231,15 +231,15 @@ impl Store {
     }
 
     /// This window's log cannot be read.
-    pub async fn leave_gap(&self, window: WindowId) -> Result<(), StoreError> {
+    pub async fn skip_backfill(&self, window: WindowId) -> Result<(), StoreError> {
         match &self.backend {
-            Backend::Valkey(store) => store.leave_gap(window).await?,
-            Backend::Embedded(store) => store.memory.leave_gap(window),
+            Backend::Valkey(store) => store.skip_backfill(window).await?,
+            Backend::Embedded(store) => store.memory.skip_backfill(window),
         }
         Ok(())
     }
 
-    /// No log will be read by this process, so every gap is left, now and later.
+    /// No log will be read by this process, so every backfill is skipped, now and later.
     pub async fn do_without_log(&self) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Valkey(store) => store.do_without_log().await?,

@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use clock::Clock;
 pub use format::directory::Broker;
 pub use handle::{Store, joined};
-pub use status::{ShiftedProducer, StoreStatus, WindowStatus};
+pub use status::{RenumberedProducer, StoreStatus, WindowStatus};
 
 use crate::dedup::StoreError;
 

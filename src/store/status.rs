@@ -11,7 +11,7 @@ pub struct StoreStatus {
     /// By topic.
     pub windows: Vec<WindowStatus>,
     /// The most recently active first.
-    pub shifted: Vec<ShiftedProducer>,
+    pub renumbered: Vec<RenumberedProducer>,
     pub ledgers: u64,
     pub claims: u64,
     /// Identities that have left a window early since the start.
@@ -36,7 +36,7 @@ pub struct WindowStatus {
 /// A producer whose sequences differ from those that the broker has seen. It cannot bypass the
 /// proxy until it is restarted.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ShiftedProducer {
+pub struct RenumberedProducer {
     pub producer_id: i64,
     pub client_id: String,
     pub transactional: bool,
@@ -44,20 +44,20 @@ pub struct ShiftedProducer {
     pub idle: Duration,
 }
 
-impl ShiftedProducer {
+impl RenumberedProducer {
     pub fn of<'a>(
         producer_id: i64,
         producer: &Producer,
         ledgers: impl Iterator<Item = (&'a TopicPartition, &'a Ledgers)>,
         idle: Duration,
     ) -> Option<Self> {
-        let shifted = ledgers.filter(|(_, ledgers)| {
+        let renumbered = ledgers.filter(|(_, ledgers)| {
             ledgers
                 .by_epoch
                 .last()
                 .is_some_and(|ledger| ledger.epoch >= producer.epoch && ledger.is_renumbered(producer_id))
         });
-        let partitions: Vec<_> = shifted.map(|(partition, _)| partition.clone()).collect();
+        let partitions: Vec<_> = renumbered.map(|(partition, _)| partition.clone()).collect();
         (!partitions.is_empty()).then(|| Self {
             producer_id,
             client_id: producer.client_id.as_deref().unwrap_or_default().to_owned(),

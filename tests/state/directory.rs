@@ -309,11 +309,11 @@ async fn after_damage_a_window_drops_again_once_the_log_has_been_read() {
     damage(&dir, "journal", |file| file.truncate(file.len() - 1));
     let store = open(dir.path(), rules("key", WINDOW), later_by(Duration::from_secs(1))).await.unwrap();
     let window = store.windows().await.unwrap().remove(0);
-    assert!(window.gap.is_some_and(|gap| gap.suspect && !gap.cold));
+    assert!(window.backfill.is_some_and(|backfill| backfill.suspect && !backfill.cold));
     let waiting = offer(&store, &["a"], Numbering::NONE, None, store.clock().now()).step;
     assert!(matches!(waiting, Step::Stop(Stop::Wait(_, None))), "{waiting:?}");
     assert_eq!(write(&store, &["a"], store.clock().now() + Duration::from_secs(2)), ["a"]);
-    store.close_gap(window.id, window.positions).await.unwrap();
+    store.finish_backfill(window.id, window.positions).await.unwrap();
     assert_eq!(write(&store, &["b"], store.clock().now()), NONE);
 }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use kdedup::dedup::{
-    self, Access, Attempt, Contents, Durability, Earlier, FreshId, Offer, Outcome, Step, Store, Time, TopicPartition,
+    self, Access, Attempt, Contents, Durability, Earlier, FreshId, Offer, Outcome, Step, Store, Time,
+    TopicPartition,
 };
 use kdedup::rules::{Rule, Rules};
 use kdedup::wire::batch::{self, Batch, Numbering};
@@ -55,7 +56,7 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
         partition: &TopicPartition { topic: TOPIC.into(), partition: 0 },
         access: Access::Confirmed(TOPIC_ID),
         rule,
-        standing: history.standing(TOPIC),
+        drop_history: history.drop_history(TOPIC),
         client_id: "test",
         numbering: batch.header.numbering,
         transactional,

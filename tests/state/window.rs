@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::{Gap, RuleHistory, Time, Unsure};
+use kdedup::dedup::{Backfill, RuleHistory, Time, Unsure};
 use kdedup::report::Report;
 use kdedup::store::memory::{Memory, MemoryLimits};
 
@@ -117,7 +117,7 @@ fn reading_back_by_timestamps_does_not_vouch_for_entries_that_may_have_missed_a_
     assert_eq!(write(&memory, &["a", "a"], START), ["a"]);
     // The machine loses power before the first warming has ended, and the journal loses a tombstone.
     let later = START + Duration::from_secs(60);
-    memory.open_gaps(Gap::after_positions(true, later), later);
+    memory.open_backfills(Backfill::after_positions(true, later), later);
     for window in memory.windows() {
         memory.advance(window.id, &BTreeMap::new(), true);
     }

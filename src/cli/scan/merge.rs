@@ -22,10 +22,10 @@ use crate::wire::WireError;
 const PAGES_SHARE: usize = 32;
 
 pub struct Merge {
-    lanes: Vec<Lane>,
-    /// Each lane that has entries left, by the timestamp of its next.
+    feeds: Vec<Feed>,
+    /// Each feed that has entries left, by the timestamp of its next.
     order: BinaryHeap<Reverse<(i64, usize)>>,
-    /// The lane whose entries were handed out last.
+    /// The feed whose entries were handed out last.
     current: Option<usize>,
     bar: ProgressBar,
     pub unreadable: Skipped,
@@ -37,7 +37,7 @@ pub struct Skipped {
     pub first_cause: Option<WireError>,
 }
 
-struct Lane {
+struct Feed {
     partition: i32,
     entries: Vec<Entry>,
     taken: usize,
@@ -72,20 +72,20 @@ impl Merge {
             plan.since.map_or(Bound::Unbounded, Bound::Included),
             plan.until.map_or(Bound::Unbounded, Bound::Excluded),
         );
-        let lane = |(partition, offsets)| {
+        let feed = |(partition, offsets)| {
             let reader =
                 Reader::new(log, topic, partition, offsets, Isolation::Committed).with_page_bytes(page_bytes);
             let decoding = Decoder { reader, rule: rule.clone(), partition, times }.spawn();
-            Lane { partition, entries: Vec::new(), taken: 0, decoding }
+            Feed { partition, entries: Vec::new(), taken: 0, decoding }
         };
         let mut merge = Self {
-            lanes: ranges.into_iter().map(lane).collect(),
+            feeds: ranges.into_iter().map(feed).collect(),
             order: BinaryHeap::new(),
             current: None,
             bar: bar.clone(),
             unreadable: Skipped::default(),
         };
-        for index in 0..merge.lanes.len() {
+        for index in 0..merge.feeds.len() {
             merge.queue(index).await?;
         }
         Ok(merge)
@@ -99,30 +99,30 @@ impl Merge {
         let Some(Reverse((_, index))) = self.order.pop() else { return Ok(None) };
         self.current = Some(index);
         let rival = self.order.peek().map(|next| next.0);
-        let lane = &mut self.lanes[index];
-        let rest = &lane.entries[lane.taken..];
+        let feed = &mut self.feeds[index];
+        let rest = &feed.entries[feed.taken..];
         let len = rest
             .iter()
             .take_while(|entry| rival.is_none_or(|rival| (entry.timestamp, index) < rival))
             .count();
-        lane.taken += len;
-        Ok(Some((lane.partition, &rest[..len])))
+        feed.taken += len;
+        Ok(Some((feed.partition, &rest[..len])))
     }
 
-    /// Puts the lane in line, unless it has ended.
+    /// Puts the feed in line, unless it has ended.
     async fn queue(&mut self, index: usize) -> Result<(), LogError> {
-        let lane = &mut self.lanes[index];
-        while lane.taken == lane.entries.len() {
-            (lane.entries, lane.taken) = (Vec::new(), 0);
-            let Some(decoded) = joined(&mut lane.decoding).await? else { return Ok(()) };
-            lane.decoding = decoded.decoder.spawn();
-            lane.entries = decoded.entries;
+        let feed = &mut self.feeds[index];
+        while feed.taken == feed.entries.len() {
+            (feed.entries, feed.taken) = (Vec::new(), 0);
+            let Some(decoded) = joined(&mut feed.decoding).await? else { return Ok(()) };
+            feed.decoding = decoded.decoder.spawn();
+            feed.entries = decoded.entries;
             self.unreadable.batches += decoded.unreadable.len() as u64;
             self.unreadable.first_cause =
                 self.unreadable.first_cause.or(decoded.unreadable.first().map(|batch| batch.cause));
             self.bar.inc(decoded.offsets);
         }
-        self.order.push(Reverse((lane.entries[lane.taken].timestamp, index)));
+        self.order.push(Reverse((feed.entries[feed.taken].timestamp, index)));
         Ok(())
     }
 }

@@ -96,7 +96,7 @@ fn state(sources: &mut Sources) -> StateSettings {
     }
     let namespace = sources.parsed("state.valkey_namespace");
     let changes_rules = sources.get("state.change_rules", boolean) == Some(true);
-    let on_outage = sources.get("state.on_outage", choice(OnOutage::ALL, OnOutage::label));
+    let on_outage = sources.get("state.on_outage", choice(OnOutage::VARIANTS, OnOutage::into));
     StateSettings {
         dir: sources.path("state.dir").unwrap_or("kdedup-state".into()),
         memory_bytes: sources.get("state.memory", values::memory).unwrap_or(1 << 30),

@@ -40,20 +40,20 @@ impl Seen {
 impl<S: Windows> Absorber<'_, S> {
     /// Returns how many records were too old to be learnt, or of no known age.
     pub async fn take(&mut self, page: &Sifted, now: Time) -> Result<u64, StoreError> {
-        let mut passed_over = 0;
+        let mut older_than_window = 0;
         for records in page.records.chunks(RECORDS_A_CALL) {
-            passed_over += self.take_records(records, now).await?;
+            older_than_window += self.take_records(records, now).await?;
         }
         if page.unreadable.is_some() {
             let all_keys = Marking::unplaced(partition_key(self.partition), self.latest);
             self.store.mark(self.window.id, &[all_keys], now).await?;
         }
-        Ok(passed_over)
+        Ok(older_than_window)
     }
 
     async fn take_records(&mut self, records: &[Seen], now: Time) -> Result<u64, StoreError> {
         let (window, partition) = (self.window, self.partition);
-        let believed_from = window.gap.and_then(|gap| gap.believed_from());
+        let believed_from = window.backfill.and_then(|backfill| backfill.believed_from());
         let latest = believed_from.map_or(now, |from| from - Duration::from_millis(1));
         let date = |seen: &Seen| Some(self.dating?.date(seen.timestamp)?.min(latest));
         let dates: Vec<_> = records.iter().map(date).collect();
@@ -61,13 +61,13 @@ impl<S: Windows> Absorber<'_, S> {
 
         let mut raises: Vec<_> =
             records.iter().map(|seen| seen.record.always_raises_floor(window.rule.matching)).collect();
-        let (mut markings, mut passed_over) = (Vec::new(), 0);
+        let (mut markings, mut older_than_window) = (Vec::new(), 0);
         for committed in [true, false] {
             let (mut indexes, mut dated) = (Vec::new(), Vec::new());
             for (index, seen) in records.iter().enumerate().filter(|(_, seen)| seen.committed == committed) {
                 // One without a date is not kept, but may still be a second copy.
                 if let Some(identity) = seen.record.identity {
-                    passed_over += u64::from(dates[index] < Some(window.oldest(now)));
+                    older_than_window += u64::from(dates[index] < Some(window.oldest(now)));
                     indexes.push(index);
                     dated.push((identity, dates[index].unwrap_or_default()));
                 }
@@ -87,14 +87,14 @@ impl<S: Windows> Absorber<'_, S> {
             markings.extend(placed);
             self.store.mark(window.id, &markings, now).await?;
         }
-        Ok(passed_over)
+        Ok(older_than_window)
     }
 
     fn may_repeat(&self, seen: &Seen) -> bool {
         seen.offset >= self.unseen_from && seen.record.key.is_some() && !seen.record.is_only_its_key()
     }
 
-    /// Of two copies the later raises the floor. It may be one that has passed the proxy since the gap
+    /// Of two copies the later raises the floor. It may be one that has passed the proxy since the backfill
     /// opened: the write path left that to this reader, and noted the record's place for it.
     async fn find_copies(
         &self,
@@ -109,7 +109,7 @@ impl<S: Windows> Absorber<'_, S> {
         if pairs.is_empty() {
             return Ok(());
         }
-        let opened_at = self.window.gap.and_then(|gap| gap.missed_until);
+        let opened_at = self.window.backfill.and_then(|backfill| backfill.missed_until);
         let states = self.store.key_states(self.window.id, &pairs, now).await?;
         for ((&(index, known), &(key, identity)), state) in suspects.iter().zip(&pairs).zip(states) {
             let seen = &records[index];

@@ -1,4 +1,4 @@
-//! Fills one window's gap from the log.
+//! Backfills one window from the log.
 //!
 //! Each partition is read forwards. Until all are read, what is learnt drops no keyed record: a
 //! later record may yet put it below its key's floor.
@@ -14,7 +14,7 @@ use super::absorb::Absorber;
 use super::dating::Dating;
 use super::progress::Meter;
 use super::{At, Isolation, LogError, Source};
-use crate::dedup::{Gap, Position, Positions, Time, Window, Windows};
+use crate::dedup::{Backfill, Position, Positions, Time, Window, Windows};
 
 const REPLICATION_POLL: Duration = Duration::from_millis(50);
 const REPLICATION_POLLS: u32 = 40;
@@ -113,10 +113,10 @@ impl<L: Source> Fill<L> {
     fn absorber<'a, S>(&'a self, store: &'a S, stretch: &Stretch) -> Absorber<'a, S> {
         let (window, &Stretch { partition, dating, end, .. }) = (&self.window, stretch);
         let saved = window.positions.get(&partition).filter(|saved| saved.offset <= end);
-        let missed_until = window.gap.and_then(|gap| gap.missed_until);
+        let missed_until = window.backfill.and_then(|backfill| backfill.missed_until);
         let unseen_from = missed_until.map_or(i64::MAX, |_| saved.map_or(0, |saved| saved.offset));
         let latest = match saved {
-            None if window.gap.is_some_and(|gap| !gap.cold) => self.ended_at,
+            None if window.backfill.is_some_and(|backfill| !backfill.cold) => self.ended_at,
             saved => saved.map_or(Time(0), |saved| saved.at),
         };
         Absorber { store, window, partition, dating, unseen_from, latest }
@@ -131,8 +131,8 @@ impl<L: Source> Fill<L> {
     ) -> Result<(), LogError> {
         let mut pages = pin!(self.source.pages(absorber.partition, offsets, isolation));
         while let Some(page) = pages.try_next().await? {
-            let passed_over = absorber.take(&page, self.source.now()).await?;
-            meter.add_page(page.offsets, passed_over, page.unreadable);
+            let older_than_window = absorber.take(&page, self.source.now()).await?;
+            meter.add_page(page.offsets, older_than_window, page.unreadable);
         }
         Ok(())
     }
@@ -161,14 +161,17 @@ fn starting_point(
 ) -> (i64, Option<Dating>) {
     // A position beyond the end is of a log that has been truncated since.
     let saved = window.positions.get(&partition).filter(|saved| saved.offset <= by_time.end);
-    let (span, gap) = (window.rule.window, window.gap.unwrap_or(Gap::after_positions(false, dating.now)));
+    let (span, backfill) =
+        (window.rule.window, window.backfill.unwrap_or(Backfill::after_positions(false, dating.now)));
     let (from, not_before) = match saved {
-        Some(saved) if gap.cold => (saved.offset.min(by_time.start), None),
-        Some(saved) if gap.suspect || dating.now.since(saved.at) < span => (saved.offset, Some(saved.at)),
+        Some(saved) if backfill.cold => (saved.offset.min(by_time.start), None),
+        Some(saved) if backfill.suspect || dating.now.since(saved.at) < span => {
+            (saved.offset, Some(saved.at))
+        }
         // All that the window had has expired, so no floor matters that is older than the window.
         Some(saved) => (saved.offset.max(by_time.start), Some(saved.at)),
         // With no position, what was missed could be anywhere.
-        None if gap.suspect && !gap.cold => (0, None),
+        None if backfill.suspect && !backfill.cold => (0, None),
         None => (by_time.start, None),
     };
     let dating = Dating { not_before, ..dating };
@@ -191,12 +194,12 @@ mod tests {
     use crate::rules::{Rule, Rules};
 
     const NOW: Dating = Dating { now: Time(100_000), wall_ms: 0, lookback: Duration::ZERO, not_before: None };
-    const CATCH_UP: Gap = Gap { cold: false, missed_until: Some(NOW.now), suspect: false };
-    const SUSPECT: Gap = Gap { suspect: true, ..CATCH_UP };
-    const COLD: Gap = Gap { cold: true, ..CATCH_UP };
+    const CATCH_UP: Backfill = Backfill { cold: false, missed_until: Some(NOW.now), suspect: false };
+    const SUSPECT: Backfill = Backfill { suspect: true, ..CATCH_UP };
+    const COLD: Backfill = Backfill { cold: true, ..CATCH_UP };
 
     /// The window starts at offset 500 by timestamps, and the log ends at 1,000.
-    fn start(gap: Gap, saved: Option<(i64, u64)>, forgotten: Option<Forgotten>) -> (i64, bool) {
+    fn start(backfill: Backfill, saved: Option<(i64, u64)>, forgotten: Option<Forgotten>) -> (i64, bool) {
         let rule =
             Rule { topics: vec!["t".parse().unwrap()], window: Duration::from_secs(10), ..Rule::default() };
         let mut history = RuleHistory::default();
@@ -204,14 +207,14 @@ mod tests {
         let mut window =
             Window::open(WindowId(1), ("t", [1; 16]), (&rule, &history), forgotten, NOW.now).unwrap();
         window.positions.extend(saved.map(|(offset, at)| (0, Position { offset, at: Time(at) })));
-        window.gap = Some(gap);
+        window.backfill = Some(backfill);
         let (from, dating) = starting_point(&window, 0, 500..1000, NOW);
         (from, dating.is_some())
     }
 
     #[test]
     fn a_saved_position_is_used_unless_it_is_stale_or_false() {
-        for (gap, saved, from) in [
+        for (backfill, saved, from) in [
             (COLD, Some((900, 99_000)), 500),
             (COLD, Some((100, 99_000)), 100),
             (CATCH_UP, Some((900, 99_000)), 900),
@@ -222,7 +225,7 @@ mod tests {
             (CATCH_UP, None, 500),
             (SUSPECT, None, 0),
         ] {
-            assert_eq!(start(gap, saved, None), (from, true), "{gap:?} {saved:?}");
+            assert_eq!(start(backfill, saved, None), (from, true), "{backfill:?} {saved:?}");
         }
     }
 

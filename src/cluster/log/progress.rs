@@ -12,7 +12,7 @@ pub struct Progress {
     pub offsets: u64,
     pub offsets_read: u64,
     /// Records that were read but not learnt: older than the window, dated in the future, or forgotten.
-    pub passed_over: u64,
+    pub older_than_window: u64,
     /// Why some or all of the log could not be read.
     pub problem: Option<String>,
 }
@@ -21,10 +21,10 @@ pub struct Progress {
 pub struct Meter(pub Mutex<Progress>);
 
 impl Meter {
-    pub fn add_page(&self, offsets: u64, passed_over: u64, unreadable: Option<WireError>) {
+    pub fn add_page(&self, offsets: u64, older_than_window: u64, unreadable: Option<WireError>) {
         let mut progress = self.0.lock();
         progress.offsets_read += offsets;
-        progress.passed_over += passed_over;
+        progress.older_than_window += older_than_window;
         if let Some(cause) = unreadable {
             progress.problem = Some(format!("a batch cannot be read: {cause}"));
         }

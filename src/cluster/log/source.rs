@@ -1,4 +1,4 @@
-//! One topic's log, as filling a gap and looking up a write need it. The simulation has its own.
+//! One topic's log, as a backfill and looking up a write need it. The simulation has its own.
 #![cfg_attr(
     feature = "internals",
     expect(async_fn_in_trait, reason = "only used with concrete sources, whose futures are Send")

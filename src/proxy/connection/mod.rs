@@ -121,7 +121,9 @@ impl Connection {
         if let Err(failure) = self.serve().await {
             self.relay.record(self.client_address, &failure);
         }
-        let Self { relay, mut client, client_address, mut broker, exchange, mut share, close_by, phase, .. } = self;
+        let Self {
+            relay, mut client, client_address, mut broker, exchange, mut share, close_by, phase, ..
+        } = self;
         broker.abandon();
         match exchange.broker_closed(relay.now()).await {
             0 => {}

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use super::context::{Context, ExchangeError};
 use super::upstream::{Awaited, Question, Upstream};
 use crate::cluster::Confirmation;
-use crate::dedup::{Access, Era, RuleHistory, Standing, Store, Time, TopicId};
+use crate::dedup::{Access, DropHistory, Revision, RuleHistory, Store, Time, TopicId};
 use crate::report::TopicReport;
 use crate::rules::Rule;
 use crate::wire::WireError;
@@ -47,8 +47,8 @@ pub struct Admission {
 struct Known {
     reference: TopicRef,
     name: Option<Arc<str>>,
-    /// As of a history's era, and whether that is doubted.
-    topic: Option<((Era, bool), Option<Arc<Topic>>)>,
+    /// As of a history's revision, and whether that is doubted.
+    topic: Option<((Revision, bool), Option<Arc<Topic>>)>,
     answer: Option<Answered>,
     /// A write has succeeded, which shows the right to write where Metadata does not tell.
     was_written: bool,
@@ -79,7 +79,7 @@ enum Facts {
 pub struct Topic {
     pub name: Arc<str>,
     pub rule: Option<Arc<Rule>>,
-    pub standing: Standing,
+    pub drop_history: DropHistory,
     pub report: Arc<TopicReport>,
 }
 
@@ -243,12 +243,12 @@ impl Admission {
                 Known { reference, name, topic: None, answer: None, was_written: false, is_in_use: false },
             );
         }
-        let (known, edition) = (known.get_mut(topic)?, (history.era(), history.is_doubted()));
+        let (known, edition) = (known.get_mut(topic)?, (history.revision(), history.is_doubted()));
         if let Some(name) =
             known.name.as_ref().filter(|_| known.topic.as_ref().is_none_or(|(then, _)| *then != edition))
         {
-            let (rule, standing) = (history.rules().find(name).cloned(), history.standing(name));
-            let topic = (rule.is_some() || standing.ever_dropped).then(|| {
+            let (rule, drop_history) = (history.rules().find(name).cloned(), history.drop_history(name));
+            let topic = (rule.is_some() || drop_history.ever_dropped).then(|| {
                 // A name that no broker has confirmed must not take up one of the metrics' labels.
                 let exists = by_id
                     || known.answer.is_some_and(|answer| !matches!(answer.facts, Facts::Denied(_)))
@@ -256,7 +256,7 @@ impl Admission {
                         .as_ref()
                         .is_some_and(|rule| shared.store.current_window(name, rule, context.now).is_some());
                 let report = if exists { shared.report.topic(name) } else { Arc::default() };
-                Arc::new(Topic { name: name.clone(), rule, standing, report })
+                Arc::new(Topic { name: name.clone(), rule, drop_history, report })
             });
             known.topic = Some((edition, topic));
         }
@@ -349,7 +349,7 @@ impl Admission {
 
 impl Topic {
     pub fn is_only_observed(&self) -> bool {
-        !self.standing.ever_dropped && self.rule.as_ref().is_some_and(|rule| !rule.enforces())
+        !self.drop_history.ever_dropped && self.rule.as_ref().is_some_and(|rule| !rule.enforces())
     }
 }
 

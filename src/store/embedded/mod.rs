@@ -20,7 +20,7 @@ use super::format::directory::{Boot, Catalog, Run, Segment};
 use super::memory::replay::Replayed;
 use super::memory::{Memory, MemoryLimits};
 use super::{Broker, Clock, OpenError, StoreSettings};
-use crate::dedup::{Ends, Forgotten, Gap, StoreError};
+use crate::dedup::{Backfill, Ends, Forgotten, StoreError};
 use crate::report::Report;
 use crate::rules::Rules;
 
@@ -124,7 +124,8 @@ impl Embedded {
                     "a window file is damaged ({error}) and is set aside; the windows are read from the log again"
                 );
                 let now = self.clock.now();
-                self.memory.open_gaps(Gap { cold: true, ..Gap::after_positions(true, now) }, now);
+                self.memory
+                    .open_backfills(Backfill { cold: true, ..Backfill::after_positions(true, now) }, now);
                 let deleted =
                     files.segments.delete(&self.directory, &self.memory, |old| old.number <= segment.number);
                 self.check(deleted).ok();

@@ -31,7 +31,7 @@ struct Rule {
 #[derive(Deserialize)]
 pub struct RuleHistory {
     current: Vec<Rule>,
-    era: u64,
+    revision: u64,
     earlier: Vec<Vec<Rule>>,
     retired: Vec<Rule>,
 }
@@ -41,13 +41,13 @@ struct WindowInfo {
     id: WindowId,
     topic: Arc<str>,
     topic_id: [u8; 16],
-    gap: Option<Gap>,
+    backfill: Option<Backfill>,
     positions: BTreeMap<i32, Position>,
     forgotten: Option<Forgotten>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-enum Gap {
+enum Backfill {
     Cold,
     Since { suspect: bool },
 }
@@ -57,7 +57,7 @@ enum Gap {
 pub struct SavedWindow {
     info: WindowInfo,
     rule: Rule,
-    era: u64,
+    revision: u64,
     valid_from: Time,
     suspect_until: Time,
 }
@@ -120,7 +120,7 @@ impl From<RuleHistory> for dedup::RuleHistory {
         let list = |old: Vec<Rule>| old.into_iter().map(Into::into).collect::<Vec<_>>();
         Self {
             current: rules::Rules::new(list(old.current)),
-            era: old.era,
+            revision: old.revision,
             earlier: old.earlier.into_iter().map(list).map(rules::Rules::new).collect(),
             retired: list(old.retired),
             doubted: false,
@@ -129,30 +129,40 @@ impl From<RuleHistory> for dedup::RuleHistory {
 }
 
 impl SavedWindow {
-    /// A gap is taken to have opened at `now`.
+    /// A backfill is taken to have opened at `now`.
     fn upgrade(self, now: Time) -> dedup::Window {
-        let Self { info, rule, era, valid_from, suspect_until } = self;
-        let WindowInfo { id, topic, topic_id, gap, positions, forgotten } = info;
-        let gap = gap.map(|gap| dedup::Gap {
-            cold: gap == Gap::Cold,
+        let Self { info, rule, revision, valid_from, suspect_until } = self;
+        let WindowInfo { id, topic, topic_id, backfill, positions, forgotten } = info;
+        let backfill = backfill.map(|backfill| dedup::Backfill {
+            cold: backfill == Backfill::Cold,
             missed_until: Some(suspect_until.max(now)),
             suspect: suspect_until > Time(0),
         });
         let (rule, floor) = (rule.into(), Time(0));
-        let mut window =
-            dedup::Window { id, topic, topic_id, rule, era, valid_from, floor, gap, positions, forgotten };
+        let mut window = dedup::Window {
+            id,
+            topic,
+            topic_id,
+            rule,
+            revision,
+            valid_from,
+            floor,
+            backfill,
+            positions,
+            forgotten,
+        };
         // Under other identities its tombstones left no trace, so the log is read for their floors.
         if window.rule.values_can_set_keys_back() {
-            window.open_gap(dedup::Gap { cold: true, missed_until: None, suspect: false });
+            window.open_backfill(dedup::Backfill { cold: true, missed_until: None, suspect: false });
         }
         window
     }
 }
 
 impl Sharded {
-    pub fn upgrade(self, era: u64, now: Time) -> valkey::Sharded {
+    pub fn upgrade(self, revision: u64, now: Time) -> valkey::Sharded {
         let Self { info, rule, shards, valid_from, suspect_until, .. } = self;
-        let window = SavedWindow { info, rule, era, valid_from, suspect_until }.upgrade(now);
+        let window = SavedWindow { info, rule, revision, valid_from, suspect_until }.upgrade(now);
         valkey::Sharded { window, shards, warmer: None }
     }
 }
@@ -163,7 +173,7 @@ impl Head {
             seed,
             cluster_id,
             history,
-            era_ids,
+            revision_ids,
             generations,
             ready_at,
             barrier,
@@ -180,7 +190,7 @@ impl Head {
             seed,
             cluster_id,
             history,
-            era_ids,
+            revision_ids,
             generations,
             ready_at,
             barrier,
@@ -213,7 +223,7 @@ impl Entry for directory::Change<'_> {
 
     fn upgrade(old: Change, fingerprints: &mut [Fingerprint]) -> Self {
         match old {
-            // Every start opens a gap of its own, and so dates it.
+            // Every start opens a backfill of its own, and so dates it.
             Change::Window(saved) => Self::Window(Cow::Owned(saved.upgrade(Time(0)))),
             Change::WindowClosed(id) => Self::WindowClosed(id),
             Change::Claimed { claim, look_from } => Self::Claimed { claim, look_from },

@@ -18,9 +18,9 @@ pub struct Head<History = Arc<RuleHistory>> {
     pub seed: u64,
     pub cluster_id: Option<String>,
     pub history: History,
-    /// A random name for each of the latest eras, which tells two histories of one length apart.
-    pub era_ids: Vec<u64>,
-    /// One for each lane.
+    /// A random name for each of the latest revisions, which tells two histories of one length apart.
+    pub revision_ids: Vec<u64>,
+    /// One for each group.
     pub generations: Vec<Generation>,
     /// The end of the latest quarantine.
     pub ready_at: Time,
@@ -31,7 +31,7 @@ pub struct Head<History = Arc<RuleHistory>> {
     pub forgotten: BTreeMap<String, Forgotten>,
 }
 
-/// A stretch of time in which a lane has lost no write.
+/// A stretch of time in which a group has lost no write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generation {
     pub token: [u8; 8],
@@ -48,10 +48,10 @@ pub struct Replica {
 /// A window of the catalog.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sharded {
-    /// Its positions are those at which the latest gap opened or closed.
+    /// Its positions are those at which the latest backfill began or ended.
     pub window: Window,
     pub shards: u8,
-    /// The replica that is filling the gap.
+    /// The replica that is running the backfill.
     pub warmer: Option<ReplicaId>,
 }
 

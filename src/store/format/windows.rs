@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::{layouts, stored_as};
 use crate::dedup::floor::{Mark, Place};
 use crate::dedup::{
-    Claim, ClaimState, Ends, Forgotten, Gap, InTransaction, Position, RuleHistory, Settlement, Time, Window,
-    WindowId,
+    Backfill, Claim, ClaimState, Ends, Forgotten, InTransaction, Position, RuleHistory, Settlement, Time,
+    Window, WindowId,
 };
 use crate::rules::{Action, Fingerprint, Identity, Match, Offsets, Pattern, Rule, Rules, Scope, WindowFrom};
 
@@ -61,7 +61,7 @@ layouts! {
     enum Offsets { Exact, Aligned }
     struct RuleHistory {
         current: Rules,
-        era: u64,
+        revision: u64,
         earlier: Vec<Rules>,
         retired: Vec<Rule>,
         #[serde(skip)]
@@ -72,14 +72,14 @@ layouts! {
         topic: Arc<str>,
         topic_id: [u8; 16],
         rule: Rule,
-        era: u64,
+        revision: u64,
         valid_from: Time,
         floor: Time,
-        gap: Option<Gap>,
+        backfill: Option<Backfill>,
         positions: BTreeMap<i32, Position>,
         forgotten: Option<Forgotten>,
     }
-    struct Gap { cold: bool, missed_until: Option<Time>, suspect: bool }
+    struct Backfill { cold: bool, missed_until: Option<Time>, suspect: bool }
     enum Settlement {
         Remember { replicated: bool, end_offset: Option<i64> },
         Join { expires_at: Time, end_offset: Option<i64> },

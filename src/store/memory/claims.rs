@@ -216,7 +216,7 @@ impl Memory {
         replicated: bool,
         now: Time,
     ) {
-        let Terms { span, lane, oldest, .. } = self.terms(window, now);
+        let Terms { span, expiry_class, oldest, .. } = self.terms(window, now);
         // Not a transaction's commit, which may be a later one than its own if the store missed that.
         let date = claim.made_at;
         let entry = Entry::written(replicated, date);
@@ -226,7 +226,7 @@ impl Memory {
             if old.is_some_and(|old| (old.kind == Kind::Replicated, old.date) > (replicated, date)) {
                 spot.release(short(claim.id));
                 voided.push(position);
-            } else if spot.commit(short(claim.id), entry, lane) {
+            } else if spot.commit(short(claim.id), entry, expiry_class) {
                 replaced.extend(old.map(|old| old.date));
             } else {
                 voided.push(position);

@@ -94,7 +94,7 @@ impl Memory {
                 let (erased, mut had_room) = (Entry { kind: Kind::Erased, date: now }, true);
                 self.table.each(fingerprints, open.id.0, now, |_, spot| {
                     had_room &= spot.entry().is_some_and(|newer| newer.kind != Kind::Unreplicated)
-                        || spot.put(erased, terms.lane);
+                        || spot.put(erased, terms.expiry_class);
                 });
                 if !had_room {
                     self.amend_window(&open, |window| window.floor = window.floor.max(Time(date.0 + 1)));
@@ -110,7 +110,7 @@ impl Memory {
         self.table.each(identities, open.id.0, date, |_, spot| {
             removed.extend(spot.entry().filter(|old| old.kind != Kind::Erased && old.date >= terms.oldest));
             spot.clear();
-            spot.put(Entry { kind: Kind::Erased, date }, terms.lane);
+            spot.put(Entry { kind: Kind::Erased, date }, terms.expiry_class);
         });
         self.archive.append(terms.span, &Fact::Erased { window: open.id, date }, identities);
         removed.into_iter().for_each(|old| open.state.lock().census.remove(old.date));
@@ -134,7 +134,7 @@ impl Memory {
             let worth =
                 |entry: Entry| (entry.kind == Kind::Erased, entry.kind == Kind::Replicated, entry.date);
             let better = old.is_none_or(|old| worth(old) < worth(new));
-            if better && (terms.oldest..=now).contains(&new.date) && spot.put(new, terms.lane) {
+            if better && (terms.oldest..=now).contains(&new.date) && spot.put(new, terms.expiry_class) {
                 replaced.extend(old.map(|old| old.date));
                 merged.identities.push(identities[position]);
                 merged.dates.push(new.date);

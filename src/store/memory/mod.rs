@@ -134,11 +134,11 @@ impl Memory {
     }
 
     pub fn status(&self, now: Time) -> StoreStatus {
-        let (ledgers, shifted) = self.ledger_status(now);
+        let (ledgers, renumbered) = self.ledger_status(now);
         StoreStatus {
             failure: self.journal.failure().map(|failure| failure.to_string()),
             windows: self.review_windows(now),
-            shifted,
+            renumbered,
             ledgers,
             claims: self.claims.len() as u64,
             evicted: self.evicted.load(Relaxed),
@@ -173,7 +173,7 @@ impl Catalog for Memory {
     fn is_recovering(&self, topic: &str, now: Time) -> bool {
         let is_behind = |open: &Arc<Open>| {
             let window = &open.state.lock().window;
-            window.gap.is_some_and(|gap| !gap.cold || !window.positions.is_empty())
+            window.backfill.is_some_and(|backfill| !backfill.cold || !window.positions.is_empty())
         };
         now.0 < self.awaited_until.load(Relaxed)
             && (self.is_restoring() || self.windows_of(topic).iter().any(is_behind))

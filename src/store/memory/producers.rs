@@ -11,7 +11,7 @@ use crate::dedup::{
     RETRY_EXPECTED_WITHIN, Time, TopicPartition,
 };
 use crate::report::Limit;
-use crate::store::ShiftedProducer;
+use crate::store::RenumberedProducer;
 use crate::store::format::directory::{Change, DecisionChange, LedgersChange};
 
 /// A transactional producer that has been idle this long since its last transaction has most
@@ -175,20 +175,20 @@ impl Memory {
     }
 
     /// The number of ledgers, and the producers that depend on theirs.
-    pub(super) fn ledger_status(&self, now: Time) -> (u64, Vec<ShiftedProducer>) {
-        let (mut count, mut shifted) = (0, Vec::new());
+    pub(super) fn ledger_status(&self, now: Time) -> (u64, Vec<RenumberedProducer>) {
+        let (mut count, mut renumbered) = (0, Vec::new());
         for kept in &self.producers {
             count += kept.ledgers.len() as u64;
             let ledgers = kept.ledgers.iter().map(|(partition, (ledgers, _))| (partition, ledgers));
-            shifted.extend(ShiftedProducer::of(
+            renumbered.extend(RenumberedProducer::of(
                 *kept.key(),
                 &kept.producer,
                 ledgers,
                 now.since(kept.used_at),
             ));
         }
-        shifted.sort_unstable_by_key(|producer| (producer.idle, producer.producer_id));
-        (count, shifted)
+        renumbered.sort_unstable_by_key(|producer| (producer.idle, producer.producer_id));
+        (count, renumbered)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Memory;
 use crate::dedup::floor::WRITE_MAY_LINGER;
-use crate::dedup::{ClaimState, Gap, Probe, Time};
+use crate::dedup::{Backfill, ClaimState, Probe, Time};
 use crate::rules::{Fingerprint, Identified};
 use crate::store::format::directory::{Change, Fact, Segment};
 use crate::store::format::frames::{self, Damage};
@@ -122,7 +122,7 @@ impl Memory {
         self.all_windows().iter().for_each(|window| window.state.lock().used_at = now);
         self.abandon_attempts(now);
         self.doubt_claims(now);
-        self.open_gaps(Gap { cold, ..Gap::after_positions(cold || !verdict.whole, now) }, now);
+        self.open_backfills(Backfill { cold, ..Backfill::after_positions(cold || !verdict.whole, now) }, now);
         self.awaited_until.store((now + RECOVERY_AWAITED_FOR).0, Relaxed);
     }
 

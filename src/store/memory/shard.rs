@@ -22,8 +22,8 @@ const SPARE_SLOTS_MAX: usize = 96;
 /// Larger shards get pages of their own, which go back to the system when they are freed.
 const HEAP_SLOTS_MAX: usize = 1024;
 
-/// From the top: 88 bits of fingerprint (the other 8 chose the shard), 2 of kind, 6 of lane, and
-/// 32 of date or claim. Lanes start at 1, so that zero means vacant.
+/// From the top: 88 bits of fingerprint (the other 8 chose the shard), 2 of kind, 6 of expiry class, and
+/// 32 of date or claim. Classes start at 1, so that zero means vacant.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u128);
 
@@ -39,8 +39,8 @@ pub enum Kind {
 
 impl Slot {
     #[inline]
-    pub fn new(key: u128, kind: Kind, lane: u8, value: u32) -> Self {
-        Self(key << 40 | (kind as u128) << 38 | u128::from(lane) << 32 | u128::from(value))
+    pub fn new(key: u128, kind: Kind, expiry_class: u8, value: u32) -> Self {
+        Self(key << 40 | (kind as u128) << 38 | u128::from(expiry_class) << 32 | u128::from(value))
     }
 
     #[inline]
@@ -54,7 +54,7 @@ impl Slot {
     }
 
     #[inline]
-    pub fn lane(self) -> usize {
+    pub fn expiry_class(self) -> usize {
         (self.0 >> 32) as usize & 63
     }
 
@@ -173,13 +173,13 @@ impl Shard {
         self.slots.iter().filter(|&&slot| slot != 0).take(count).map(|&slot| Slot(slot))
     }
 
-    /// Removes the entries dated before their lane's cutoff, and resizes to `homes`.
+    /// Removes the entries dated before their expiry class's cutoff, and resizes to `homes`.
     pub fn sweep(&mut self, homes: usize, cutoffs: &[Time; 64], now: Time) {
         let reach = self.reach;
         let ages_max = cutoffs.map(|cutoff| reach as i64 - cutoff.0.div_ceil(TICK_MS) as i64);
         let lives = |slot: Slot| {
             let age = i64::from((reach as u32).wrapping_sub(slot.value()));
-            (slot.0 != 0) & ((slot.kind() == Kind::Claim) | (age <= ages_max[slot.lane()]))
+            (slot.0 != 0) & ((slot.kind() == Kind::Claim) | (age <= ages_max[slot.expiry_class()]))
         };
         let (mut next, mut len) = (0, 0);
         if homes == self.homes {

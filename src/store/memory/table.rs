@@ -36,8 +36,8 @@ pub struct Table {
     shard_bytes: usize,
     /// Of one shard.
     capacity_max: AtomicUsize,
-    /// The length of window that each lane's entries last, in milliseconds.
-    lanes: Mutex<[u64; 64]>,
+    /// The length of window that each expiry class's entries last, in milliseconds.
+    expiry_classes: Mutex<[u64; 64]>,
     /// Entries dated before this have been evicted, whether or not they are swept yet.
     horizon: AtomicU64,
     bytes: AtomicUsize,
@@ -70,23 +70,29 @@ impl Table {
             layouts: (0..shards).map(|_| Default::default()).collect(),
             shard_bytes: memory / shards,
             capacity_max: Shard::capacity_within(memory / shards).into(),
-            lanes: Mutex::new([0; 64]),
+            expiry_classes: Mutex::new([0; 64]),
             horizon: AtomicU64::new(0),
             bytes: AtomicUsize::new(0),
             next_to_tidy: AtomicUsize::new(0),
         }
     }
 
-    /// A lane whose entries are kept for at least `span`.
-    pub fn lane(&self, span: Duration) -> u8 {
+    /// An expiry class whose entries are kept for at least `span`.
+    pub fn expiry_class(&self, span: Duration) -> u8 {
         let span = (Time(0) + span).0;
-        let mut lanes = self.lanes.lock();
-        let usable = 1..lanes.len();
-        let exact_or_free = usable.clone().find(|&lane| lanes[lane] == span || lanes[lane] == 0);
-        let nearest = || usable.min_by_key(|&lane| (lanes[lane] < span, lanes[lane].abs_diff(span)));
-        let lane = exact_or_free.or_else(nearest).unwrap_or(1);
-        lanes[lane] = lanes[lane].max(span);
-        lane as u8
+        let mut expiry_classes = self.expiry_classes.lock();
+        let usable = 1..expiry_classes.len();
+        let exact_or_free = usable
+            .clone()
+            .find(|&expiry_class| expiry_classes[expiry_class] == span || expiry_classes[expiry_class] == 0);
+        let nearest = || {
+            usable.min_by_key(|&expiry_class| {
+                (expiry_classes[expiry_class] < span, expiry_classes[expiry_class].abs_diff(span))
+            })
+        };
+        let expiry_class = exact_or_free.or_else(nearest).unwrap_or(1);
+        expiry_classes[expiry_class] = expiry_classes[expiry_class].max(span);
+        expiry_class as u8
     }
 
     /// Leaves half of the memory limit to something else, or takes it back. `tidy` shrinks the shards.
@@ -221,7 +227,7 @@ impl Table {
     }
 
     fn cutoffs(&self, now: Time) -> [Time; 64] {
-        self.lanes.lock().map(|span| Time(now.0.saturating_sub(span)).max(self.horizon()))
+        self.expiry_classes.lock().map(|span| Time(now.0.saturating_sub(span)).max(self.horizon()))
     }
 }
 
@@ -231,7 +237,7 @@ fn load_limit(index: usize, capacity: usize) -> usize {
 }
 
 fn lives(shard: &Shard, slot: Slot, cutoffs: &[Time; 64]) -> bool {
-    slot.kind() == Kind::Claim || shard.date(slot) >= cutoffs[slot.lane()]
+    slot.kind() == Kind::Claim || shard.date(slot) >= cutoffs[slot.expiry_class()]
 }
 
 fn live_estimate(shard: &Shard, cutoffs: &[Time; 64]) -> usize {
@@ -264,8 +270,8 @@ impl Spot<'_> {
 
     /// Returns false if there is no room.
     #[inline]
-    pub fn put(&mut self, entry: Entry, lane: u8) -> bool {
-        let slot = Slot::new(self.key, entry.kind, lane, shard::stamp(entry.date));
+    pub fn put(&mut self, entry: Entry, expiry_class: u8) -> bool {
+        let slot = Slot::new(self.key, entry.kind, expiry_class, shard::stamp(entry.date));
         match self.entry_at() {
             Some(at) => {
                 self.shard.set(at, slot);
@@ -283,10 +289,10 @@ impl Spot<'_> {
 
     /// Turns the claim's slot into the identity's entry. Returns false if the claim has none.
     #[inline]
-    pub fn commit(&mut self, claim: u32, entry: Entry, lane: u8) -> bool {
+    pub fn commit(&mut self, claim: u32, entry: Entry, expiry_class: u8) -> bool {
         let Some(held_at) = self.claim_at(claim) else { return false };
         let replaced_at = self.entry_at();
-        self.shard.set(held_at, Slot::new(self.key, entry.kind, lane, shard::stamp(entry.date)));
+        self.shard.set(held_at, Slot::new(self.key, entry.kind, expiry_class, shard::stamp(entry.date)));
         replaced_at.into_iter().for_each(|at| self.remove(at));
         true
     }

@@ -12,7 +12,7 @@ use super::Memory;
 use super::census::Census;
 use super::marks::Floors;
 use crate::dedup::{
-    Forgotten, Gap, Positions, RuleHistory, StoreError, Time, TopicId, Unsure, Window, WindowId,
+    Backfill, Forgotten, Positions, RuleHistory, StoreError, Time, TopicId, Unsure, Window, WindowId,
 };
 use crate::rules::Rule;
 use crate::store::WindowStatus;
@@ -31,11 +31,11 @@ pub struct Open {
 
 pub struct State {
     pub window: Window,
-    pub lane: u8,
+    pub expiry_class: u8,
     pub census: Census,
     pub used_at: Time,
     pub swept_at: Time,
-    /// Like its positions, but not saved, and not standing still during a gap.
+    /// Like its positions, but not saved, and not standing still during a backfill.
     pub written_to: Positions,
     pub closed: bool,
 }
@@ -44,14 +44,18 @@ pub struct State {
 #[derive(Clone, Copy)]
 pub struct Terms {
     pub span: Duration,
-    pub lane: u8,
+    pub expiry_class: u8,
     /// Entries from this date on are in the window.
     pub oldest: Time,
 }
 
 impl State {
     pub fn terms(&self, horizon: Time, now: Time) -> Terms {
-        Terms { span: self.window.rule.window, lane: self.lane, oldest: self.window.oldest(now).max(horizon) }
+        Terms {
+            span: self.window.rule.window,
+            expiry_class: self.expiry_class,
+            oldest: self.window.oldest(now).max(horizon),
+        }
     }
 }
 
@@ -76,7 +80,7 @@ impl Memory {
         let window = Window::open(self.new_window_id(), (topic, id), (rule, &history), forgotten, now);
         let mut window = window.ok_or_else(|| StoreError("the topic's rule has just changed".into()))?;
         if !self.reads_log.load(Relaxed) {
-            window.leave_gap();
+            window.skip_backfill();
         }
         Ok(self.add_window(window, now))
     }
@@ -95,17 +99,17 @@ impl Memory {
     }
 
     pub(super) fn add_window(&self, window: Window, now: Time) -> WindowId {
-        let (id, lane) = (window.id, self.table.lane(window.rule.window));
+        let (id, expiry_class) = (window.id, self.table.expiry_class(window.rule.window));
         self.journal.append(&Change::Window(Cow::Borrowed(&window)), &[]);
         if let Some(open) = self.window_by_id(id) {
             let mut state = open.state.lock();
-            (state.window, state.lane) = (window, lane);
+            (state.window, state.expiry_class) = (window, expiry_class);
             return id;
         }
         let (topic, topic_id, census) = (window.topic.clone(), window.topic_id, Census::default());
         let state = Mutex::new(State {
             window,
-            lane,
+            expiry_class,
             census,
             used_at: now,
             swept_at: now,
@@ -159,9 +163,9 @@ impl Memory {
         if !state.closed {
             change(&mut state.window);
             if !self.reads_log.load(Relaxed) {
-                state.window.leave_gap();
+                state.window.skip_backfill();
             }
-            state.lane = self.table.lane(state.window.rule.window);
+            state.expiry_class = self.table.expiry_class(state.window.rule.window);
             self.journal.append(&Change::Window(Cow::Borrowed(&state.window)), &[]);
         }
     }
@@ -212,32 +216,32 @@ impl Memory {
         self.all_windows().iter().map(|open| open.state.lock().window.clone()).collect()
     }
 
-    /// Moves positions forward. With `gap_closed`, the log has been read up to them.
-    pub fn advance(&self, id: WindowId, positions: &Positions, gap_closed: bool) {
+    /// Moves positions forward. With `backfill_finished`, the log has been read up to them.
+    pub fn advance(&self, id: WindowId, positions: &Positions, backfill_finished: bool) {
         let Some(open) = self.window_by_id(id) else { return };
         self.amend_window(&open, |window| {
-            window.gap.take_if(|_| gap_closed);
+            window.backfill.take_if(|_| backfill_finished);
             positions.iter().for_each(|(&partition, &position)| window.advance(partition, position));
         });
     }
 
     /// This window's log cannot be read.
-    pub fn leave_gap(&self, id: WindowId) {
-        self.window_by_id(id).inspect(|open| self.amend_window(open, Window::leave_gap));
+    pub fn skip_backfill(&self, id: WindowId) {
+        self.window_by_id(id).inspect(|open| self.amend_window(open, Window::skip_backfill));
     }
 
-    /// From now on no window has a gap, because nothing will read the log.
+    /// From now on no window has a backfill, because nothing will read the log.
     pub fn do_without_log(&self) {
         let _no_window_opens = self.forgotten.lock();
         self.reads_log.store(false, Relaxed);
-        self.all_windows().iter().for_each(|open| self.leave_gap(open.id));
+        self.all_windows().iter().for_each(|open| self.skip_backfill(open.id));
     }
 
     /// Marks every window as lacking what the log holds.
-    pub fn open_gaps(&self, gap: Gap, now: Time) {
+    pub fn open_backfills(&self, backfill: Backfill, now: Time) {
         let _no_window_opens = self.forgotten.lock();
         for open in self.all_windows() {
-            self.amend_window(&open, |window| window.open_gap(gap));
+            self.amend_window(&open, |window| window.open_backfill(backfill));
             self.start_over_if_due(&open, now);
         }
     }
@@ -248,11 +252,11 @@ impl Memory {
         let Some(mut old) = self.window_by_id(id).map(|open| open.state.lock().window.clone()) else {
             return;
         };
-        old.open_gap(Gap { cold: true, ..Gap::after_positions(true, now) });
+        old.open_backfill(Backfill { cold: true, ..Backfill::after_positions(true, now) });
         self.close_window(id);
         if let Some(mut next) = old.started_over(|| self.new_window_id()) {
             if !self.reads_log.load(Relaxed) {
-                next.leave_gap();
+                next.skip_backfill();
             }
             self.add_window(next, now);
         }
@@ -281,7 +285,8 @@ impl Memory {
             // What has both been evicted and expired since the last review may have been missed between.
             let evicted = state.census.drop_before(horizon);
             state.census.drop_before(terms.oldest);
-            let (keys, used_at, warming) = (state.census.total(), state.used_at, state.window.gap.is_some());
+            let (keys, used_at, warming) =
+                (state.census.total(), state.used_at, state.window.backfill.is_some());
             let is_unused = keys == 0 && state.window.is_unused(used_at, now);
             drop(state);
             if evicted > 0 {

@@ -8,14 +8,14 @@ use futures_util::future::try_join_all;
 use tracing::{error, info, warn};
 
 use super::catalog::Catalog;
-use super::keys::{HOME, Lane};
+use super::keys::{Group, HOME};
 use super::link::{Fault, FaultKind};
 use super::roster::{self, Beats};
 use super::scripts::{BEAT, PROBE};
 use super::session::{RACES_MAX, View};
-use super::topology::{Lanes, check_server, primaries};
+use super::topology::{Groups, check_server, primaries};
 use super::{ABSENCE_MAX, LEASE, QUARANTINE, Valkey, random};
-use crate::dedup::{Gap, Time};
+use crate::dedup::{Backfill, Time};
 use crate::store::format::FORMAT;
 use crate::store::format::valkey::{Generation, Replica, Sharded, digest};
 
@@ -44,7 +44,7 @@ impl Valkey {
                 return error!("{cause}");
             }
             let catalog = self.view.load().catalog.clone();
-            if catalog.head.history.era() != view.catalog.head.history.era() {
+            if catalog.head.history.revision() != view.catalog.head.history.revision() {
                 info!("the new rules are in force on all replicas");
             }
             let disagreement = roster::disagreement(&catalog);
@@ -71,7 +71,7 @@ impl Valkey {
             let so_far = view.down_for_all.take().filter(|so_far| began < so_far.end);
             if fault.kind == FaultKind::Down {
                 // A Cluster's other primaries serve the replicas whose leases have not yet run out.
-                let from = Instant::now() + if view.lanes.len() > 1 { QUARANTINE } else { Duration::ZERO };
+                let from = Instant::now() + if view.groups.len() > 1 { QUARANTINE } else { Duration::ZERO };
                 view.down_for_all = Some(so_far.map_or(from, |so_far| so_far.start)..began + DOWN_LASTS);
                 if view.rules_until > view.lease_until.max(began) {
                     view.rules_until = began + ABSENCE_MAX;
@@ -84,23 +84,24 @@ impl Valkey {
     /// Returns false if another replica changed the catalog first.
     async fn try_beat(&self) -> Result<bool, Fault> {
         let began = Instant::now();
-        let lanes = self.topology.confirm().await?;
+        let groups = self.topology.confirm().await?;
         let _in_order = self.amending.lock().await;
         let before = self.view.load_full();
-        let moved = before.fault.is_some() || lanes.iter().zip(&*before.lanes).any(|(new, old)| !new.is(old));
+        let moved =
+            before.fault.is_some() || groups.iter().zip(&*before.groups).any(|(new, old)| !new.is(old));
         if moved || before.catalog.version.is_empty() {
-            try_join_all(primaries(&lanes).into_iter().map(|lane| check_server(&lanes[lane]))).await?;
+            try_join_all(primaries(&groups).into_iter().map(|group| check_server(&groups[group]))).await?;
         }
-        let (now, version, beats) = self.announce(&lanes, &before).await?;
+        let (now, version, beats) = self.announce(&groups, &before).await?;
         let stored = match version == before.catalog.version {
             true => Catalog::clone(&before.catalog),
             false => {
-                let fields = lanes[HOME].query(redis::cmd("HGETALL").arg(self.keys.catalog())).await?;
+                let fields = groups[HOME].query(redis::cmd("HGETALL").arg(self.keys.catalog())).await?;
                 Catalog::read(fields, now)?.unwrap_or_default()
             }
         };
-        let tokens = self.tokens(&lanes, &stored, moved).await?;
-        let mut view = View { lanes, lease_until: began + LEASE, ..self.view_to_amend() };
+        let tokens = self.tokens(&groups, &stored, moved).await?;
+        let mut view = View { groups, lease_until: began + LEASE, ..self.view_to_amend() };
         let mut catalog = self.mended(&stored, &mut view, &tokens).await?;
 
         let rules = self.rules.load_full();
@@ -118,14 +119,15 @@ impl Valkey {
                 // One that is struck off may have been cut off first, and have passed records unseen.
                 let suspect = gone.iter().any(|&id| beats.may_have_passed_unseen(id, &catalog));
                 let concerns = |window: &Sharded| window.rule.values_can_set_keys_back();
-                self.open_gaps(&view, &mut catalog, concerns, Gap::after_positions(suspect, now)).await?;
+                self.open_backfills(&view, &mut catalog, concerns, Backfill::after_positions(suspect, now))
+                    .await?;
             }
         }
         if *rules != *before.catalog.head.history.rules() {
             // From the next write on, others may put these rules in force.
             self.update_view(|view| view.rules_until = view.rules_until.min(view.lease_until));
         }
-        let missed = self.open_missed_gaps(&before, &mut catalog);
+        let missed = self.open_missed_backfills(&before, &mut catalog);
         if !self.write_catalog(&view, &stored, &mut catalog).await? {
             return Ok(false);
         }
@@ -145,7 +147,7 @@ impl Valkey {
     }
 
     /// Returns the store's time, the catalog's version and all replicas' beats.
-    async fn announce(&self, lanes: &Lanes, view: &View) -> Result<(Time, Vec<u8>, Beats), Fault> {
+    async fn announce(&self, groups: &Groups, view: &View) -> Result<(Time, Vec<u8>, Beats), Fault> {
         let (keys, kept) = (
             [self.keys.catalog(), self.keys.beats(), self.keys.format_1_beats()],
             (2 * ABSENCE_MAX).as_millis().to_string(),
@@ -154,7 +156,7 @@ impl Valkey {
         let announced = [view.catalog.head.barrier, self.vouch(view).0].map(u64::to_be_bytes);
         let arguments = [&self.id.to_be_bytes()[..], announced.as_flattened(), kept.as_bytes()];
         let (now, version, beats, old_beats): (u64, Vec<u8>, Vec<u8>, Vec<u8>) =
-            lanes[HOME].run(&BEAT, &keys, &arguments).await?;
+            groups[HOME].run(&BEAT, &keys, &arguments).await?;
         // A slow answer must not move a clock that is right.
         if !(asked_at - CLOCK_SLACK..=self.clock.now() + CLOCK_SLACK).contains(&Time(now)) {
             self.clock.set(Time(now));
@@ -162,24 +164,24 @@ impl Valkey {
         Ok((Time(now), version, Beats::read(&beats).with_format_1(&old_beats)))
     }
 
-    /// Each lane's token. As a rule one lane of each primary speaks for the others.
-    async fn tokens(&self, lanes: &Lanes, stored: &Catalog, moved: bool) -> Result<Vec<[u8; 8]>, Fault> {
-        let probe = async |lane: Lane| {
-            let keys = [&[self.keys.fence(lane)][..], &self.keys.ledger_indexes(lane)].concat();
-            let token: Vec<u8> = lanes[lane].run(&PROBE, &keys, &[&random().to_be_bytes()]).await?;
-            Ok::<_, Fault>((lane, token.try_into().map_err(|_| super::catalog::damaged())?))
+    /// Each group's token. As a rule one group of each primary speaks for the others.
+    async fn tokens(&self, groups: &Groups, stored: &Catalog, moved: bool) -> Result<Vec<[u8; 8]>, Fault> {
+        let probe = async |group: Group| {
+            let keys = [&[self.keys.fence(group)][..], &self.keys.ledger_indexes(group)].concat();
+            let token: Vec<u8> = groups[group].run(&PROBE, &keys, &[&random().to_be_bytes()]).await?;
+            Ok::<_, Fault>((group, token.try_into().map_err(|_| super::catalog::damaged())?))
         };
         let known: Vec<_> = stored.head.generations.iter().map(|generation| generation.token).collect();
-        if !self.probe_all.swap(false, Relaxed) && !moved && known.len() == lanes.len() {
-            let sample = try_join_all(primaries(lanes).into_iter().map(probe)).await?;
-            if sample.iter().all(|&(lane, token)| known[lane] == token) {
+        if !self.probe_all.swap(false, Relaxed) && !moved && known.len() == groups.len() {
+            let sample = try_join_all(primaries(groups).into_iter().map(probe)).await?;
+            if sample.iter().all(|&(group, token)| known[group] == token) {
                 return Ok(known);
             }
         }
-        Ok(try_join_all((0..lanes.len()).map(probe)).await?.into_iter().map(|(_, token)| token).collect())
+        Ok(try_join_all((0..groups.len()).map(probe)).await?.into_iter().map(|(_, token)| token).collect())
     }
 
-    /// The stored catalog, with what the store has lost put back and a gap wherever it may have lost
+    /// The stored catalog, with what the store has lost put back and a backfill wherever it may have lost
     /// more. Leaves `view` fit for calls behind the fences.
     async fn mended(&self, stored: &Catalog, view: &mut View, tokens: &[[u8; 8]]) -> Result<Catalog, Fault> {
         let (mut catalog, copy, now) = (stored.clone(), view.catalog.clone(), self.clock.now());
@@ -203,8 +205,8 @@ impl Valkey {
             catalog.head_mut().ready_at = now + QUARANTINE;
         }
         let old = catalog.head.generations.clone();
-        let kept = |lane: Lane| old.get(lane).filter(|old| old.token == tokens[lane]);
-        if (0..tokens.len()).all(|lane| kept(lane).is_some()) {
+        let kept = |group: Group| old.get(group).filter(|old| old.token == tokens[group]);
+        if (0..tokens.len()).all(|group| kept(group).is_some()) {
             if catalog.head.generations != copy.head.generations {
                 view.set_catalog(&catalog);
             }
@@ -214,31 +216,32 @@ impl Valkey {
             warn!("the shared store has restarted, failed over or been flushed, and may have lost writes");
         }
         let head = catalog.head_mut();
-        let generation = |lane| *kept(lane).unwrap_or(&Generation { token: tokens[lane], since: now });
+        let generation = |group| *kept(group).unwrap_or(&Generation { token: tokens[group], since: now });
         (head.generations, head.ready_at) = ((0..tokens.len()).map(generation).collect(), now + QUARANTINE);
         // It has no version yet, so the one that is written replaces it in the view.
         view.catalog =
             Arc::new(Catalog { version: Vec::new(), head: catalog.head.clone(), ..Catalog::default() });
         view.doubted_history = Arc::default();
         // While any primary was down, records passed unseen on every topic.
-        self.open_gaps(view, &mut catalog, |_| true, Gap::after_positions(true, now + QUARANTINE)).await?;
+        self.open_backfills(view, &mut catalog, |_| true, Backfill::after_positions(true, now + QUARANTINE))
+            .await?;
         Ok(catalog)
     }
 
-    /// Each gap begins where the window's shards are known to have had all of the log.
-    async fn open_gaps(
+    /// Each backfill begins where the window's shards are known to have had all of the log.
+    async fn open_backfills(
         &self,
         view: &View,
         catalog: &mut Catalog,
         concerns: fn(&Sharded) -> bool,
-        gap: Gap,
+        backfill: Backfill,
     ) -> Result<(), Fault> {
         let windows: Vec<_> = catalog.windows.values().filter(|window| concerns(window)).cloned().collect();
         let covered = try_join_all(windows.iter().map(|window| self.covered(view, window))).await?;
         windows
             .iter()
             .zip(covered)
-            .for_each(|(window, positions)| catalog.open_gap(window.id, positions, gap));
+            .for_each(|(window, positions)| catalog.open_backfill(window.id, positions, backfill));
         Ok(())
     }
 }

@@ -7,12 +7,12 @@ use serde::de::DeserializeOwned;
 
 use super::link::Fault;
 use super::{QUARANTINE, random};
-use crate::dedup::{Forgotten, Gap, Positions, RuleHistory, Time, Window, WindowId, keep_earlier};
+use crate::dedup::{Backfill, Forgotten, Positions, RuleHistory, Time, Window, WindowId, keep_earlier};
 use crate::rules::Rules;
 use crate::store::format::valkey::{Head, Sharded, encode};
 use crate::store::format::{FORMAT, v1};
 
-const ERA_IDS_MAX: usize = 128;
+const REVISION_IDS_MAX: usize = 128;
 
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
@@ -64,7 +64,7 @@ impl Catalog {
             fields.iter().filter(|(name, _)| !matches!(&name[..], b"version" | b"format" | b"head"))
         {
             let window: Sharded = match format {
-                1 => decode::<v1::Sharded>(value)?.upgrade(catalog.head.history.era(), now),
+                1 => decode::<v1::Sharded>(value)?.upgrade(catalog.head.history.revision(), now),
                 _ => decode(value)?,
             };
             catalog.windows.insert(window.id, window.into());
@@ -124,20 +124,20 @@ impl Catalog {
     }
 
     /// The window may lack what the log has after `from`, or anything if that is empty.
-    pub fn open_gap(&mut self, id: WindowId, mut from: Positions, gap: Gap) {
+    pub fn open_backfill(&mut self, id: WindowId, mut from: Positions, backfill: Backfill) {
         let Some(Sharded { window, warmer, .. }) = self.window_mut(id) else { return };
-        if window.gap.is_some() {
+        if window.backfill.is_some() {
             keep_earlier(&mut from, &window.positions);
         }
-        window.open_gap(Gap { cold: gap.cold || from.is_empty(), ..gap });
+        window.open_backfill(Backfill { cold: backfill.cold || from.is_empty(), ..backfill });
         (window.positions, *warmer) = (from, None);
     }
 
-    /// Comes before each write: leaves the gaps that nothing will fill, and starts over where that is due.
-    pub fn review_gaps(&mut self, reads_log: bool) {
-        for old in self.windows.values().filter(|old| old.gap.is_some()).cloned().collect::<Vec<_>>() {
+    /// Comes before each write: skips the backfills that nothing will run, and starts over where that is due.
+    pub fn review_backfills(&mut self, reads_log: bool) {
+        for old in self.windows.values().filter(|old| old.backfill.is_some()).cloned().collect::<Vec<_>>() {
             if !reads_log {
-                self.leave_gap(old.id);
+                self.skip_backfill(old.id);
             } else if let Some(next) = old.started_over(new_window_id) {
                 self.close_window(old.id);
                 self.add_window(next, old.shards);
@@ -145,9 +145,9 @@ impl Catalog {
         }
     }
 
-    pub fn leave_gap(&mut self, id: WindowId) {
+    pub fn skip_backfill(&mut self, id: WindowId) {
         if let Some(Sharded { window, warmer, .. }) = self.window_mut(id) {
-            window.leave_gap();
+            window.skip_backfill();
             *warmer = None;
         }
     }
@@ -163,29 +163,31 @@ impl Catalog {
     }
 
     pub fn put_in_force(&mut self, rules: Rules, now: Time) {
-        let (mut history, mut era_ids) = (RuleHistory::clone(&self.head.history), self.head.era_ids.clone());
+        let (mut history, mut revision_ids) =
+            (RuleHistory::clone(&self.head.history), self.head.revision_ids.clone());
         if history.advance(rules) {
-            era_ids.push(random());
-            era_ids.drain(..era_ids.len().saturating_sub(ERA_IDS_MAX));
-            self.set_history(Arc::new(history), era_ids, now);
+            revision_ids.push(random());
+            revision_ids.drain(..revision_ids.len().saturating_sub(REVISION_IDS_MAX));
+            self.set_history(Arc::new(history), revision_ids, now);
         }
     }
 
     /// Closes the windows that do not fit the new rules.
-    fn set_history(&mut self, history: Arc<RuleHistory>, era_ids: Vec<u64>, now: Time) {
+    fn set_history(&mut self, history: Arc<RuleHistory>, revision_ids: Vec<u64>, now: Time) {
         self.windows.retain(|_, sharded| {
             let Sharded { window, warmer, .. } = Arc::make_mut(sharded);
             *warmer = None;
             window.refit(&history, now)
         });
         let head = self.head_mut();
-        (head.history, head.era_ids, head.barrier) = (history, era_ids, random());
+        (head.history, head.revision_ids, head.barrier) = (history, revision_ids, random());
     }
 
     /// Puts back what a replica's copy has and the store has lost.
     pub fn restore(&mut self, copy: &Self, now: Time) -> Result<(), Fault> {
-        let descends =
-            |later: &Head, earlier: &Head| earlier.era_ids.last().is_none_or(|id| later.era_ids.contains(id));
+        let descends = |later: &Head, earlier: &Head| {
+            earlier.revision_ids.last().is_none_or(|id| later.revision_ids.contains(id))
+        };
         let (ours, theirs) = (&copy.head, self.head.clone());
         if theirs.seed != ours.seed && theirs.replicas.is_empty() && self.windows.is_empty() {
             // Nobody has used this catalog yet. With no generations, the copy starts a quarantine.
@@ -199,7 +201,7 @@ impl Catalog {
             ));
         }
         if !descends(&theirs, ours) {
-            self.set_history(ours.history.clone(), ours.era_ids.clone(), now);
+            self.set_history(ours.history.clone(), ours.revision_ids.clone(), now);
             self.head_mut().ready_at = now + QUARANTINE;
         }
         for (topic, record) in &ours.forgotten {
@@ -212,8 +214,8 @@ impl Catalog {
                 (window.valid_from, window.floor) =
                     (window.valid_from.max(old.valid_from), window.floor.max(old.floor));
             }
-            if let Some(gap) = old.gap.filter(|gap| gap.suspect) {
-                self.open_gap(id, old.positions.clone(), gap);
+            if let Some(backfill) = old.backfill.filter(|backfill| backfill.suspect) {
+                self.open_backfill(id, old.positions.clone(), backfill);
             }
         }
         for (id, replica) in &ours.replicas {

@@ -126,7 +126,7 @@ impl Valkey {
     ) -> Result<Vec<Known>, Fault> {
         let in_shard = async |calls: &[(usize, Vec<u32>)]| {
             let (mut known, shard) = (Vec::new(), calls[0].0);
-            let link = &view.lanes[self.keys.shard_lane(window.id, shard, window.shards.into())];
+            let link = &view.groups[self.keys.shard_group(window.id, shard, window.shards.into())];
             for positions in calls.iter().flat_map(|call| call.1.chunks(LEARNT_A_CALL)).collect::<Vec<_>>() {
                 let _turn = link.turn_to_learn().await;
                 let dates: Vec<_> =

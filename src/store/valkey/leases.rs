@@ -55,9 +55,9 @@ impl Valkey {
         claim: ClaimId,
         rest: &[&[u8]],
     ) -> Result<(), Fault> {
-        let lane = self.keys.lease_lane(claim);
-        view.lanes[lane]
-            .run(&LEASE, &self.keys.leases(lane), &[&[action, &claim.to_be_bytes()], rest].concat())
+        let group = self.keys.lease_group(claim);
+        view.groups[group]
+            .run(&LEASE, &self.keys.leases(group), &[&[action, &claim.to_be_bytes()], rest].concat())
             .await
     }
 
@@ -79,10 +79,10 @@ impl Valkey {
     }
 
     pub(super) async fn leased(&self, view: &View, claim: ClaimId) -> Result<Option<Claim>, Fault> {
-        let lane = self.keys.lease_lane(claim);
-        let [claims, _] = self.keys.leases(lane);
+        let group = self.keys.lease_group(claim);
+        let [claims, _] = self.keys.leases(group);
         let found: Option<Vec<u8>> =
-            view.lanes[lane].query(redis::cmd("HGET").arg(claims).arg(&claim.to_be_bytes()[..])).await?;
+            view.groups[group].query(redis::cmd("HGET").arg(claims).arg(&claim.to_be_bytes()[..])).await?;
         found.map(|bytes| Ok(Described::read(&bytes)?.claim)).transpose()
     }
 
@@ -107,10 +107,10 @@ impl Valkey {
             if let (Settlement::Join { expires_at, .. }, Some(serial)) =
                 (settlement, parts.claim.transaction.serial())
             {
-                let (lane, key) = self.keys.transaction(serial);
+                let (group, key) = self.keys.transaction(serial);
                 let lifetime = (expires_at.since(now) + HANDED_OVER_FOR).as_millis() as i64;
                 let mut joining = redis::pipe();
-                view.lanes[lane]
+                view.groups[group]
                     .pipeline::<()>(joining.atomic().sadd(&key, encode(&parts)).pexpire(&key, lifetime))
                     .await?;
             }
@@ -194,9 +194,9 @@ impl Valkey {
         now: Time,
     ) -> Result<(), Fault> {
         let view = &*self.session().await?;
-        let (lane, key) = self.keys.transaction(serial);
+        let (group, key) = self.keys.transaction(serial);
         let (members,): (Vec<Vec<u8>>,) =
-            view.lanes[lane].pipeline(redis::pipe().atomic().smembers(&key).del(&key).ignore()).await?;
+            view.groups[group].pipeline(redis::pipe().atomic().smembers(&key).del(&key).ignore()).await?;
         let settle = async |member: Vec<u8>| {
             self.settle_parts(view, &decode(&member)?, settlement, Some(ClaimState::Joined), now).await
         };
@@ -211,12 +211,12 @@ impl Valkey {
     pub async fn take_expired(&self) -> Result<Vec<Expired>, Fault> {
         let (view, now) = (&*self.session().await?, self.clock.now());
         let times = &[now, now + HANDED_OVER_FOR].map(|time| time.0.to_string());
-        let take = async |lane: usize| {
+        let take = async |group: usize| {
             let arguments = [b"take", times[0].as_bytes(), times[1].as_bytes(), HANDED_OVER_MAX];
-            view.lanes[lane].run::<Vec<Vec<u8>>>(&LEASE, &self.keys.leases(lane), &arguments).await
+            view.groups[group].run::<Vec<Vec<u8>>>(&LEASE, &self.keys.leases(group), &arguments).await
         };
         let mut expired = Vec::new();
-        for description in try_join_all(self.keys.lease_lanes().map(take)).await?.concat() {
+        for description in try_join_all(self.keys.lease_groups().map(take)).await?.concat() {
             let Described { claim, look_from } = Described::read(&description)?;
             let Some(window) = view.catalog.windows.get(&claim.window) else {
                 self.on_lease(view, b"close", claim.id, &[]).await?;

@@ -131,7 +131,7 @@ impl Link {
     }
 
     /// What is read from the log goes one call at a time, so that a claim waits behind no more than that.
-    /// Claims that time out open gaps, and so make more to read.
+    /// Claims that time out open backfills, and so make more to read.
     pub async fn turn_to_learn(&self) -> MutexGuard<'_, ()> {
         self.0.learning.lock().await
     }

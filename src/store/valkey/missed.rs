@@ -14,7 +14,7 @@ use super::link::Fault;
 use super::scripts::MARK_WHEN_FULL;
 use super::session::View;
 use super::{QUARANTINE, Valkey};
-use crate::dedup::{ClaimId, Gap, Positions, Settlement, Time, Unclaimed, Window, WindowId};
+use crate::dedup::{Backfill, ClaimId, Positions, Settlement, Time, Unclaimed, Window, WindowId};
 
 /// Records beyond this are left to the log reader.
 const RECORDS_MAX: usize = 100_000;
@@ -120,24 +120,28 @@ impl Valkey {
     }
 
     /// Returns the holes, for `make_up_for` once the catalog is written.
-    pub(super) fn open_missed_gaps(&self, before: &View, catalog: &mut Catalog) -> Vec<(Arc<str>, Hole)> {
+    pub(super) fn open_missed_backfills(
+        &self,
+        before: &View,
+        catalog: &mut Catalog,
+    ) -> Vec<(Arc<str>, Hole)> {
         let now = self.clock.now();
         let holes: Vec<_> = self.missed.lock().topics.clone().into_iter().collect();
         for (topic, hole) in &holes {
             for id in catalog.windows_of(topic).iter().map(|window| window.id) {
                 let from = hole.from.get(&id).cloned().unwrap_or_default();
-                catalog.open_gap(id, from, Gap::after_positions(hole.overflowed, now));
+                catalog.open_backfill(id, from, Backfill::after_positions(hole.overflowed, now));
             }
         }
         // Under outdated rules it has not even looked for what raises the floors of the new ones.
         let history = &before.catalog.head.history;
         if self.joined.load(Relaxed)
             && Instant::now() > before.rules_until
-            && history.era() != catalog.head.history.era()
+            && history.revision() != catalog.head.history.revision()
         {
             for (id, window) in catalog.windows.clone() {
-                if catalog.head.history.rule_unchanged_since(&window.topic, history.era()).is_none() {
-                    catalog.open_gap(id, Positions::new(), Gap::after_positions(true, now));
+                if catalog.head.history.rule_unchanged_since(&window.topic, history.revision()).is_none() {
+                    catalog.open_backfill(id, Positions::new(), Backfill::after_positions(true, now));
                 }
             }
         }

@@ -41,7 +41,7 @@ use super::{Broker, Clock};
 use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::{
     self, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
-    Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows, labels,
+    Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
 };
 use crate::rules::{Fingerprint, Rule, Rules};
 
@@ -49,7 +49,7 @@ use crate::rules::{Fingerprint, Rule, Rules};
 const CALL_MAX: Duration = Duration::from_secs(2);
 /// How long a replica may use the store after it last confirmed the primaries and the catalog.
 const LEASE: Duration = Duration::from_secs(3);
-/// Outlasts every lease. A lane that may have lost writes is not used for this long.
+/// Outlasts every lease. A group that may have lost writes is not used for this long.
 const QUARANTINE: Duration = Duration::from_millis(3200);
 /// How long a replica that is cut off relies on the rules staying as they were.
 const ABSENCE_MAX: Duration = Duration::from_secs(300);
@@ -68,12 +68,12 @@ pub struct ValkeySettings {
     pub changes_rules: bool,
 }
 
-labels! {
-    /// What happens to records while the shared store cannot be reached.
-    OnOutage {
-        Forward = "forward",
-        Refuse = "refuse",
-    }
+/// What happens to records while the shared store cannot be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum OnOutage {
+    Forward,
+    Refuse,
 }
 
 impl std::fmt::Debug for ValkeySettings {
@@ -142,7 +142,7 @@ impl Valkey {
         clock: Clock,
     ) -> Result<Arc<Self>, StoreError> {
         let topology = persist(|| Topology::new(settings)).await?;
-        let lanes = persist(|| topology.confirm()).await?;
+        let groups = persist(|| topology.confirm()).await?;
         let this = Arc::new(Self {
             id: random(),
             name: applicant.name,
@@ -150,10 +150,10 @@ impl Valkey {
             changes_rules: settings.changes_rules,
             producer_idle: applicant.producer_idle,
             clock,
-            keys: Keys::new(&applicant.namespace, topology.lane_count()),
+            keys: Keys::new(&applicant.namespace, topology.group_count()),
             topology,
             rules: ArcSwap::from_pointee(applicant.rules),
-            view: ArcSwap::from_pointee(View::new(lanes)),
+            view: ArcSwap::from_pointee(View::new(groups)),
             view_changed: Notify::new(),
             window_opened: Notify::new(),
             amending: tokio::sync::Mutex::default(),
@@ -195,15 +195,15 @@ impl Valkey {
         applicant: Option<Applicant>,
     ) -> Result<Option<String>, StoreError> {
         let topology = Topology::new(settings).await?;
-        let lanes = topology.confirm().await?;
-        for lane in topology::primaries(&lanes) {
-            topology::check_server(&lanes[lane]).await?;
+        let groups = topology.confirm().await?;
+        for group in topology::primaries(&groups) {
+            topology::check_server(&groups[group]).await?;
         }
         let Some(Applicant { namespace, name, rules, .. }) = applicant else { return Ok(None) };
-        let (keys, mut asking) = (Keys::new(&namespace, lanes.len()), redis::pipe());
+        let (keys, mut asking) = (Keys::new(&namespace, groups.len()), redis::pipe());
         asking.hgetall(keys.catalog()).hgetall(keys.beats()).cmd("TIME");
         let (fields, beats, (seconds, _)): (_, Vec<Vec<u8>>, (u64, u64)) =
-            lanes[HOME].pipeline(&asking).await?;
+            groups[HOME].pipeline(&asking).await?;
         let (catalog, beats) = (
             Catalog::read(fields, Time(seconds * 1000))?.unwrap_or_default(),
             roster::Beats::read(&beats.concat()),

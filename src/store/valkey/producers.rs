@@ -1,4 +1,4 @@
-//! Producers and their ledgers. A producer is one key, trusted for one generation of its lane.
+//! Producers and their ledgers. A producer is one key, trusted for one generation of its group.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use super::link::Fault;
 use super::scripts::{READ, SAVE};
 use super::session::View;
 use crate::dedup::{Catalog as _, ProducerState, Time, TopicPartition};
-use crate::store::ShiftedProducer;
+use crate::store::RenumberedProducer;
 use crate::store::format::valkey::encode;
 
-/// How many shifted ledgers `status` asks for, over all lanes.
-const SHIFTED_LISTED_MAX: usize = 4096;
+/// How many renumbered ledgers `status` asks for, over all groups.
+const RENUMBERED_LISTED_MAX: usize = 4096;
 
-/// A shifted ledger: its producer's id and client id, whether that is transactional, and the partition.
+/// A renumbered ledger: its producer's id and client id, whether that is transactional, and the partition.
 type Label = (i64, Option<Arc<str>>, bool, TopicPartition);
 
 type Stored = Option<Vec<u8>>;
@@ -39,11 +39,11 @@ impl Valkey {
         now: Time,
     ) -> Result<ProducerState, Fault> {
         let view = self.session().await?;
-        let ((lane, key), field) = (self.keys.producer(id), field(partition));
+        let ((group, key), field) = (self.keys.producer(id), field(partition));
         let arguments = [&b"HMGET"[..], b"token", b"head", field.as_bytes()];
         let (token, head, ledgers): (Stored, Stored, Stored) =
-            self.fenced(&view, (&READ, lane), &[key], &arguments).await?;
-        let generation = view.catalog.head.generations[lane];
+            self.fenced(&view, (&READ, group), &[key], &arguments).await?;
+        let generation = view.catalog.head.generations[group];
         // So what was found missing in one generation cannot be saved in the next.
         let absent = u64::from_be_bytes(generation.token);
         let lost_until = generation.since.max(now - self.producer_idle);
@@ -65,10 +65,11 @@ impl Valkey {
         now: Time,
     ) -> Result<bool, Fault> {
         let view = self.session().await?;
-        let ((lane, key), field) = (self.keys.producer(id), field(partition));
+        let ((group, key), field) = (self.keys.producer(id), field(partition));
         let (producer, ledgers) = (&state.producer, &state.ledgers);
         let with_ledgers = partition.map(|partition| (partition, ledgers)).into_iter();
-        let shifted = ShiftedProducer::of(id, producer, with_ledgers, std::time::Duration::ZERO).is_some();
+        let renumbered =
+            RenumberedProducer::of(id, producer, with_ledgers, std::time::Duration::ZERO).is_some();
         let label = partition
             .map(|partition| encode(&(id, &producer.client_id, producer.transaction.is_some(), partition)));
         let versions = [state.versions.0, state.versions.1].map(u64::to_be_bytes);
@@ -84,10 +85,15 @@ impl Valkey {
             &encode(ledgers),
             listed.as_bytes(),
             &label.unwrap_or_default(),
-            if shifted { b"1" } else { b"0" },
+            if renumbered { b"1" } else { b"0" },
         ];
-        self.fenced(&view, (&SAVE, lane), &[&[key][..], &self.keys.ledger_indexes(lane)].concat(), &arguments)
-            .await
+        self.fenced(
+            &view,
+            (&SAVE, group),
+            &[&[key][..], &self.keys.ledger_indexes(group)].concat(),
+            &arguments,
+        )
+        .await
     }
 
     /// The number of ledgers, and the producers that depend on theirs.
@@ -95,22 +101,22 @@ impl Valkey {
         &self,
         view: &View,
         now: Time,
-    ) -> Result<(u64, Vec<ShiftedProducer>), Fault> {
+    ) -> Result<(u64, Vec<RenumberedProducer>), Fault> {
         let (since, listed) =
-            ((now - self.producer_idle).0, (SHIFTED_LISTED_MAX / view.lanes.len()) as isize);
-        let ask = async |lane| {
-            let ([ledgers, shifted], mut asking) = (self.keys.ledger_indexes(lane), redis::pipe());
+            ((now - self.producer_idle).0, (RENUMBERED_LISTED_MAX / view.groups.len()) as isize);
+        let ask = async |group| {
+            let ([ledgers, renumbered], mut asking) = (self.keys.ledger_indexes(group), redis::pipe());
             asking
                 .zcount(ledgers, since, "+inf")
-                .zrevrangebyscore_limit_withscores(shifted, "+inf", since, 0, listed);
-            view.lanes[lane].pipeline::<(u64, Vec<(Vec<u8>, f64)>)>(&asking).await
+                .zrevrangebyscore_limit_withscores(renumbered, "+inf", since, 0, listed);
+            view.groups[group].pipeline::<(u64, Vec<(Vec<u8>, f64)>)>(&asking).await
         };
         let (mut count, mut producers) = (0, BTreeMap::new());
-        for (ledgers, shifted) in try_join_all((0..view.lanes.len()).map(ask)).await? {
+        for (ledgers, renumbered) in try_join_all((0..view.groups.len()).map(ask)).await? {
             count += ledgers;
-            for (label, used_at) in shifted {
+            for (label, used_at) in renumbered {
                 let (producer_id, client_id, transactional, partition): Label = decode(&label)?;
-                let producer = producers.entry(producer_id).or_insert_with(|| ShiftedProducer {
+                let producer = producers.entry(producer_id).or_insert_with(|| RenumberedProducer {
                     producer_id,
                     client_id: client_id.as_deref().unwrap_or_default().to_owned(),
                     transactional,

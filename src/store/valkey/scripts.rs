@@ -1,4 +1,4 @@
-//! The scripts that the server runs. Each is atomic, and keeps to one lane.
+//! The scripts that the server runs. Each is atomic, and keeps to one group.
 
 use std::sync::LazyLock;
 

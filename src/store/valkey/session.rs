@@ -8,11 +8,11 @@ use std::time::Instant;
 use redis::FromRedisValue;
 
 use super::catalog::Catalog;
-use super::keys::{HOME, Lane};
+use super::keys::{Group, HOME};
 use super::link::{Fault, FaultKind};
 use super::roster::Beats;
 use super::scripts::{AMEND, READ, Script};
-use super::topology::Lanes;
+use super::topology::Groups;
 use super::{CALL_MAX, QUARANTINE, Valkey, random};
 use crate::dedup::{RuleHistory, Time};
 use crate::store::format::FORMAT;
@@ -25,7 +25,7 @@ pub const RACES_MAX: usize = 16;
 pub struct View {
     pub catalog: Arc<Catalog>,
     pub by_topic: Arc<HashMap<Arc<str>, Vec<Arc<Sharded>>>>,
-    pub lanes: Lanes,
+    pub groups: Groups,
     pub beats: Arc<Beats>,
     /// Why the latest beat failed.
     pub fault: Option<Fault>,
@@ -45,11 +45,11 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(lanes: Lanes) -> Self {
+    pub fn new(groups: Groups) -> Self {
         Self {
             catalog: Arc::default(),
             by_topic: Arc::default(),
-            lanes,
+            groups,
             beats: Arc::default(),
             fault: None,
             lease_until: Instant::now(),
@@ -70,7 +70,7 @@ impl View {
         for window in catalog.windows.values() {
             by_topic.entry(window.topic.clone()).or_default().push(window.clone());
         }
-        if catalog.head.era_ids != self.catalog.head.era_ids || !self.doubted_history.is_doubted() {
+        if catalog.head.revision_ids != self.catalog.head.revision_ids || !self.doubted_history.is_doubted() {
             self.doubted_history = Arc::new(catalog.head.history.doubted());
         }
         (self.catalog, self.by_topic) = (Arc::new(catalog.clone()), Arc::new(by_topic));
@@ -123,19 +123,19 @@ impl Valkey {
         }
     }
 
-    /// Runs a script behind the lane's fence. If the lease has run out meanwhile, the answer counts
-    /// only once a beat has found the lane in the same generation.
+    /// Runs a script behind the group's fence. If the lease has run out meanwhile, the answer counts
+    /// only once a beat has found the group in the same generation.
     pub(super) async fn fenced<T: FromRedisValue>(
         &self,
         view: &View,
-        (script, lane): (&Script, Lane),
+        (script, group): (&Script, Group),
         keys: &[String],
         arguments: &[&[u8]],
     ) -> Result<T, Fault> {
-        let generation = view.catalog.head.generations[lane];
-        let keys = [&[self.keys.fence(lane)], keys].concat();
+        let generation = view.catalog.head.generations[group];
+        let keys = [&[self.keys.fence(group)], keys].concat();
         let answer =
-            view.lanes[lane].run(script, &keys, &[&[&generation.token[..]], arguments].concat()).await;
+            view.groups[group].run(script, &keys, &[&[&generation.token[..]], arguments].concat()).await;
         let answer = answer
             .inspect_err(|fault| _ = self.probe_all.fetch_or(fault.kind == FaultKind::Fenced, Relaxed))?;
         if Instant::now() < view.lease_until {
@@ -146,7 +146,7 @@ impl Valkey {
             false => self.session_where(|_| Ok(true)).await?,
         };
         match Instant::now() < latest.lease_until
-            && latest.catalog.head.generations.get(lane) == Some(&generation)
+            && latest.catalog.head.generations.get(group) == Some(&generation)
         {
             true => Ok(answer),
             false => Err(Fault::other("the store's answer came too late to be trusted")),
@@ -198,7 +198,7 @@ impl Valkey {
         stored: &Catalog,
         catalog: &mut Catalog,
     ) -> Result<bool, Fault> {
-        catalog.review_gaps(self.reads_log.load(Relaxed));
+        catalog.review_backfills(self.reads_log.load(Relaxed));
         let changes = catalog.changes_from(stored);
         if changes.is_empty() {
             return Ok(true);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use redis::FromRedisValue;
 
 use super::Valkey;
-use super::keys::Lane;
+use super::keys::Group;
 use super::link::Fault;
 use super::scripts::{CLAIM, LEARN, Script};
 use super::session::View;
@@ -50,9 +50,9 @@ pub fn listed(list: &[u8]) -> impl Iterator<Item = Fingerprint> {
 }
 
 impl Valkey {
-    pub(super) fn lanes_of(&self, window: &Sharded) -> impl Iterator<Item = Lane> {
+    pub(super) fn groups_of(&self, window: &Sharded) -> impl Iterator<Item = Group> {
         let (id, shards) = (window.id, window.shards.into());
-        (0..shards).map(move |shard| self.keys.shard_lane(id, shard, shards))
+        (0..shards).map(move |shard| self.keys.shard_group(id, shard, shards))
     }
 
     pub(super) async fn on_shard<T: FromRedisValue>(
@@ -63,13 +63,13 @@ impl Valkey {
         arguments: &[&[u8]],
         now: Time,
     ) -> Result<T, Fault> {
-        let lane = self.keys.shard_lane(window.id, shard, window.shards.into());
+        let group = self.keys.shard_group(window.id, shard, window.shards.into());
         // Settling and marking let others go on, and so never queue behind them.
         let _room = match [&*CLAIM, &*LEARN].iter().any(|&adding| std::ptr::eq(script, adding)) {
             false => None,
-            true => {
-                Some(view.lanes[lane].room_for(arguments.iter().map(|argument| argument.len()).sum()).await?)
-            }
+            true => Some(
+                view.groups[group].room_for(arguments.iter().map(|argument| argument.len()).sum()).await?,
+            ),
         };
         let terms = [
             window.oldest(now),
@@ -79,6 +79,6 @@ impl Valkey {
         ];
         let terms = terms.map(date_bytes);
         let arguments = [&[terms.as_flattened()], arguments].concat();
-        self.fenced(view, (script, lane), &self.keys.shard(lane, window.id), &arguments).await
+        self.fenced(view, (script, group), &self.keys.shard(group, window.id), &arguments).await
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the primary of each lane, by the word of enough servers that no two replicas can hear
+//! Finds the primary of each group, by the word of enough servers that no two replicas can hear
 //! different things at one time.
 
 use std::collections::{BTreeSet, HashMap};
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use redis::{RedisConnectionInfo, Value};
 
 use super::ValkeySettings;
-use super::keys::{self, CLUSTER_LANES};
+use super::keys::{self, CLUSTER_GROUPS};
 use super::link::{Fault, FaultKind, Link};
 use super::url::{Node, Url};
 
@@ -23,12 +23,12 @@ pub struct Topology {
     tls: Option<Option<Vec<u8>>>,
     is_cluster: bool,
     links: Mutex<HashMap<Node, Link>>,
-    /// A Cluster's nodes as last heard of, and the primary of each lane.
+    /// A Cluster's nodes as last heard of, and the primary of each group.
     heard: Mutex<(BTreeSet<Node>, Vec<Node>)>,
 }
 
-/// The link for each lane.
-pub type Lanes = Arc<[Link]>;
+/// The link for each group.
+pub type Groups = Arc<[Link]>;
 
 impl Topology {
     pub async fn new(settings: &ValkeySettings) -> Result<Self, Fault> {
@@ -50,12 +50,12 @@ impl Topology {
         Ok(this)
     }
 
-    pub fn lane_count(&self) -> usize {
-        if self.is_cluster { CLUSTER_LANES } else { 1 }
+    pub fn group_count(&self) -> usize {
+        if self.is_cluster { CLUSTER_GROUPS } else { 1 }
     }
 
     /// The fault is `Down` only if no other replica can have had a new primary confirmed.
-    pub async fn confirm(&self) -> Result<Lanes, Fault> {
+    pub async fn confirm(&self) -> Result<Groups, Fault> {
         match &self.url.service {
             Some(service) => Ok([self.link(&self.ask_sentinels(service).await?).await?].into()),
             None if self.is_cluster => self.ask_cluster().await,
@@ -91,7 +91,7 @@ impl Topology {
     }
 
     /// Every primary must give the same map. One that has not failed over is in the old map and the new.
-    async fn ask_cluster(&self) -> Result<Lanes, Fault> {
+    async fn ask_cluster(&self) -> Result<Groups, Fault> {
         let (mut nodes, mut map) = self.heard.lock().clone();
         if map.is_empty() {
             nodes.extend(self.url.nodes.iter().cloned());
@@ -107,9 +107,9 @@ impl Topology {
             .map(|(link, _)| (link.node(), link))
             .collect();
         if agreed.len() == primaries.len() {
-            let lanes = map.iter().map(|node| agreed[node].clone()).collect();
+            let groups = map.iter().map(|node| agreed[node].clone()).collect();
             self.heard.lock().1 = map.clone();
-            return Ok(lanes);
+            return Ok(groups);
         }
         let other_map = answers.iter().flatten().map(|(_, theirs)| theirs).find(|&theirs| *theirs != map);
         self.heard.lock().1 = match other_map {
@@ -128,11 +128,11 @@ impl Topology {
         let link = self.link(node).await?;
         let ranges: Vec<Vec<Value>> = link.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
         let ranges: Vec<_> = ranges.iter().filter_map(|range| slot_range(range, node)).collect();
-        let primary = |lane| {
-            let serving = ranges.iter().find(|(slots, _)| slots.contains(&keys::slot(lane).into()));
+        let primary = |group| {
+            let serving = ranges.iter().find(|(slots, _)| slots.contains(&keys::slot(group).into()));
             serving.and_then(|(_, nodes)| nodes.first().cloned())
         };
-        let map: Option<_> = (0..CLUSTER_LANES).map(primary).collect();
+        let map: Option<_> = (0..CLUSTER_GROUPS).map(primary).collect();
         let map =
             map.ok_or_else(|| Fault::other(format!("{node}: the Cluster has slots that no node serves")))?;
         self.heard.lock().0 = ranges.into_iter().flat_map(|(_, nodes)| nodes).collect();
@@ -193,9 +193,9 @@ async fn first_answer<T>(
     Err(telling.unwrap_or_else(|| Fault::other("there is no server to ask")))
 }
 
-/// One lane of each primary.
-pub fn primaries(lanes: &Lanes) -> Vec<keys::Lane> {
-    (0..lanes.len()).filter(|&lane| !lanes[..lane].iter().any(|other| other.is(&lanes[lane]))).collect()
+/// One group of each primary.
+pub fn primaries(groups: &Groups) -> Vec<keys::Group> {
+    (0..groups.len()).filter(|&group| !groups[..group].iter().any(|other| other.is(&groups[group]))).collect()
 }
 
 /// Turns down a server that could not keep the promises.

@@ -42,9 +42,9 @@ impl Valkey {
         self.local.retain(|id, _| !is_closed(id));
         let closed: Vec<_> = swept.extract_if(|id, _| is_closed(id)).map(|(_, (window, _))| window).collect();
         for window in closed {
-            for lane in self.lanes_of(&window) {
-                let keys = self.keys.shard(lane, window.id);
-                view.lanes[lane].query::<()>(redis::cmd("UNLINK").arg(&keys[..])).await?;
+            for group in self.groups_of(&window) {
+                let keys = self.keys.shard(group, window.id);
+                view.groups[group].query::<()>(redis::cmd("UNLINK").arg(&keys[..])).await?;
             }
         }
         for (&id, window) in &view.catalog.windows {
@@ -106,9 +106,9 @@ impl Valkey {
 
     async fn ask_status(&self, view: &View) -> Result<StoreStatus, Fault> {
         let mut status = StoreStatus::default();
-        (status.ledgers, status.shifted) = self.ledger_status(view, self.clock.now()).await?;
-        for lane in primaries(&view.lanes) {
-            let (link, node) = (&view.lanes[lane], view.lanes[lane].node());
+        (status.ledgers, status.renumbered) = self.ledger_status(view, self.clock.now()).await?;
+        for group in primaries(&view.groups) {
+            let (link, node) = (&view.groups[group], view.groups[group].node());
             let memory = link.info(&["memory"]).await?;
             let [used, limit] =
                 ["used_memory", "maxmemory"].map(|field| memory.get::<u64>(field).unwrap_or(0));
@@ -117,9 +117,9 @@ impl Valkey {
             status.failure =
                 status.failure.or(full).or(check_server(link).await.err().map(|fault| fault.text));
         }
-        for lane in self.keys.lease_lanes() {
-            let [claims, _] = self.keys.leases(lane);
-            status.claims += view.lanes[lane].query::<u64>(redis::cmd("HLEN").arg(claims)).await?;
+        for group in self.keys.lease_groups() {
+            let [claims, _] = self.keys.leases(group);
+            status.claims += view.groups[group].query::<u64>(redis::cmd("HLEN").arg(claims)).await?;
         }
         // A topic that was created again has two windows for a while.
         let latest = view.by_topic.iter().filter_map(|(topic, windows)| {
@@ -134,19 +134,19 @@ impl Valkey {
     }
 
     async fn window_status(&self, view: &View, window: &Sharded) -> Result<WindowStatus, Fault> {
-        let entries = async |lane| {
-            let [shard, ..] = self.keys.shard(lane, window.id);
+        let entries = async |group| {
+            let [shard, ..] = self.keys.shard(group, window.id);
             let header: Option<Vec<u8>> =
-                view.lanes[lane].query(redis::cmd("HGET").arg(shard).arg("H")).await?;
+                view.groups[group].query(redis::cmd("HGET").arg(shard).arg("H")).await?;
             let Some(header) = header else { return Ok::<_, Fault>(0) };
             let count = header.get(..6).ok_or_else(damaged)?;
             Ok(count.iter().fold(0, |count, &byte| count << 8 | u64::from(byte)))
         };
         Ok(WindowStatus {
             topic: window.topic.to_string(),
-            keys: try_join_all(self.lanes_of(window).map(entries)).await?.iter().sum(),
+            keys: try_join_all(self.groups_of(window).map(entries)).await?.iter().sum(),
             held: window.rule.window,
-            warming: window.gap.is_some(),
+            warming: window.backfill.is_some(),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Windows, and their gaps.
+//! Windows, and their backfills.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +11,8 @@ use super::scripts::{COVER, READ};
 use super::session::View;
 use super::topology::primaries;
 use crate::dedup::{
-    Catalog as _, Ends, Forgotten, Gap, Position, Positions, Time, TopicId, Window, WindowId, keep_earlier,
+    Backfill, Catalog as _, Ends, Forgotten, Position, Positions, Time, TopicId, Window, WindowId,
+    keep_earlier,
 };
 use crate::rules::Rule;
 use crate::store::format::valkey::{Sharded, encode};
@@ -24,7 +25,7 @@ const SHARDS_A_PRIMARY: usize = 2;
 pub struct Local {
     pub used_at: Time,
     pub positions: Positions,
-    /// As `positions`, but not standing still during a gap.
+    /// As `positions`, but not standing still during a backfill.
     pub written_to: Positions,
 }
 
@@ -40,8 +41,8 @@ impl Valkey {
         {
             return Ok(window);
         }
-        let lanes = self.view.load().lanes.clone();
-        let shards = (primaries(&lanes).len() * SHARDS_A_PRIMARY).min(lanes.len()) as u8;
+        let groups = self.view.load().groups.clone();
+        let shards = (primaries(&groups).len() * SHARDS_A_PRIMARY).min(groups.len()) as u8;
         let opening = self.amend(|catalog| {
             // The others belong to a topic of this name that has been deleted.
             catalog
@@ -91,14 +92,14 @@ impl Valkey {
 
     /// Replaces a window by an empty one that lacks the whole log. Returns once no replica uses the old one.
     pub async fn start_over(&self, id: WindowId) -> Result<(), Fault> {
-        let gap = Gap { cold: true, ..Gap::after_positions(true, self.clock.now()) };
+        let backfill = Backfill { cold: true, ..Backfill::after_positions(true, self.clock.now()) };
         self.amend(|catalog| {
             let Some(Sharded { mut window, shards, .. }) =
                 catalog.windows.get(&id).map(|old| Sharded::clone(old))
             else {
                 return Ok(());
             };
-            window.open_gap(gap);
+            window.open_backfill(backfill);
             catalog.close_window(id);
             if let Some(next) = window.started_over(new_window_id) {
                 catalog.add_window(next, shards);
@@ -112,7 +113,7 @@ impl Valkey {
 
     pub(super) fn positions(&self, window: &Sharded) -> Positions {
         let mut positions = window.positions.clone();
-        if let Some(local) = self.local.get(&window.id).filter(|_| window.gap.is_none()) {
+        if let Some(local) = self.local.get(&window.id).filter(|_| window.backfill.is_none()) {
             local
                 .positions
                 .iter()
@@ -129,20 +130,20 @@ impl Valkey {
     pub(super) fn note_position(&self, window: &Sharded, partition: i32, position: Position) {
         let mut local = self.local.entry(window.id).or_default();
         position.advance(partition, &mut local.written_to);
-        if window.gap.is_none() {
+        if window.backfill.is_none() {
             position.advance(partition, &mut local.positions);
         }
     }
 
     /// The positions that every shard has. Empty if one has none.
     pub(super) async fn covered(&self, view: &View, window: &Sharded) -> Result<Positions, Fault> {
-        let ask = async |lane| {
-            let [shard, ..] = self.keys.shard(lane, window.id);
+        let ask = async |group| {
+            let [shard, ..] = self.keys.shard(group, window.id);
             let stored: Option<Vec<u8>> =
-                self.fenced(view, (&READ, lane), &[shard], &[b"HGET", b"P"]).await?;
+                self.fenced(view, (&READ, group), &[shard], &[b"HGET", b"P"]).await?;
             stored.map_or(Ok(Positions::new()), |stored| decode(&stored))
         };
-        let mut shards = try_join_all(self.lanes_of(window).map(ask)).await?;
+        let mut shards = try_join_all(self.groups_of(window).map(ask)).await?;
         let mut covered = shards.pop().unwrap_or_default();
         shards.iter().for_each(|other| keep_earlier(&mut covered, other));
         Ok(covered)
@@ -161,7 +162,7 @@ impl Valkey {
 
     pub async fn advance(&self, id: WindowId, positions: Positions) -> Result<(), Fault> {
         let view = self.session().await?;
-        let Some(window) = view.catalog.windows.get(&id).filter(|window| window.gap.is_none()) else {
+        let Some(window) = view.catalog.windows.get(&id).filter(|window| window.backfill.is_none()) else {
             return Ok(());
         };
         positions
@@ -170,11 +171,11 @@ impl Valkey {
         self.cover(&view, window, &self.positions(window)).await
     }
 
-    /// Whether this replica is the one to fill the window's gap.
+    /// Whether this replica is the one to run the window's backfill.
     pub async fn take_turn(&self, id: WindowId) -> Result<bool, Fault> {
         self.amend(|catalog| {
             let is_busy = |other| other != self.id && self.view.load().beats.is_live(other, self.clock.now());
-            let is_free = |window: &Sharded| window.gap.is_some() && !window.warmer.is_some_and(is_busy);
+            let is_free = |window: &Sharded| window.backfill.is_some() && !window.warmer.is_some_and(is_busy);
             let free = catalog.windows.get(&id).is_some_and(|window| is_free(window));
             if let Some(window) = catalog.window_mut(id).filter(|_| free) {
                 window.warmer = Some(self.id);
@@ -184,13 +185,13 @@ impl Valkey {
         .await
     }
 
-    /// False once the gap has been opened again since `take_turn`, or another replica has taken over.
+    /// False once the backfill has been opened again since `take_turn`, or another replica has taken over.
     pub fn has_turn(&self, id: WindowId) -> bool {
         self.view.load().catalog.windows.get(&id).is_some_and(|window| window.warmer == Some(self.id))
     }
 
     /// Does nothing unless this replica still has its turn.
-    pub async fn close_gap(&self, id: WindowId, positions: Positions) -> Result<(), Fault> {
+    pub async fn finish_backfill(&self, id: WindowId, positions: Positions) -> Result<(), Fault> {
         let view = self.session().await?;
         let Some(window) = view.catalog.windows.get(&id).filter(|window| window.warmer == Some(self.id))
         else {
@@ -201,16 +202,16 @@ impl Valkey {
             if let Some(Sharded { window, warmer, .. }) = catalog.window_mut(id)
                 && *warmer == Some(self.id)
             {
-                (window.gap, window.positions, *warmer) = (None, positions.clone(), None);
+                (window.backfill, window.positions, *warmer) = (None, positions.clone(), None);
             }
             Ok(())
         })
         .await
     }
 
-    pub async fn leave_gap(&self, id: WindowId) -> Result<(), Fault> {
+    pub async fn skip_backfill(&self, id: WindowId) -> Result<(), Fault> {
         self.amend(|catalog| {
-            catalog.leave_gap(id);
+            catalog.skip_backfill(id);
             Ok(())
         })
         .await

@@ -79,7 +79,7 @@ async fn keeps_the_contract(one: &Store, other: &Store) {
         forgetting_replaces_the_window
     );
     let cold = Desk::open(one, "cold").await;
-    assert!(cold.info().await.unwrap().gap.is_some_and(|gap| gap.cold));
+    assert!(cold.info().await.unwrap().backfill.is_some_and(|backfill| backfill.cold));
     let findings = one.claim(&cold.new_claim(), &keys([1]), STRICT, cold.now).await.unwrap();
     assert_eq!(findings.coverage.lacks, Some(Unsure::Warming));
     assert_eq!(Desk::open(other, "cold").await.window, cold.window);

@@ -56,11 +56,11 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
     assert_eq!(Desk::open(&store, "forgotten").await.twins(&keys([1])).await, []);
 
     let (desk, info) = (Desk::open(&store, "t").await, desk.info().await.unwrap());
-    assert_eq!((desk.has_suspect_gap().await, info.positions[&0].offset), (true, 100));
+    assert_eq!((desk.has_suspect_backfill().await, info.positions[&0].offset), (true, 100));
     store.finish(9, super::REMEMBER, desk.now).await.unwrap();
     assert_eq!((desk.twins(&keys(1..4)).await.len(), desk.written(&keys(1..4)).await), (3, vec![]));
     desk.learn_deletes(&keys([1, 3]), 800).await;
-    desk.close_gap(900).await;
+    desk.finish_backfill(900).await;
     assert_eq!(desk.written(&keys(1..4)).await, [1]);
 }
 
@@ -69,15 +69,16 @@ async fn the_seed_and_the_history_of_rules_survive_a_flush() {
     let servers = Servers::single();
     let store = try_join(&servers.url(), rules("old")).await.unwrap();
     store.set_rules(rules("new")).await.unwrap();
-    eventually("the new rules", async || (store.history().era() == 2).then_some(())).await;
+    eventually("the new rules", async || (store.history().revision() == 2).then_some(())).await;
     trust(&store, 7).await;
     servers.call::<()>(0, &["FLUSHALL"]);
     assert_ne!(is_trusted(&store, 7).await, Some(true));
 
     let newcomer = try_join(&servers.url(), rules("new")).await.unwrap();
-    assert_eq!((newcomer.seed(), newcomer.history().era()), (store.seed(), 2));
+    assert_eq!((newcomer.seed(), newcomer.history().revision()), (store.seed(), 2));
     assert!(
-        newcomer.history().standing("old").ever_dropped && !newcomer.history().standing("other").ever_dropped
+        newcomer.history().drop_history("old").ever_dropped
+            && !newcomer.history().drop_history("other").ever_dropped
     );
 }
 
@@ -93,7 +94,7 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
     let elsewhere = desk.at(&other).await;
     cut_off.set_rules(rules("t*")).await.unwrap();
     eventually("the proposal", async || other.status().await.disagreement).await;
-    assert_eq!(other.history().era(), 1);
+    assert_eq!(other.history().revision(), 1);
 
     detour.signal(Signal::STOP);
     assert!(desk.delete(&keys([1])).await.is_err());
@@ -103,20 +104,22 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
     cut_off.note_unclaimed("t", &batch, desk.now).await.unwrap();
     other.advance(desk.window, desk.positions(900)).await.unwrap();
     other.set_rules(rules("t*")).await.unwrap();
-    eventually("the new rules", async || (other.history().era() == 2).then_some(())).await;
+    eventually("the new rules", async || (other.history().revision() == 2).then_some(())).await;
     eventually("the barrier", async || is_trusted(&other, 7).await).await;
-    assert!(cut_off.history().is_doubted() && cut_off.history().standing("__any").ever_dropped);
+    assert!(cut_off.history().is_doubted() && cut_off.history().drop_history("__any").ever_dropped);
 
     detour.signal(Signal::CONT);
-    let info = eventually("the gap", async || elsewhere.info().await.filter(|info| info.gap.is_some())).await;
+    let info =
+        eventually("the backfill", async || elsewhere.info().await.filter(|info| info.backfill.is_some()))
+            .await;
     assert_eq!(info.positions[&0].offset, 100);
     assert!(eventually("the return", async || is_trusted(&cut_off, 7).await).await);
     assert_eq!(cut_off.history(), other.history());
-    // One replica reads the log, and it is only what that one has read that closes the gap.
+    // One replica reads the log, and it is only what that one has read that finishes the backfill.
     assert!(other.take_turn(desk.window).await.unwrap() && !cut_off.take_turn(desk.window).await.unwrap());
-    cut_off.close_gap(desk.window, desk.positions(900)).await.unwrap();
-    assert!(desk.info().await.unwrap().gap.is_some());
-    elsewhere.close_gap(900).await;
+    cut_off.finish_backfill(desk.window, desk.positions(900)).await.unwrap();
+    assert!(desk.info().await.unwrap().backfill.is_some());
+    elsewhere.finish_backfill(900).await;
     assert_eq!(elsewhere.written(&keys([1, 2])).await, [0]);
 }
 
@@ -138,8 +141,8 @@ async fn a_replica_that_is_cut_off_passes_values_only_while_the_others_drop_none
     assert_eq!(elsewhere.written(&keys([1, 2])).await, [0; 0]);
 
     detour.signal(Signal::CONT);
-    eventually("the gap", async || elsewhere.info().await.filter(|info| info.gap.is_some())).await;
-    elsewhere.close_gap(900).await;
+    eventually("the backfill", async || elsewhere.info().await.filter(|info| info.backfill.is_some())).await;
+    elsewhere.finish_backfill(900).await;
     let dropped = async || Some(elsewhere.written(&keys([1, 2])).await).filter(|dropped| !dropped.is_empty());
     assert_eq!(eventually("the drops", dropped).await, [1]);
 }
@@ -188,7 +191,7 @@ async fn one_failover_in_a_cluster_ends_only_its_own_producers_trust() {
     let on_it: Vec<String> = servers.call(1, &["KEYS", "*:producer:*"]);
     servers.call::<()>(1, &["WAIT", "1", "0"]);
     servers.fail_over(1);
-    eventually("the gap", async || desk.has_suspect_gap().await.then_some(())).await;
+    eventually("the backfill", async || desk.has_suspect_backfill().await.then_some(())).await;
     assert!((1..30).contains(&on_it.len()));
     for producer in 0..30 {
         let was_on_it = on_it.iter().any(|key| key.ends_with(&format!(":{producer}")));

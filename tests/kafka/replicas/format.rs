@@ -92,7 +92,7 @@ async fn is_read(format: u32) {
     let store = restore(&servers, format).await;
     let desk = Desk { now: THEN, ..Desk::open(&store, "orders").await };
     let info = desk.info().await.unwrap();
-    assert_eq!((info.gap, info.positions[&0].offset, store.brokers().len()), (None, 100, 1));
+    assert_eq!((info.backfill, info.positions[&0].offset, store.brokers().len()), (None, 100, 1));
     assert!(Desk::open(&store, "returns").await.info().await.unwrap().forgotten.is_some());
 
     store.learn(desk.window, &[(keys([0])[0], THEN)], true, THEN).await.unwrap();
@@ -108,5 +108,5 @@ async fn is_read(format: u32) {
 
     let state = store.load(7, Some(&partition()), THEN).await.unwrap();
     assert_eq!((state.producer.issued_in, state.ledgers.by_epoch), (Some(1), vec![ledger()]));
-    assert_eq!(store.status().await.shifted[0].partitions, [partition()]);
+    assert_eq!(store.status().await.renumbered[0].partitions, [partition()]);
 }

@@ -89,17 +89,18 @@ impl Desk {
         Self { store: store.clone(), topic: topic.into(), window, now: Time(now.0 / 10 * 10) }
     }
 
-    /// With its gap closed at offset 100 of partition 0.
+    /// With its backfill finished at offset 100 of partition 0.
     async fn warm(store: &Store, topic: &str) -> Self {
         let desk = Self::open(store, topic).await;
-        desk.close_gap(100).await;
+        desk.finish_backfill(100).await;
         desk
     }
 
     /// The same window at another replica, once that has heard of all that this one has.
     async fn at(&self, store: &Store) -> Self {
         let (other, own) = (Self { store: store.clone(), ..self.clone() }, self.info().await.unwrap());
-        eventually("the window", async || other.info().await.filter(|info| info.gap == own.gap)).await;
+        eventually("the window", async || other.info().await.filter(|info| info.backfill == own.backfill))
+            .await;
         other
     }
 
@@ -115,9 +116,9 @@ impl Desk {
         [(0, Position { offset, at: self.now })].into()
     }
 
-    async fn close_gap(&self, offset: i64) {
+    async fn finish_backfill(&self, offset: i64) {
         assert!(self.store.take_turn(self.window).await.unwrap());
-        self.store.close_gap(self.window, self.positions(offset)).await.unwrap();
+        self.store.finish_backfill(self.window, self.positions(offset)).await.unwrap();
     }
 
     fn new_claim(&self) -> Claim {
@@ -186,7 +187,10 @@ impl Desk {
         findings.twins.iter().filter(|twin| drops(twin)).map(|twin| twin.0).collect()
     }
 
-    async fn has_suspect_gap(&self) -> bool {
-        self.info().await.and_then(|window| window.gap).is_some_and(|gap| gap.suspect && !gap.cold)
+    async fn has_suspect_backfill(&self) -> bool {
+        self.info()
+            .await
+            .and_then(|window| window.backfill)
+            .is_some_and(|backfill| backfill.suspect && !backfill.cold)
     }
 }

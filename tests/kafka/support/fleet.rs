@@ -46,7 +46,7 @@ impl Fleet {
         self.replicas.iter().map(|replica| replica.metrics().sum(name, &labels) as u64).sum()
     }
 
-    /// Until each replica has the topic's window, with no gap.
+    /// Until each replica has the topic's window, with no backfill.
     pub fn wait_until_warm(&self, topic: &Topic) {
         for replica in &self.replicas {
             super::wait_until("the window to be warm", || {

@@ -1,6 +1,6 @@
 //! What goes wrong, or is done by an operator, while a run is stormy.
 
-use kdedup::dedup::{Changed, Edited, Catalog, Producers, TopicPartition};
+use kdedup::dedup::{Catalog, Changed, Edited, Producers, TopicPartition};
 
 use super::World;
 use super::host::{Host, at_once};

@@ -17,6 +17,7 @@ use kdedup::dedup::{Time, Unsure};
 use kdedup::proxy::exchange::{Exchange, Reply};
 use kdedup::report::Report;
 use kdedup::wire::addresses::Addressed;
+use strum::VariantArray;
 
 pub use self::chance::Chance;
 use self::client::{Client, Scene};
@@ -128,7 +129,7 @@ impl<H: Host> World<H> {
                 self.summary.faults += 1;
             }
             if self.scene.plan.pretends {
-                Unsure::ALL.iter().for_each(|&reason| self.report.topic(TOPICS[0]).unsure(reason, 4));
+                Unsure::VARIANTS.iter().for_each(|&reason| self.report.topic(TOPICS[0]).unsure(reason, 4));
             }
             self.scene.judge.observe(self.scene.now);
             self.scene.judge.verdict.take().map_or(Ok(()), Err)?;

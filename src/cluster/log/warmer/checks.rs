@@ -17,8 +17,8 @@ use crate::dedup::{TopicId, Window};
 
 /// Bounds the connections to each broker.
 const CHECKS_AT_ONCE: usize = 8;
-const GAP_POLL: Duration = Duration::from_millis(10);
-const GAP_POLLS: u32 = 200;
+const BACKFILL_POLL: Duration = Duration::from_millis(10);
+const BACKFILL_POLLS: u32 = 200;
 
 impl Warmer {
     pub(super) async fn make_checks(&self) {
@@ -40,17 +40,17 @@ impl Warmer {
     }
 
     async fn check(&self, Check { topic, went_back }: &Check, turns: &Semaphore) -> Result<bool, LogError> {
-        for _ in 0..GAP_POLLS {
+        for _ in 0..BACKFILL_POLLS {
             let Some(window) = self.store.window_without_id(topic).await? else { return Ok(true) };
             if *went_back {
                 return self.start_over(&window).await.map(|()| true);
             }
-            // Positions stand still while a gap is filled, and so do not cover what is written meanwhile.
-            if window.gap.is_none() && !self.filling.lock().contains(&window.id) {
+            // Positions stand still during a backfill, and so do not cover what is written meanwhile.
+            if window.backfill.is_none() && !self.filling.lock().contains(&window.id) {
                 let _turn = turns.acquire().await;
                 return self.start_over_if_replaced(&window).await.map(|_| true);
             }
-            sleep(GAP_POLL).await;
+            sleep(BACKFILL_POLL).await;
         }
         Ok(false)
     }

@@ -20,12 +20,12 @@ impl Warmer {
     pub(super) async fn follow_topics(&self) {
         let (mut listed_at, mut stands_for) = (Instant::now(), Duration::ZERO);
         loop {
-            let era = self.store.history().era();
+            let revision = self.store.history().revision();
             // Topics tend to be created together, so one that the listing lacks stands for more.
             if self.has_met_an_unlisted_window() {
                 stands_for = stands_for.min(LISTINGS_APART_MIN);
             }
-            if *self.listed.lock() != Some(era) || listed_at.elapsed() >= stands_for {
+            if *self.listed.lock() != Some(revision) || listed_at.elapsed() >= stands_for {
                 let listing = self.open_windows().await;
                 match &listing {
                     Ok(_) => {}
@@ -42,7 +42,7 @@ impl Warmer {
                 }
                 self.set_locked_out(listing.is_err());
                 *self.listing.lock() = listing.unwrap_or_default();
-                *self.listed.lock() = Some(era);
+                *self.listed.lock() = Some(revision);
                 self.wake.notify_one();
                 (listed_at, stands_for) = (Instant::now(), LISTING_EVERY);
             }

@@ -22,7 +22,7 @@ use tracing::{debug, info, warn};
 use super::sieve::Sieve;
 use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
 use crate::cluster::{Dialer, TopicWatch};
-use crate::dedup::{Catalog as _, Ends, Era, Expired, TopicId, Window, WindowId};
+use crate::dedup::{Catalog as _, Ends, Expired, Revision, TopicId, Window, WindowId};
 use crate::store::Store;
 
 /// The proxy calls itself ready after this long, whether or not warming has ended.
@@ -31,7 +31,7 @@ const READY_AFTER: Duration = Duration::from_secs(30);
 const LOOK_UP_MAX: Duration = Duration::from_secs(15);
 const ENDS_MAX: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
-const GAPS_EVERY: Duration = Duration::from_millis(100);
+const BACKFILLS_EVERY: Duration = Duration::from_millis(100);
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WINDOWS_AT_ONCE: usize = 8;
@@ -46,10 +46,10 @@ pub struct Warmer {
     started: Instant,
     warm: AtomicBool,
     /// The rules for which every existing topic has a window.
-    listed: Mutex<Option<Era>>,
+    listed: Mutex<Option<Revision>>,
     /// The window that each topic with a rule had at the last listing.
     listing: Mutex<Vec<(WindowId, Arc<Topic>)>>,
-    /// The windows whose gaps were taken up since `follow_topics` last looked.
+    /// The windows whose backfills were taken up since `follow_topics` last looked.
     met: Mutex<HashSet<WindowId>>,
     has_met: Notify,
     /// The cluster turns the proxy's own requests away.
@@ -58,7 +58,7 @@ pub struct Warmer {
     said_nothing_is_dropped: AtomicBool,
     meters: Mutex<BTreeMap<Arc<str>, Arc<Meter>>>,
     filling: Mutex<HashSet<WindowId>>,
-    /// Makes `fill_gaps` look again at once.
+    /// Makes `run_backfills` look again at once.
     wake: Notify,
     window_turns: Semaphore,
     partition_turns: Semaphore,
@@ -95,7 +95,12 @@ impl Warmer {
         }
         let this = self.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
-            tokio::join!(this.follow_topics(), this.renew_positions(), this.fill_gaps(), this.make_checks());
+            tokio::join!(
+                this.follow_topics(),
+                this.renew_positions(),
+                this.run_backfills(),
+                this.make_checks()
+            );
         }))
     }
 
@@ -167,8 +172,8 @@ impl Warmer {
         self.warm.store(true, Relaxed);
     }
 
-    /// Gaps open at start-up, with a new rule or topic, and when a shared store returns.
-    async fn fill_gaps(self: &Arc<Self>) {
+    /// Backfills open at start-up, with a new rule or topic, and when a shared store returns.
+    async fn run_backfills(self: &Arc<Self>) {
         let Some(lookback) = self.lookback else { return };
         let mut tasks = JoinSet::new();
         loop {
@@ -180,17 +185,17 @@ impl Warmer {
                 let topics: HashSet<_> = windows.iter().map(|window| &window.topic).collect();
                 self.meters.lock().retain(|topic, _| topics.contains(topic));
                 window_count = windows.len() as u64;
-                self.warm.fetch_or(windows.iter().all(|window| window.gap.is_none()), Relaxed);
-                for window in windows.iter().filter(|window| window.gap.is_some()) {
+                self.warm.fetch_or(windows.iter().all(|window| window.backfill.is_none()), Relaxed);
+                for window in windows.iter().filter(|window| window.backfill.is_some()) {
                     if self.filling.lock().insert(window.id) {
                         self.note_met(window.id);
-                        tasks.spawn(self.clone().fill_gap(window.id, lookback));
+                        tasks.spawn(self.clone().run_backfill(window.id, lookback));
                     }
                 }
             }
             // Going through the windows takes longer the more there are.
             tokio::select! {
-                () = sleep(GAPS_EVERY + Duration::from_millis(window_count)) => {}
+                () = sleep(BACKFILLS_EVERY + Duration::from_millis(window_count)) => {}
                 () = self.wake.notified() => {}
                 () = self.store.window_opened() => sleep(Duration::from_micros(20 * window_count)).await,
             }
@@ -200,18 +205,18 @@ impl Warmer {
         }
     }
 
-    async fn fill_gap(self: Arc<Self>, id: WindowId, lookback: Duration) {
+    async fn run_backfill(self: Arc<Self>, id: WindowId, lookback: Duration) {
         let turn = self.window_turns.acquire().await;
         let mut filled = None;
-        // Looked up afresh: another task may have closed the gap since it was listed.
+        // Looked up afresh: another task may have finished the backfill since it was listed.
         if !self.store.take_turn(id).await.unwrap_or(false) {
-            sleep(GAPS_EVERY).await;
-        } else if let Some(window) = self.window(id).await.filter(|window| window.gap.is_some()) {
+            sleep(BACKFILLS_EVERY).await;
+        } else if let Some(window) = self.window(id).await.filter(|window| window.backfill.is_some()) {
             let (topic, has_id) = (window.topic.clone(), window.topic_id != TopicId::default());
             let meter = self.meters.lock().entry(topic.clone()).or_default().clone();
             let earlier =
                 std::mem::replace(&mut *meter.0.lock(), Progress { active: true, ..Progress::default() });
-            match self.read_gap(window, lookback, &meter).await {
+            match self.read_backfill(window, lookback, &meter).await {
                 Ok(fill) => filled = fill,
                 Err(_)
                     if self.store.windows().await.is_ok_and(|all| all.iter().all(|other| other.id != id)) => {
@@ -221,11 +226,11 @@ impl Warmer {
                         self.topics.note_gone(&topic);
                     }
                     meter.0.lock().problem = Some(error.to_string());
-                    self.gap_failed(id, &topic, &error, earlier.problem.is_none()).await;
+                    self.backfill_failed(id, &topic, &error, earlier.problem.is_none()).await;
                 }
             }
             if !has_id {
-                // Nothing else would show that what was written during the gap has gone with its topic.
+                // Nothing else would show that what was written during the backfill has gone with its topic.
                 self.attempt(ENDS_MAX, self.renew_without_id(&topic)).await;
             }
             meter.0.lock().active = false;
@@ -242,10 +247,10 @@ impl Warmer {
         }
     }
 
-    async fn gap_failed(&self, id: WindowId, topic: &str, error: &LogError, is_first: bool) {
+    async fn backfill_failed(&self, id: WindowId, topic: &str, error: &LogError, is_first: bool) {
         if error.is_lack_of_access() || matches!(error, LogError::Missing(_) | LogError::Replaced(_)) {
             self.note(error);
-            if self.store.leave_gap(id).await.is_ok() {
+            if self.store.skip_backfill(id).await.is_ok() {
                 return;
             }
         } else if is_first {
@@ -254,17 +259,17 @@ impl Warmer {
         sleep(RETRY_AFTER).await;
     }
 
-    async fn read_gap(
+    async fn read_backfill(
         &self,
         window: Window,
         lookback: Duration,
         meter: &Arc<Meter>,
     ) -> Result<Option<Fill<Sieve>>, LogError> {
-        let (id, topic, gap, began) = (window.id, window.topic.clone(), window.gap, Instant::now());
+        let (id, topic, backfill, began) = (window.id, window.topic.clone(), window.backfill, Instant::now());
         if self.locked_out.load(Relaxed) {
-            return Ok(self.store.leave_gap(id).await.map(|()| None)?);
+            return Ok(self.store.skip_backfill(id).await.map(|()| None)?);
         }
-        // Closing the gap would overwrite the positions that show it.
+        // Finishing the backfill would overwrite the positions that show it.
         if self.start_over_if_replaced(&window).await? {
             return Ok(None);
         }
@@ -279,7 +284,7 @@ impl Warmer {
             let mut reading = std::pin::pin!(fill.read(&self.store, &self.partition_turns, meter));
             let mut progress_due = began + PROGRESS_EVERY;
             loop {
-                if let Ok(read) = timeout(GAPS_EVERY, &mut reading).await {
+                if let Ok(read) = timeout(BACKFILLS_EVERY, &mut reading).await {
                     break read?;
                 }
                 if !self.store.has_turn(id) {
@@ -291,12 +296,12 @@ impl Warmer {
                 }
             }
         }
-        // A gap that has widened meanwhile is read again.
-        if self.window(id).await.is_none_or(|now| now.gap != gap) {
+        // A backfill that has widened meanwhile is read again.
+        if self.window(id).await.is_none_or(|now| now.backfill != backfill) {
             return Ok(None);
         }
-        self.store.close_gap(id, fill.positions()).await?;
-        let Progress { passed_over, problem, .. } = meter.0.lock().clone();
+        self.store.finish_backfill(id, fill.positions()).await?;
+        let Progress { older_than_window, problem, .. } = meter.0.lock().clone();
         if let Some(problem) = problem {
             warn!(?topic, "the window may lack some records, because {problem}");
         }
@@ -304,14 +309,14 @@ impl Warmer {
             info!(
                 ?topic,
                 offsets,
-                passed_over,
+                older_than_window,
                 took_ms = began.elapsed().as_millis() as u64,
                 "the window is warm"
             );
         }
-        if gap.is_some_and(|gap| gap.cold)
+        if backfill.is_some_and(|backfill| backfill.cold)
             && lookback.is_zero()
-            && (passed_over > 0 || fill.leaves_older_records)
+            && (older_than_window > 0 || fill.leaves_older_records)
         {
             info!(
                 ?topic,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{ENDS_MAX, GAPS_EVERY, Warmer};
+use super::{BACKFILLS_EVERY, ENDS_MAX, Warmer};
 use crate::cluster::log::{At, LogError, Topic};
 use crate::dedup::{Position, TopicId, WindowId};
 
@@ -14,7 +14,7 @@ const POSITIONS_EVERY: Duration = Duration::from_secs(10);
 impl Warmer {
     pub(super) async fn renew_positions(&self) {
         while self.listed.lock().is_none() && !self.locked_out.load(Relaxed) {
-            sleep(GAPS_EVERY).await;
+            sleep(BACKFILLS_EVERY).await;
         }
         loop {
             let listing = self.listing.lock().clone();
@@ -38,7 +38,7 @@ impl Warmer {
     /// Positions that moved on with a new topic would no longer show that it is new.
     pub(super) async fn renew_without_id(&self, topic: &str) -> Result<(), LogError> {
         let Some(window) = self.store.window_without_id(topic).await? else { return Ok(()) };
-        if window.gap.is_none() && !self.start_over_if_replaced(&window).await? {
+        if window.backfill.is_none() && !self.start_over_if_replaced(&window).await? {
             self.advance(window.id, &*self.log.topic(topic).await?).await?;
         }
         Ok(())

@@ -137,7 +137,7 @@ impl Running {
 
     async fn warm_window(&self, topic: &str) -> Window {
         eventually(async || {
-            self.store.window_without_id(topic).await.unwrap().filter(|window| window.gap.is_none())
+            self.store.window_without_id(topic).await.unwrap().filter(|window| window.backfill.is_none())
         })
         .await
     }

@@ -256,7 +256,7 @@ impl Writes {
                 },
                 access,
                 rule: inspected.rule.as_deref(),
-                standing: topic.standing,
+                drop_history: topic.drop_history,
                 client_id: &client_id,
                 numbering,
                 transactional: part
@@ -381,7 +381,7 @@ impl Writes {
         if let Some(topic) = write.parts[at].topic.as_ref().filter(|_| write.request.acks != 0) {
             topic.report.refused(reason);
         }
-        let message = format!("kdedup asks for a retry: {}", reason.label());
+        let message = format!("kdedup asks for a retry: {}", <&str>::from(reason));
         let failure = if reason == Refusal::EarlierBatch { Failure::HeldBack } else { Failure::Refused };
         self.turn_away(write, at, Answer::failure(NOT_ENOUGH_REPLICAS, Some(&message)), failure);
     }

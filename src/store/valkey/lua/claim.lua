@@ -17,7 +17,7 @@ if not only_looks then
 end
 local keys, fields, buckets = fetch(list)
 local expired_before = cutoff()
-local twins, reply, numbers, passed_over = {}, { '' }, {}, nil
+local twins, reply, numbers, not_held = {}, { '' }, {}, nil
 
 -- Reports the key's twins. Returns whether to hold it.
 local function weigh(index, bucket, key, at)
@@ -53,8 +53,8 @@ for index = 1, #keys do
   local bucket = changed[field] or buckets[index] or ''
   local at = find(bucket, key, 1, true)
   if at and not weigh(index, bucket, key, seek(bucket, key, at)) or only_looks then
-    passed_over = passed_over or {}
-    passed_over[index] = true
+    not_held = not_held or {}
+    not_held[index] = true
   else
     local from, size = 1, #bucket
     while from < size and read('>I6', bucket, from + 12) < expired_before do
@@ -72,10 +72,10 @@ if only_looks then
   return reply
 end
 
-if passed_over then
+if not_held then
   local held = {}
   for index = 1, #keys do
-    if not passed_over[index] then
+    if not not_held[index] then
       held[#held + 1] = sub(list, index * 16 - 15, index * 16)
     end
   end

@@ -1,5 +1,5 @@
 -- Comes before every script that reads or changes what decisions rest on.
--- KEYS[1] is the lane's fence, and ARGV[1] the token that the catalog has for the lane.
+-- KEYS[1] is the group's fence, and ARGV[1] the token that the catalog has for the group.
 -- A promotion changes the replication id and a flush removes the fence, with no replica's help.
 do
   local info = redis.call('INFO', 'replication')

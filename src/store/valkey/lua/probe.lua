@@ -1,5 +1,5 @@
--- Returns a lane's token. If the lane may have lost writes, ARGV[1] becomes its token.
--- KEYS: the fence, then the lane's two indexes of ledgers.
+-- Returns a group's token. If the group may have lost writes, ARGV[1] becomes its token.
+-- KEYS: the fence, then the group's two indexes of ledgers.
 local life = string.match(redis.call('INFO', 'replication'), 'master_replid:(%x+)')
   .. string.match(redis.call('INFO', 'server'), 'run_id:(%x+)')
 local fence = redis.call('GET', KEYS[1])

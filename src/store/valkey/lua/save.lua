@@ -1,8 +1,8 @@
 -- Saves a producer, KEYS[2], if neither its head nor the named ledgers have changed.
--- KEYS[3] and KEYS[4] list the lane's ledgers and its shifted ones, for `status`.
--- Each value starts with its version. A producer that is not there has the lane's token for one.
-local PRODUCER, LEDGERS, SHIFTED, token = KEYS[2], KEYS[3], KEYS[4], ARGV[1]
-local versions, version, head, now, idle, field, ledgers, listed, label, shifted = unpack(ARGV, 2)
+-- KEYS[3] and KEYS[4] list the group's ledgers and its renumbered ones, for `status`.
+-- Each value starts with its version. A producer that is not there has the group's token for one.
+local PRODUCER, LEDGERS, RENUMBERED, token = KEYS[2], KEYS[3], KEYS[4], ARGV[1]
+local versions, version, head, now, idle, field, ledgers, listed, label, renumbered = unpack(ARGV, 2)
 
 local stored = redis.call('HMGET', PRODUCER, 'token', 'head', field)
 local trusted = stored[1] == token
@@ -22,12 +22,12 @@ if field ~= '' then
   redis.call('HSET', PRODUCER, field, version .. ledgers)
   if redis.call('ZADD', LEDGERS, now, listed) == 1 then
     redis.call('ZREMRANGEBYSCORE', LEDGERS, 0, now - idle)
-    redis.call('ZREMRANGEBYSCORE', SHIFTED, 0, now - idle)
+    redis.call('ZREMRANGEBYSCORE', RENUMBERED, 0, now - idle)
   end
-  if shifted == '1' then
-    redis.call('ZADD', SHIFTED, now, label)
+  if renumbered == '1' then
+    redis.call('ZADD', RENUMBERED, now, label)
   else
-    redis.call('ZREM', SHIFTED, label)
+    redis.call('ZREM', RENUMBERED, label)
   end
 end
 redis.call('PEXPIRE', PRODUCER, idle)

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use kdedup::dedup::floor::{KeyState, Marking};
-use kdedup::dedup::{Changed, 
-    Catalog, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
-    Serial, Settlement, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
+use kdedup::dedup::{
+    Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers,
+    RuleHistory, Serial, Settlement, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId,
+    Windows,
 };
 use kdedup::rules::{Fingerprint, Rule};
 

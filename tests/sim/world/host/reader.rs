@@ -36,7 +36,7 @@ pub struct Reader {
     log: Rc<RefCell<Log>>,
     tasks: Vec<Pin<Box<dyn Future<Output = ()>>>>,
     filling: Rc<RefCell<BTreeSet<WindowId>>>,
-    /// Gaps that have been read, and are closed once what was learnt is saved.
+    /// Backfills that have been read, and are closed once what was learnt is saved.
     filled: Rc<RefCell<Vec<(Window, kdedup::dedup::Positions)>>>,
     positions_due: Time,
 }
@@ -72,7 +72,7 @@ impl Reader {
         !self.tasks.is_empty()
     }
 
-    /// `save_learnt` comes before a gap is closed.
+    /// `save_learnt` comes before a backfill is finished.
     pub fn upkeep(&mut self, scene: &mut Scene, save_learnt: impl FnOnce()) {
         let mut expired = self.memory.take_expired(scene.now);
         expired.sort_by_key(|expired| (expired.claim.window, expired.claim.partition));
@@ -82,7 +82,7 @@ impl Reader {
         }
         let reads = scene.plan.reads_log && !self.memory.is_restoring();
         let mut windows = if reads { self.memory.windows() } else { Vec::new() };
-        for window in windows.extract_if(.., |window| window.gap.is_some()) {
+        for window in windows.extract_if(.., |window| window.backfill.is_some()) {
             if self.filling.borrow_mut().insert(window.id) {
                 self.tasks.push(Box::pin(self.fill(window)));
             }
@@ -99,9 +99,10 @@ impl Reader {
             save_learnt();
         }
         for (window, positions) in filled {
-            // A gap that has widened meanwhile is read again.
-            if self.memory.windows().iter().any(|now| (now.id, now.gap) == (window.id, window.gap)) {
-                note!("the gap of {} is closed", window.topic);
+            // A backfill that has widened meanwhile is read again.
+            if self.memory.windows().iter().any(|now| (now.id, now.backfill) == (window.id, window.backfill))
+            {
+                note!("the backfill of {} is closed", window.topic);
                 self.memory.advance(window.id, &positions, true);
             }
         }
@@ -178,7 +179,7 @@ impl Reader {
                     filled.borrow_mut().push((window, fill.positions()));
                     fill.follow_transactions(&*memory, &turns).await.ok();
                 }
-                Err(LogError::Replaced(_)) => memory.leave_gap(window.id),
+                Err(LogError::Replaced(_)) => memory.skip_backfill(window.id),
                 Err(error) => note!("warming fails: {error}"),
             }
         }

@@ -14,10 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kdedup::dedup::floor::{KeyState, Marking};
-use kdedup::dedup::{Changed, Edited, 
-    Catalog, Claim, ClaimId, ClaimState, Coverage, Findings, Forgotten, Gap, Known, Probe, ProducerState,
-    Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, Unsure,
-    WindowId, Windows,
+use kdedup::dedup::{
+    Backfill, Catalog, Changed, Claim, ClaimId, ClaimState, Coverage, Edited, Findings, Forgotten, Known,
+    Probe, ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId,
+    TopicPartition, Unclaimed, Unsure, WindowId, Windows,
 };
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
@@ -255,7 +255,7 @@ impl Replicas {
         for replica in (0..REPLICAS).filter(|&replica| cut_off_until[replica] <= now) {
             for (_, topic, batch) in missed.extract_if(.., |missed| missed.0 == replica) {
                 at_once(memory.note_unclaimed(&topic, &batch, now)).unwrap();
-                memory.open_gaps(Gap::after_positions(false, now), now);
+                memory.open_backfills(Backfill::after_positions(false, now), now);
             }
             vouched_until[replica] = now + QUARANTINE;
         }

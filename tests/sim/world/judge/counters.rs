@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use kdedup::dedup::{Time, Unsure};
 use kdedup::report::{Report, TopicReport};
+use strum::VariantArray;
 
 use crate::kafka::TOPICS;
 
 pub struct Counters {
-    topics: [(Arc<TopicReport>, [u64; Unsure::ALL.len()]); TOPICS.len()],
+    topics: [(Arc<TopicReport>, [u64; Unsure::VARIANTS.len()]); TOPICS.len()],
     pub increments: Vec<Increment>,
 }
 
@@ -27,7 +28,7 @@ impl Counters {
 
     pub fn read(&mut self, at: Time) {
         for (topic, (report, seen)) in self.topics.iter_mut().enumerate() {
-            for (&reason, seen) in Unsure::ALL.iter().zip(seen) {
+            for (&reason, seen) in Unsure::VARIANTS.iter().zip(seen) {
                 let records = (report.unsure_count(reason) - *seen) as usize;
                 if records > 0 {
                     note!("{records} counted as {reason:?} on topic {topic}");

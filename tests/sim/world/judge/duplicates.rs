@@ -135,7 +135,7 @@ impl Judge {
                     || lost_ledger(twin, if followed { usize::MAX } else { BATCHES_REMEMBERED + 1 })
                     || (followed && twin.delivery.is_numbered() && self.sends.iter().any(failed))
             }),
-            Unsure::Replayed => struck(&|twin| twin.attempts > 1 || twin.reused),
+            Unsure::Retried => struck(&|twin| twin.attempts > 1 || twin.reused),
             Unsure::Warming => struck(&|_| self.reads_log || self.kills.iter().any(|&killed| killed <= at)),
             Unsure::StoreAway => struck(&|twin| store_failed(twin.first_sent.time, at)),
         }
