@@ -51,6 +51,8 @@ pub struct Judgement {
     pub duplicates: Vec<(u32, u64)>,
     /// The indexes of the records that raise their key's floor, ascending.
     pub raising: Vec<u32>,
+    /// The indexes of those that neither raise a floor nor may be placed above one, ascending.
+    pub placeless: Vec<u32>,
     /// Identities that are written again, although the window has them.
     pub written_again: Vec<Fingerprint>,
     /// Due before the batch is sent.
@@ -127,7 +129,13 @@ fn judge_records(
                 Verdict::New => raises |= !is_whole && !record.is_only_its_key(),
                 Verdict::Pass(reason) => {
                     judge.note_pass(&case, reason);
-                    raises = true;
+                    // With no tombstone to follow, it sets nothing back, and its abort need not void the
+                    // other transaction's copy. A place could lift that copy above a later tombstone.
+                    let is_harmless = reason == Some(Unsure::OpenTransaction)
+                        && record.is_only_its_key()
+                        && (key.floor, floor, key.holders.is_empty()) == (None, None, true);
+                    raises |= !is_harmless;
+                    judge.judgement.placeless.extend((!raises).then_some(index));
                 }
             }
         }

@@ -95,11 +95,6 @@ impl Backfill {
     pub fn after_positions(suspect: bool, now: Time) -> Self {
         Self { cold: false, missed_until: Some(now), suspect }
     }
-
-    /// What the log reader learns is dated before this, so that it drops no keyed record until all is read.
-    pub fn believed_from(&self) -> Option<Time> {
-        self.missed_until.map(|until| until + LOG_AWAITED_FOR)
-    }
 }
 
 impl Window {
@@ -131,12 +126,23 @@ impl Window {
         (now - self.rule.window + Duration::from_millis(1)).max(self.valid_from)
     }
 
+    fn missed_until(&self) -> Option<Time> {
+        self.backfill?.missed_until
+    }
+
+    /// What the log reader learns is dated before this, so that it drops no keyed record until all is
+    /// read. So are the records that left it to the reader to raise their floors.
+    pub fn believed_from(&self) -> Option<Time> {
+        let after =
+            if self.rule.values_can_set_keys_back() { LOG_AWAITED_FOR } else { Duration::from_millis(1) };
+        Some(self.missed_until()? + after)
+    }
+
     pub fn coverage(&self, now: Time) -> Coverage {
-        let believed_from = self.backfill.and_then(|backfill| backfill.believed_from()).unwrap_or_default();
         Coverage {
-            floor: self.floor.max(believed_from),
+            floor: self.floor.max(self.believed_from().unwrap_or_default()),
             lacks: self.backfill.map(|_| Unsure::Warming),
-            awaits_log: now < believed_from,
+            awaits_log: self.missed_until().is_some_and(|until| now < until + LOG_AWAITED_FOR),
         }
     }
 

@@ -18,6 +18,8 @@ pub struct Claimed {
     pub is_first: bool,
     /// The indexes of the records that raise their key's floor, ascending.
     pub raising: Vec<u32>,
+    /// As in `Judgement`.
+    pub placeless: Vec<u32>,
     /// The log reader is under way, and tells these records from earlier copies by their places.
     pub places_all: bool,
 }
@@ -157,7 +159,15 @@ async fn raise_floors(
         judgement.doubts.add(reason, (contents.identities.len() - judgement.duplicates.len()) as u32);
     }
     judgement.doubts.add(Unsure::Evicted, findings.unheld);
-    Ok(Claimed { claim, topic_id, is_first: true, raising, places_all: findings.coverage.awaits_log })
+    let placeless = std::mem::take(&mut judgement.placeless);
+    Ok(Claimed {
+        claim,
+        topic_id,
+        is_first: true,
+        raising,
+        placeless,
+        places_all: findings.coverage.awaits_log,
+    })
 }
 
 /// Gives an acknowledged batch's records their places, and returns whether the floors that it raises
@@ -218,6 +228,9 @@ async fn mark_places(
         }
         let place = Place { partition, offset, date: claim.made_at };
         offset += 1;
+        if claimed.placeless.binary_search(&index).is_ok() {
+            continue;
+        }
         if let Some(mut marking) = Marking::placed(&record, place, raising.next_if_eq(&&index).is_some(), now)
         {
             marking.needs_floor &= !places_all;

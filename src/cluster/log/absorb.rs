@@ -53,8 +53,7 @@ impl<S: Windows> Absorber<'_, S> {
 
     async fn take_records(&mut self, records: &[Seen], now: Time) -> Result<u64, StoreError> {
         let (window, partition) = (self.window, self.partition);
-        let believed_from = window.backfill.and_then(|backfill| backfill.believed_from());
-        let latest = believed_from.map_or(now, |from| from - Duration::from_millis(1));
+        let latest = window.believed_from().map_or(now, |from| from - Duration::from_millis(1));
         let date = |seen: &Seen| Some(self.dating?.date(seen.timestamp)?.min(latest));
         let dates: Vec<_> = records.iter().map(date).collect();
         self.latest = dates.iter().flatten().copied().fold(self.latest, Time::max);

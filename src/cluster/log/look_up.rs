@@ -136,7 +136,8 @@ impl<L: Source> Search<'_, L> {
             self.identities.iter().filter_map(|(identity, seen)| Some((identity, seen.as_ref()?)))
         {
             found.markings.extend(marking(seen, false));
-            found.dates.extend(dating.date(seen.timestamp).map(|date| (identity, date)));
+            let date = dating.date(seen.timestamp).filter(|&date| date >= self.window.oldest(now));
+            found.dates.extend(date.map(|date| (identity, date)));
         }
         // Floors first, as places need them; and in one order, so that a simulated run repeats.
         found.markings.sort_by_key(|marking| (marking.needs_floor, marking.at));

@@ -16,6 +16,7 @@ use crate::support::relay::Fault;
 use crate::support::{unique, wait_until};
 
 const NONE: [&str; 0] = [];
+const PROBES: usize = 600;
 
 fn aged(minutes: i64, batch: Batch) -> Batch {
     Batch { timestamp: now_ms() - minutes * MINUTE_MS, ..batch }
@@ -119,7 +120,8 @@ fn a_tombstone_outweighs_all_before_it_whatever_its_timestamp() {
     direct(Batch::of([Record::tombstone("near"), Record::tombstone("back"), Record::new("back", "again")]));
 
     let proxy = warmed(&topic, &[]);
-    assert_eq!(gauge(&proxy, "kdedup_window_keys", &topic), 270_002);
+    // The four deleted keys stay in the window, below their floors.
+    assert_eq!(gauge(&proxy, "kdedup_window_keys", &topic), 270_006);
     let keys = ["far", "far-and-old", "far-and-future", "near", "back", "kept", "k0", "k269999"];
     assert_eq!(passed(cluster, &proxy, &topic, &keys), keys[..4]);
 }
@@ -200,6 +202,7 @@ fn an_open_transaction_counts_only_once_it_commits() {
         let mut producer = Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options);
         producer.begin().unwrap();
         producer.produce(&topic, keys);
+        producer.produce(&topic, (0..PROBES).map(|number| format!("{}-{number}", keys[1])));
         producer
     });
     write(
@@ -213,7 +216,12 @@ fn an_open_transaction_counts_only_once_it_commits() {
     assert_eq!(passed(cluster, &proxy, &topic, &["open", "deleted", "plain"]), ["open", "deleted"]);
     aborting.abort().unwrap();
     committing.commit().unwrap();
-    wait_until("the commit to be learnt", || gauge(&proxy, "kdedup_window_keys", &topic) == 4);
+    // A probe that passes is in the window from then on, so each is good for one try.
+    let is_learnt = |number| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        passed(cluster, &proxy, &topic, &[&format!("committed-{number}")]).is_empty()
+    };
+    assert!((0..PROBES).any(is_learnt), "the commit was never learnt");
     assert_eq!(passed(cluster, &proxy, &topic, &["committed", "aborted"]), ["aborted"]);
 }
 

@@ -1,5 +1,6 @@
 //! Topics that are tables: after a replay, each key's last record is what it would be with no proxy.
 
+mod eviction;
 mod latest;
 mod old_formats;
 mod replays;
