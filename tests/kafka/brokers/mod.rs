@@ -158,18 +158,23 @@ fn a_topic_that_is_created_again_starts_empty(broker: &Broker) {
     broker.create_topic_again();
     // The new topic may have another leader.
     let mut producer = topics::leader(&proxy.bootstrap(), topic);
-    for keys in [&["a"][..], &["a", "b"]] {
-        write(&mut producer, topic, keys);
+    write(&mut producer, topic, &["a"]);
+    assert_eq!(broker.keys(), ["a"]);
+    if !broker.reports_rights {
+        // That write went unverified, so the new window has to learn it from the log.
+        proxy.wait_for_log("offsets have gone back");
+        proxy.wait_until_warm(topic);
     }
+    write(&mut producer, topic, &["a", "b"]);
     assert_eq!(broker.keys(), ["a", "b"]);
 
     proxy.kill();
     broker.create_topic_again();
     proxy.start();
     let mut producer = topics::leader(&proxy.bootstrap(), topic);
-    for keys in [&["b"][..], &["a", "b"]] {
-        write(&mut producer, topic, keys);
-    }
+    write(&mut producer, topic, &["b"]);
+    proxy.wait_until_warm(topic);
+    write(&mut producer, topic, &["a", "b"]);
     assert_eq!(broker.keys(), ["b", "a"]);
 }
 

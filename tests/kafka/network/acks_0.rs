@@ -66,6 +66,23 @@ fn a_stop_writes_out_all_that_has_arrived() {
 }
 
 #[test]
+fn a_broken_connection_says_how_many_writes_the_broker_did_not_take() {
+    const WRITES: usize = HELD_MAX / 2;
+    let stage = Stage::new(&[], "");
+    let mut producer = stage.producer();
+    let held = stage.cluster.relay.trap(ApiKey::Produce, &stage.topic.name, Fault::HoldRequest);
+    send_small_writes(&stage, &mut producer, WRITES);
+    stage.network.wait_for_produce_requests(1 + WRITES);
+    drop(stage.network);
+
+    producer.assert_closed();
+    assert_eq!(reported_lost(&stage.proxy.log()), WRITES, "{}", stage.proxy.log());
+    let reason = [("reason", "unwritten_without_acks")];
+    assert_eq!(stage.proxy.metrics().sum("kdedup_connection_failures_total", &reason), 1.0);
+    held.release();
+}
+
+#[test]
 fn a_stop_says_how_many_writes_the_broker_did_not_take() {
     const WRITES: usize = HELD_MAX / 2;
     let mut stage = Stage::new(&[], "[limits]\ndrain_timeout = \"1s\"");
@@ -80,9 +97,8 @@ fn a_stop_says_how_many_writes_the_broker_did_not_take() {
     held.release();
 }
 
-/// The sum of the counts in the log's warnings about acks=0 writes.
+/// The sum of the counts in the log's warnings about acks=0 records.
 fn reported_lost(log: &str) -> usize {
-    let warnings = log.lines().filter(|line| line.contains("WARN") && line.contains("acks=0"));
-    let count = |line: &str| line.split_once("requests=")?.1.split(' ').next()?.parse::<usize>().ok();
-    warnings.map(|line| count(line).unwrap_or_else(|| panic!("no count in {line:?}"))).sum()
+    let before_count = log.lines().filter_map(|line| line.split_once(" records that were sent with acks=0"));
+    before_count.map(|(start, _)| start.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
 }

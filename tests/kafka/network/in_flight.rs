@@ -19,9 +19,12 @@ fn five_requests_are_in_flight_under_any_acks_and_action() {
         let stage = Stage::new(&["--action", action], "");
         let mut producer = stage.producer();
         let idempotent = producer.init_producer();
+        // A broker takes any sequence for a producer's first, so that batch goes alone.
+        let first = Batch::keys(["idempotent"]).numbered(idempotent, 0);
+        assert_eq!(producer.produce(&stage.topic, 0, &first).error_code, 0);
         // What the proxy was told at the first write is stale by now, and a new record does not need it.
         std::thread::sleep(Duration::from_millis(1_100));
-        let mut written = Vec::new();
+        let mut written = vec!["idempotent".to_owned()];
         for (acks, numbering) in [(-1, None), (-1, Some(idempotent)), (1, None), (0, None)] {
             let keys: Vec<_> = numbered(written.len()..written.len() + IN_FLIGHT).collect();
             let before = stage.network.producers_traffic();
@@ -31,7 +34,7 @@ fn five_requests_are_in_flight_under_any_acks_and_action() {
                 let batch = Batch { numbering, ..Batch::keys([key]) }.encode();
                 producer.send(PRODUCE, &produce_request(acks, &[(&stage.topic, 0, batch)])).unwrap()
             };
-            let sent: Vec<_> = (0..).zip(&keys).map(send).collect();
+            let sent: Vec<_> = (1..).zip(&keys).map(send).collect();
             stage.network.wait_for_produce_requests(before.produce_requests + IN_FLIGHT);
             let added = stage.network.producers_traffic().other_requests - before.other_requests;
             assert_eq!(added, 0, "{action}, acks={acks}");

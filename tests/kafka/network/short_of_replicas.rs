@@ -101,8 +101,9 @@ fn under_load(producer: &mut Connection, topic: &Topic, events: impl FnOnce(&dyn
                 }
                 let Some(sent) = in_flight.pop_front() else { break };
                 let offset = acknowledged(producer, sent);
-                assert!(offset > last_offset, "offset {offset} was given after {last_offset}");
-                last_offset = offset;
+                // A write that lost its replicas after it was appended is told no offset.
+                assert!(offset < 0 || offset > last_offset, "offset {offset} was given after {last_offset}");
+                last_offset = last_offset.max(offset);
                 count.fetch_add(1, SeqCst);
                 // Leaves the cores to the brokers.
                 std::thread::sleep(Duration::from_millis(2));

@@ -20,9 +20,11 @@ const DISGUISES: [Disguise; 5] = [
 
 fn behind(disguise: Disguise) -> (Network, Proxy) {
     let network = Network::disguised(&secured().cluster.bootstrap_of(LOGIN), disguise);
-    let proxy =
-        Proxy::to(&network.bootstrap()).args(&["--topic", "secured-*", "--offsets", "aligned"]).started();
-    (network, proxy)
+    let proxy = Proxy::to(&network.bootstrap()).args(&["--topic", "secured-*", "--offsets", "aligned"]);
+    // Without topic ids the proxy has to read offsets, for which it needs a login of its own.
+    std::fs::write(proxy.dir.join("password"), PASSWORD).unwrap();
+    let login = "[upstream]\nsasl = { mechanism = 'PLAIN', username = 'alice', password_file = 'password' }";
+    (network, proxy.config(login).started())
 }
 
 /// Like `connect_as`, in a version of Metadata that every disguise has.
@@ -42,7 +44,9 @@ fn a_client_that_may_write_elsewhere_gets_one_answer_for_known_and_unknown_keys(
     for disguise in DISGUISES {
         let (topic, own) = (secured.topic_for("alice"), secured.topic_for("mallory"));
         secured.allow("mallory", DESCRIBE, &topic);
+        secured.allow("alice", READ, &topic);
         let (_network, proxy) = behind(disguise);
+        proxy.wait_until_warm(&topic);
         let mut alice = connect("alice", &proxy);
         for _ in 0..2 {
             topics::write(&mut alice, &topic, &["known"]);
@@ -90,4 +94,26 @@ fn a_write_that_succeeded_does_not_outlast_a_revoked_acl() {
         let error = answer.responses[0].partition_responses[0].error_code;
         assert_eq!(error, TopicAuthorizationFailed.code(), "{disguise:?}");
     }
+}
+
+#[test]
+fn without_topic_ids_or_a_login_of_its_own_the_proxy_drops_nothing_and_says_so() {
+    const CAUSE: &str = "has no topic ids";
+    let secured = secured();
+    let topic = secured.topic_for("alice");
+    let network = Network::disguised(&secured.cluster.bootstrap_of(LOGIN), Disguise::REDPANDA);
+    let proxy = Proxy::to(&network.bootstrap()).args(&["--topic", &topic.name]).started();
+    let mut alice = connect("alice", &proxy);
+    for _ in 0..3 {
+        topics::write(&mut alice, &topic, &["a"]);
+    }
+    assert_eq!(secured.cluster.keys(&topic), ["a"; 3]);
+    assert!(proxy.unsure(&topic, "unverified") >= 2);
+    proxy.wait_for_log(CAUSE);
+
+    let checked = proxy.cli(&["check", "--json", "--upstream", &network.bootstrap(), "--topic", &topic.name]);
+    assert!(
+        !checked.status.success() && String::from_utf8_lossy(&checked.stdout).contains(CAUSE),
+        "{checked:?}"
+    );
 }

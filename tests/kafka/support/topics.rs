@@ -1,6 +1,7 @@
 //! Topics on brokers of any age, by way of requests that all of them have.
 
 use anyhow::{Context, ensure};
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -28,8 +29,13 @@ pub fn create(bootstrap: &str, names: &[String]) -> Vec<Topic> {
     // From version 7 the answer has each topic's id.
     let offered = broker.call(0, &ApiVersionsRequest::default()).api_keys;
     let newest = offered.iter().find(|api| api.api_key == ApiKey::CreateTopics as i16).unwrap().max_version;
-    let mut created =
-        broker.call(newest.min(7), &request.with_topics(names.iter().map(wanted).collect())).topics;
+    let request = request.with_topics(names.iter().map(wanted).collect());
+    // With ZooKeeper, a deleted topic's name stays taken for a moment after it has left Metadata.
+    let mut created = retry("the names to be free", || {
+        let created = broker.call(newest.min(7), &request).topics;
+        ensure!(created[0].error_code != ResponseError::TopicAlreadyExists.code(), "{created:?}");
+        Ok(created)
+    });
     created.sort_by_cached_key(|topic| names.iter().position(|name| name == topic.name.as_str()));
     assert!(created.iter().all(|topic| topic.error_code == 0), "{created:?}");
     let topics: Vec<_> = created
