@@ -168,6 +168,13 @@ impl Judge<'_> {
                 verdict => verdict,
             },
             _ if case.twins.iter().all(|(_, twin)| claimant.is_no_twin(twin, self.now)) => Verdict::New,
+            // What is in doubt may be one more twin, whose retry holds only its key.
+            _ if !case.raised_in_batch
+                && holder.is_some_and(|holder| holder.state == ClaimState::InDoubt)
+                && superseded =>
+            {
+                Verdict::Pass(Some(Unsure::InDoubt))
+            }
             _ if superseded => Verdict::Pass(self.below(case, Below::Record)),
             // One that is not replicated was counted when it was written.
             _ => Verdict::Pass(None),
