@@ -98,10 +98,14 @@ impl Settlement {
     /// For a batch that may be in the log or not.
     pub const UNPROVEN: Self = Self::Remember { replicated: false, end_offset: None };
 
-    /// Whether the floors of the claim's keys rise to this moment. Otherwise a floor could name a
-    /// record that is not in the log as its key's last.
-    pub fn raises_floors(self) -> bool {
-        matches!(self, Self::Remember { replicated: false, .. } | Self::Release | Self::Unplaced)
+    /// Whether the floors of the keys of a claim in this state rise to this moment. Otherwise a floor
+    /// could name a record that is not in the log as its key's last. A batch that was never sent, or
+    /// was turned down at once, has given no record a place.
+    pub fn raises_floors(self, state: ClaimState) -> bool {
+        match self {
+            Self::Release => state != ClaimState::InFlight,
+            _ => matches!(self, Self::Remember { replicated: false, .. } | Self::Unplaced),
+        }
     }
 
     pub fn end_offset(self) -> Option<i64> {

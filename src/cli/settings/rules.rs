@@ -48,7 +48,9 @@ fn changed(rule: Rule, table: &str, sources: &mut Sources) -> Rule {
         identity: sources.value(&key("identity"), identity).unwrap_or(rule.identity),
         matching: sources.get(&key("match"), choice(Match::VARIANTS, Match::into)).unwrap_or(rule.matching),
         window: sources.get(&key("window"), values::window).unwrap_or(rule.window),
-        offsets: sources.get(&key("offsets"), choice(Offsets::VARIANTS, Offsets::into)).unwrap_or(rule.offsets),
+        offsets: sources
+            .get(&key("offsets"), choice(Offsets::VARIANTS, Offsets::into))
+            .unwrap_or(rule.offsets),
         window_from: sources.get(&key("window_from"), window_from).unwrap_or(rule.window_from),
         scope: sources.get(&key("scope"), choice(Scope::VARIANTS, Scope::into)).unwrap_or(rule.scope),
         action: sources.get(&key("action"), choice(Action::VARIANTS, Action::into)).unwrap_or(rule.action),

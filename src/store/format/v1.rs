@@ -14,7 +14,9 @@ use super::directory::{self, Fact, LedgersChange, Segment};
 use super::frames::Entry;
 use super::valkey::{self, ReplicaId, digest};
 use crate::dedup::{self, Claim, Forgotten, Ledgers, Position, Producer, Time, TopicPartition, WindowId};
-use crate::rules::{self, Action, Fingerprint, Identified, Identity, Match, Offsets, Pattern, Scope, WindowFrom};
+use crate::rules::{
+    self, Action, Fingerprint, Identified, Identity, Match, Offsets, Pattern, Scope, WindowFrom,
+};
 
 #[derive(Serialize, Deserialize)]
 struct Rule {
@@ -100,7 +102,16 @@ pub enum Change {
 
 impl From<Rule> for rules::Rule {
     fn from(Rule { topics, identity, window, window_from, scope, action }: Rule) -> Self {
-        Self { topics, identity, matching: Match::Any, window, window_from, scope, action, offsets: Offsets::Exact }
+        Self {
+            topics,
+            identity,
+            matching: Match::Any,
+            window,
+            window_from,
+            scope,
+            action,
+            offsets: Offsets::Exact,
+        }
     }
 }
 

@@ -155,7 +155,7 @@ impl Memory {
         if joins && self.joined.load(Relaxed) >= JOINED_MAX {
             settlement = Settlement::Doubt { expires_at: now };
         }
-        if settlement.raises_floors() {
+        if settlement.raises_floors(before.state) {
             self.put_marks(&window, held.keys.iter().map(|&key| Marking::unplaced(key, now)));
         }
         if settlement == Settlement::Unplaced {
