@@ -1,5 +1,6 @@
 //! When `kdedup_unsure_total` moved, and which duplicate each of its counts can stand for.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use kdedup::dedup::{Time, Unsure};
@@ -38,9 +39,10 @@ impl Counters {
         }
     }
 
-    pub fn evicted_between(&self, topic: usize, from: Time, to: Time) -> bool {
-        let evictions = self.increments.iter().filter(|count| count.reason == Unsure::Evicted);
-        evictions.into_iter().any(|count| count.topic == topic && (from..=to).contains(&count.at))
+    pub fn moved(&self, topic: usize, reason: Unsure, span: RangeInclusive<Time>) -> bool {
+        self.increments
+            .iter()
+            .any(|count| (count.topic, count.reason) == (topic, reason) && span.contains(&count.at))
     }
 
     /// Gives each duplicate one count of the increments that fit it, and no count to two. Returns the

@@ -92,7 +92,8 @@ impl Judge {
         match count.reason {
             Unsure::Evicted => self.tight_memory && at <= later.appended_at + NOTICED_WITHIN,
             Unsure::BelowFloor => {
-                !terms.only_last_counts() && under_way(copy) && self.key_changed(original, later, terms)
+                let changed = || !terms.only_last_counts() && self.key_changed(original, later, terms);
+                under_way(copy) && (changed() || self.key_in_doubt(copy, terms, from, at))
             }
             Unsure::InDoubt => {
                 let unanswered = |twin: &Sent| !twin.went_smoothly() && (self.disturbed || twin.attempts > 1);
@@ -113,9 +114,10 @@ impl Judge {
                 };
                 twins().any(is_open)
             }),
-            Unsure::TwinInFlight | Unsure::UnderReplicated => {
-                self.disturbed && struck(&|twin| twin.delivery.acks() != -1)
+            Unsure::TwinInFlight => {
+                self.disturbed && struck(&|twin| twin.delivery.acks() != -1 || lost_ledger(twin, 1))
             }
+            Unsure::UnderReplicated => self.disturbed && struck(&|twin| twin.delivery.acks() != -1),
             Unsure::Unverified => struck(&|twin| {
                 (self.disturbed && twin.delivery.acks() == 0)
                     || self.denials.iter().any(|denial| denial.0 == twin.client)
@@ -150,6 +152,8 @@ impl Judge {
             send.aborted_at.is_some()
                 || send.attempts > 1
                 || send.may_be_unreadable
+                // The log reader may have come upon it before its acknowledgement.
+                || (self.reads_log && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
                 || (self.disturbed && (!send.went_smoothly() || send.delivery.acks() != -1))
                 || (send.delivery.is_numbered() && self.ledger_lost_within(BATCHES_REMEMBERED + 1, send, now))
                 || self.store_failed.iter().any(|at| (sent..=settled + NOTICED_WITHIN).contains(at))

@@ -5,6 +5,7 @@
 
 use std::ops::RangeInclusive;
 
+use kdedup::dedup::Unsure;
 use kdedup::rules::Action;
 
 use super::model::{Event, Terms, last_before};
@@ -140,11 +141,23 @@ impl Judge {
     /// Whether the entry is a replay from inside the window, as far as that reaches.
     fn repeats_the_window(&self, position: usize, cluster: &Cluster) -> bool {
         let later = &cluster.entries[position];
-        consumed(cluster).take_while(|&(earlier, _)| earlier < position).any(|(_, earlier)| {
-            let (from, to) = (self.send_of(earlier).first_sent.time, later.appended_at + NOTICED_WITHIN);
-            self.twins_in_one_window(earlier, later).is_some()
-                && !self.counters.evicted_between(later.place.topic, from, to)
+        let replay = self.send_of(later);
+        consumed(cluster).take_while(|&(earlier, _)| earlier < position).any(|(at, earlier)| {
+            let original = self.send_of(earlier);
+            let span = original.first_sent.time..=later.appended_at + NOTICED_WITHIN;
+            // Of two copies that race, either may be the first to reach the proxy.
+            let came_first = at < replay.first_sent.position
+                || (original.shares_lane(replay) && earlier.record.send < later.record.send);
+            came_first
+                && self.twins_in_one_window(earlier, later).is_some()
+                && !self.counters.moved(later.place.topic, Unsure::Evicted, span)
+                && !self.passed_unread(original)
         })
+    }
+
+    fn passed_unread(&self, send: &Sent) -> bool {
+        let span = send.first_sent.time..=send.settled_by();
+        send.may_be_unreadable && self.counters.moved(send.event.place.topic, Unsure::Unreadable, span)
     }
 }
 
