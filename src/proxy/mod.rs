@@ -11,7 +11,6 @@ mod listen;
 mod relay;
 mod routes;
 mod server;
-mod trim;
 pub mod upkeep;
 
 pub use limits::Limits;
