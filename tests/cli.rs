@@ -117,7 +117,7 @@ fn a_file_is_read_as_people_save_and_type_it() {
          window = '1h 30m'\r\naction = 'Tag'\r\nmatch = ' Latest'\r\n",
     );
     let rule = json!({"number": 1, "topics": ["a", "b.*"], "identity": r"key+header:x\+y", "match": "latest",
-        "window_seconds": 5400.0, "window_from": "written", "scope": "topic", "action": "tag"});
+        "window_seconds": 5400.0, "window_from": "written", "scope": "topic", "action": "tag", "offsets": "exact"});
     assert_eq!(findings.json()["rules"], json!([rule]));
 }
 
