@@ -59,7 +59,7 @@ impl<'a> Writer<'a> {
             let batch = drive::batch(&keys, self.numbering, false);
             let (cpu_before, started, now) = (cpu(), Instant::now(), self.store.clock().now());
             let attempt = drive::attempt(drive::offer_batch(self.store, &batch, None, now));
-            drive::acknowledge(self.store, &attempt, false, now);
+            drive::acknowledge(self.store, &attempt, now);
             let took = cpu() - cpu_before;
             self.worst = (self.worst.0.max(took), self.worst.1.max(started.elapsed()));
             (spent, records) = (spent + took, records + BATCH);
