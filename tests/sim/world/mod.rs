@@ -33,6 +33,8 @@ const START: Time = Time(1_800_000_000_000);
 /// Once faults have stopped, every client must finish within so many steps.
 const CALM_STEPS_MAX: usize = 20_000;
 const UPKEEP_EVERY: Duration = Duration::from_millis(100);
+/// Just longer than the wait for a retry, and than a transaction's timeout.
+const CLAIMS_RUN_OUT: [Duration; 2] = [Duration::from_secs(11), Duration::from_secs(75)];
 /// Longer than any claim lasts.
 const AFTERMATH: Duration = Duration::from_secs(20 * 60);
 
@@ -182,14 +184,18 @@ impl<H: Host> World<H> {
     }
 
     fn pass_time(&mut self, until: Time) {
-        // The log reader has a round at a time, until it is done or can only be waiting for something.
-        let patience = self.scene.now + Duration::from_secs(3);
-        while self.host.is_reading() && self.upkeep_at < until.min(patience) {
-            self.pass_time(self.upkeep_at);
-        }
+        self.let_reader_work(until);
         if until > self.upkeep_at + UPKEEP_EVERY {
-            // Of the rounds in a quiet spell, only the first and the last can find anything new.
+            // Of the rounds in a quiet spell few can find anything new: the first, the last, and
+            // those after a claim has run out.
             self.pass_time(self.upkeep_at);
+            let quiet_since = self.scene.now;
+            self.let_reader_work(until);
+            for at in CLAIMS_RUN_OUT.map(|span| quiet_since + span).into_iter().filter(|&at| at < until) {
+                self.upkeep_at = at;
+                self.pass_time(at);
+                self.let_reader_work(until);
+            }
         }
         let now = self.scene.now.max(until);
         self.scene.now = now;
@@ -198,6 +204,14 @@ impl<H: Host> World<H> {
             self.upkeep_at = now + UPKEEP_EVERY;
             self.host.upkeep(&mut self.scene);
             self.scene.judge.observe(now);
+        }
+    }
+
+    /// The log reader has a round at a time, until it is done or can only be waiting for something.
+    fn let_reader_work(&mut self, until: Time) {
+        let patience = self.scene.now + Duration::from_secs(3);
+        while self.host.is_reading() && self.upkeep_at < until.min(patience) {
+            self.pass_time(self.upkeep_at);
         }
     }
 

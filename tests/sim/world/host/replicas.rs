@@ -152,6 +152,9 @@ impl Host for Replicas {
         }
         if self.inspect(|_| ()).is_some() {
             self.beat(scene.now);
+            if self.server.lock().vouched_until.iter().any(|&until| until <= scene.now) {
+                scene.judge.replica_silent.push(scene.now);
+            }
             self.reader.as_mut().unwrap().upkeep(scene, || ());
         }
     }

@@ -139,7 +139,11 @@ impl Judge {
             }),
             Unsure::Replayed => struck(&|twin| twin.attempts > 1 || twin.reused),
             Unsure::Warming => struck(&|_| self.reads_log || self.kills.iter().any(|&killed| killed <= at)),
-            Unsure::StoreAway => struck(&|twin| store_failed(twin.first_sent.time, at)),
+            Unsure::StoreAway => struck(&|twin| {
+                let span = twin.first_sent.time - NOTICED_WITHIN..=at;
+                store_failed(twin.first_sent.time, at)
+                    || self.replica_silent.iter().any(|at| span.contains(at))
+            }),
         }
     }
 

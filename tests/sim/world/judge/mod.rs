@@ -69,6 +69,8 @@ pub struct Judge {
     pub disturbed: bool,
     /// Times just after a call to the store has failed.
     pub store_failed: Vec<Time>,
+    /// Times at which a replica had not been heard from.
+    pub replica_silent: Vec<Time>,
     /// When a process was killed.
     pub kills: Vec<Time>,
     /// Entries that were appended after their connection had closed, and when it had.
@@ -161,6 +163,7 @@ impl Judge {
             denials: Vec::new(),
             disturbed: false,
             store_failed: Vec::new(),
+            replica_silent: Vec::new(),
             kills: Vec::new(),
             strays: Vec::new(),
             dropped: 0,
