@@ -220,6 +220,10 @@ impl Embedded {
             && topics.all(|topic| topic.rules.last().is_some_and(drops) || !topic.rules.iter().any(drops))
         {
             self.catalog = Catalog { seed: scene.chance.bits(), ..Catalog::default() };
+            // What was forgotten is then learnt from the log again.
+            for topic in &mut scene.judge.topics {
+                topic.lapses.extend(topic.forgotten.drain(..).map(|at| at..at));
+            }
         }
         let (catalog, now) = (&mut self.catalog, scene.now);
         let seeds = (catalog.seed, scene.chance.bits());

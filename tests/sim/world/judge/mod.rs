@@ -117,6 +117,8 @@ struct Sent {
     torn: bool,
     /// Its client had batches at two leaders, or a gap among its unacknowledged ones.
     scattered: bool,
+    /// The proxy may have missed the end of its transaction.
+    end_missed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -142,7 +144,12 @@ impl Sent {
     /// Whether its only attempt was acknowledged, and its transaction ended as the client asked.
     fn went_smoothly(&self) -> bool {
         let ended = self.delivered_at.or(self.aborted_at).is_some();
-        self.attempts == 1 && self.acknowledged.is_some() && ended && !self.reused && !self.torn
+        self.attempts == 1
+            && self.acknowledged.is_some()
+            && ended
+            && !self.reused
+            && !self.torn
+            && !self.end_missed
     }
 
     /// From then on no copy of it is under way, and the proxy has no more to learn about it.
@@ -231,6 +238,7 @@ impl Judge {
             reused: false,
             torn: false,
             scattered: false,
+            end_missed: false,
         }));
         self.sends[first..].iter().map(|send| send.event.record).collect()
     }
@@ -303,6 +311,11 @@ impl Judge {
             if self.sends[send].delivery.acks() == 0 && !self.disturbed {
                 self.check_kept(send, cluster);
             }
+        }
+        for at in 0..self.sends.len() {
+            let send = &self.sends[at];
+            self.sends[at].end_missed = send.delivery == Delivery::Transactional
+                && send.delivered_at.or(send.aborted_at).is_some_and(|ended| self.ledger_lost(send, ended));
         }
         self.check_tables(cluster);
         self.check_aborts_and_retries(cluster);

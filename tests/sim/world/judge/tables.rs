@@ -41,7 +41,12 @@ impl Judge {
                     excuse = excuse.or_else(|| self.excuse_drop(send, terms, &turn, &history, cluster));
                 }
             }
-            put_back[at] = point.unwrap_or(*turn.start());
+            // Under `any` only the key's last record is promised, so the order among drops is free.
+            let in_order = self
+                .rules_for(send, Action::Drop)
+                .chain(self.rules_for(send, Action::Tag))
+                .all(Terms::only_last_counts);
+            put_back[at] = point.filter(|_| in_order).unwrap_or(*turn.start());
             if point.is_none() {
                 let how = format!("{:?} is dropped, which leaves its key on {left_on:?}", send.event.record);
                 self.broken_unless(excuse, Promise::TablesStayRight, how);
@@ -135,7 +140,8 @@ impl Judge {
         });
         Excuse::SentBeforeTheRule
             .when(other_rule)
-            .or(Excuse::TopicReplaced.when(self.met_a_replaced_topic(send)))
+            .or(Excuse::TopicReplaced
+                .when(self.met_a_replaced_topic(send) || self.met_a_replaced_topic(last)))
     }
 
     /// Whether the entry is a replay from inside the window, as far as that reaches.
