@@ -69,6 +69,8 @@ pub struct Judge {
     pub disturbed: bool,
     /// Times just after a call to the store has failed.
     pub store_failed: Vec<Time>,
+    /// Times at which a replica had not been heard from.
+    pub replica_silent: Vec<Time>,
     /// When a process was killed.
     pub kills: Vec<Time>,
     /// Entries that were appended after their connection had closed, and when it had.
@@ -115,6 +117,8 @@ struct Sent {
     torn: bool,
     /// Its client had batches at two leaders, or a gap among its unacknowledged ones.
     scattered: bool,
+    /// The proxy may have missed the end of its transaction.
+    end_missed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -140,7 +144,12 @@ impl Sent {
     /// Whether its only attempt was acknowledged, and its transaction ended as the client asked.
     fn went_smoothly(&self) -> bool {
         let ended = self.delivered_at.or(self.aborted_at).is_some();
-        self.attempts == 1 && self.acknowledged.is_some() && ended && !self.reused && !self.torn
+        self.attempts == 1
+            && self.acknowledged.is_some()
+            && ended
+            && !self.reused
+            && !self.torn
+            && !self.end_missed
     }
 
     /// From then on no copy of it is under way, and the proxy has no more to learn about it.
@@ -161,6 +170,7 @@ impl Judge {
             denials: Vec::new(),
             disturbed: false,
             store_failed: Vec::new(),
+            replica_silent: Vec::new(),
             kills: Vec::new(),
             strays: Vec::new(),
             dropped: 0,
@@ -228,6 +238,7 @@ impl Judge {
             reused: false,
             torn: false,
             scattered: false,
+            end_missed: false,
         }));
         self.sends[first..].iter().map(|send| send.event.record).collect()
     }
@@ -300,6 +311,11 @@ impl Judge {
             if self.sends[send].delivery.acks() == 0 && !self.disturbed {
                 self.check_kept(send, cluster);
             }
+        }
+        for at in 0..self.sends.len() {
+            let send = &self.sends[at];
+            self.sends[at].end_missed = send.delivery == Delivery::Transactional
+                && send.delivered_at.or(send.aborted_at).is_some_and(|ended| self.ledger_lost(send, ended));
         }
         self.check_tables(cluster);
         self.check_aborts_and_retries(cluster);
