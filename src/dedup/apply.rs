@@ -8,7 +8,7 @@ use super::ledger::Acknowledged;
 use super::sequence::Course;
 use super::{
     Attempt, Attempted, Changed, ClaimId, Decision, Edited, InLedger, Mode, Offer, Outcome, ProducerState,
-    Serial, Time, Verdicts,
+    Serial, Time, TopicId, Verdicts,
 };
 use crate::wire::batch::Numbering;
 
@@ -125,7 +125,9 @@ pub fn outcome(
     let at = ledger.find(attempt.ledger.decision()?)?;
     let (mut recorded, mut changed) = (Recorded::default(), Changed::default());
     if let Outcome::Written { base_offset, .. } = outcome {
-        let (covered, acknowledged) = ledger.acknowledge(at, base_offset, attempt.backdated, now);
+        // Without its id, nothing would show that the topic has been created again.
+        let may_be_forgotten = attempt.backdated || ledger.topic_id.unwrap_or_default() == TopicId::default();
+        let (covered, acknowledged) = ledger.acknowledge(at, base_offset, may_be_forgotten, now);
         let retired = state.ledgers.retire_below(attempt.client.epoch);
         (recorded.acknowledged, changed.ledgers) =
             (acknowledged, if retired { Edited::All } else { Edited::Decisions(0, covered) });

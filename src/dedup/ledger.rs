@@ -223,13 +223,14 @@ impl Ledger {
     }
 
     /// Takes in the broker's acknowledgement of the decision at `at`. That covers those before it,
-    /// unless it is `backdated`: their retries are then the broker's to judge. Returns the indexes that
+    /// unless the broker may have forgotten the producer: their retries are then the broker's to judge.
+    /// Returns the indexes that
     /// it covers, and the decisions among them that are acknowledged for the first time.
     pub fn acknowledge(
         &mut self,
         at: usize,
         base_offset: Option<i64>,
-        backdated: bool,
+        may_be_forgotten: bool,
         now: Time,
     ) -> (Range<usize>, Vec<Acknowledged>) {
         let never_written = |earlier: &Decision| {
@@ -241,7 +242,7 @@ impl Ledger {
             self.mode = Mode::Lost;
         }
         // Nothing has kept a followed producer's first batch alone, so there too a gap may go unnoticed.
-        let from = if self.mode == Mode::Renumbering && !backdated { self.outstanding_from(at) } else { at };
+        let from = if self.mode == Mode::Renumbering && !may_be_forgotten { self.outstanding_from(at) } else { at };
         self.confirmed_at = Some(now);
         let newly = (from..=at).filter_map(|index| self.mark_acknowledged(index)).collect();
         let decision = &mut self.decisions[at];

@@ -108,7 +108,7 @@ pub enum InLedger {
 
 impl Access {
     pub fn topic_id(self) -> Option<TopicId> {
-        if let Self::Confirmed(id) = self { Some(id) } else { None }
+        if let Self::Confirmed(id) | Self::Unchecked(Some(id)) = self { Some(id) } else { None }
     }
 
     pub fn is_unchecked(self) -> bool {

@@ -154,13 +154,14 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
         // The failed batch will never come again, and the broker wants no gap in its place.
         Fit::Course(Course::Next) | Fit::Blocked if gave_up && any_failed => start_over(offer),
         Fit::Course(Course::Redo(at)) if gave_up && failed_before(at) => start_over(offer),
+        // Only the proxy could answer it, and no retry need ever show the client's right.
         Fit::Course(Course::Retry(at))
             if ledger.decisions[at].kept == 0 && offer.access == Access::Unverified =>
         {
-            Course::Stop(Stop::Refuse(Refusal::Unverified))
+            start_over(offer)
         }
         Fit::Course(course) => course,
-        Fit::Done(at) => Course::Stop(repeat_acknowledgement(ledger, &ledger.decisions[at], offer)),
+        Fit::Done(at) => repeat_acknowledgement(ledger, &ledger.decisions[at], offer),
         Fit::Blocked => Course::Stop(HOLD_BACK),
         Fit::Contradicts => start_over(offer),
         Fit::Stale if has_just_started_over => start_over(offer),
@@ -226,13 +227,15 @@ fn in_turn(ledger: &Ledger, at: usize, course: Course, now: Time) -> Fit {
 }
 
 /// The proxy answers by itself only a client that may write the topic.
-fn repeat_acknowledgement(ledger: &Ledger, decision: &Decision, offer: &Offer<'_>) -> Stop {
+fn repeat_acknowledgement(ledger: &Ledger, decision: &Decision, offer: &Offer<'_>) -> Course {
     match (offer.access, &decision.progress) {
-        (Access::Confirmed(_), &Progress::Acknowledged(base_offset)) => Stop::Acknowledged(base_offset),
-        _ if decision.kept == decision.count => {
-            Stop::Pass(Numbering { sequence: decision.broker_sequence, ..ledger.upstream })
+        (Access::Confirmed(_), &Progress::Acknowledged(base_offset)) => {
+            Course::Stop(Stop::Acknowledged(base_offset))
         }
-        _ => Stop::Refuse(Refusal::Unverified),
+        _ if decision.kept == decision.count => {
+            Course::Stop(Stop::Pass(Numbering { sequence: decision.broker_sequence, ..ledger.upstream }))
+        }
+        _ => start_over(offer),
     }
 }
 

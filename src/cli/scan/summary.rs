@@ -214,7 +214,7 @@ impl fmt::Display for TopicSummary {
                     "#".repeat((bucket.duplicates * BAR_WIDTH).div_ceil(self.counts.duplicates) as usize);
                 [gap, count(bucket.duplicates), bar]
             });
-            write!(f, "\n{}", table(["GAP TO FIRST COPY", ">DUPLICATES", ""], rows))?;
+            write!(f, "\n{}", table(["AFTER FIRST COPY", ">DUPLICATES", ""], rows))?;
         }
         if !self.windows.is_empty() {
             let rows = self.windows.iter().map(|window| {
@@ -240,7 +240,7 @@ impl fmt::Display for TopicSummary {
                     identity,
                 ]
             });
-            write!(f, "\n{}", table([">PARTITION", ">OFFSET", "GAP", "VALUE", "IDENTITY"], rows))?;
+            write!(f, "\n{}", table([">PARTITION", ">OFFSET", "AFTER", "VALUE", "IDENTITY"], rows))?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "\n{note}"))
     }

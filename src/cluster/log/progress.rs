@@ -12,6 +12,7 @@ pub struct Progress {
     pub offsets: u64,
     pub offsets_read: u64,
     /// Records that were read but not learnt: older than the window, dated in the future, or forgotten.
+    #[serde(rename = "passed_over")]
     pub older_than_window: u64,
     /// Why some or all of the log could not be read.
     pub problem: Option<String>,

@@ -28,6 +28,8 @@ use crate::wire::produce::{ProduceRequest, TOPIC_ID_FROM};
 /// How soon a revoked ACL, or a topic's deletion, takes effect.
 const ANSWER_LASTS: Duration = Duration::from_secs(1);
 const RENEW_AFTER: Duration = Duration::from_millis(500);
+/// Where Metadata does not tell, a batch of duplicates is forwarded this often to test the right.
+const WRITE_SHOWS_RIGHT_FOR: Duration = Duration::from_secs(60);
 const TOPICS_MAX: usize = 4096;
 const NAME_BYTES_MAX: usize = 249;
 /// What a broker without topic ids gives for one.
@@ -50,8 +52,8 @@ struct Known {
     /// As of a history's revision, and whether that is doubted.
     topic: Option<((Revision, bool), Option<Arc<Topic>>)>,
     answer: Option<Answered>,
-    /// A write has succeeded, which shows the right to write where Metadata does not tell.
-    was_written: bool,
+    /// When a write last succeeded, which shows the right to write where Metadata does not tell.
+    written_at: Option<Time>,
     /// The answer has been needed since it was asked for, and so is likely to be needed again.
     is_in_use: bool,
 }
@@ -107,9 +109,11 @@ pub struct Applicant<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    Nothing,
-    /// It leaves traces that the broker's refusal would not undo, so the client must be a producer.
+    /// Its claims hold up others until the broker refuses it, so the client must be a producer.
     Producer,
+    /// The broker's refusal may come late, or not undo its traces. So the client must have been shown to
+    /// have the right to write this very topic, however long ago.
+    Writer,
     Access,
     /// The broker has been asked in vain, or there is no time to.
     Hopeless,
@@ -166,14 +170,20 @@ impl Admission {
             renewals.push(known.reference.clone());
         }
         let was_denied = known.answer.is_some_and(|answer| matches!(answer.facts, Facts::Denied(_)));
-        let must_know =
-            need == Need::Access || (need == Need::Producer && !is_producer) || was_denied || topic.is_none();
+        let is_writer = known.written_at.is_some()
+            || known.answer.is_some_and(|answer| matches!(answer.facts, Facts::Writable(_)));
+        let is_shown = match need {
+            Need::Producer => is_producer,
+            Need::Writer => is_writer,
+            Need::Access | Need::Hopeless => false,
+        };
+        let must_know = !is_shown || was_denied || topic.is_none();
         let unchecked =
             Access::Unchecked(if let TopicRef::Id(id) = known.reference { Some(id) } else { None });
         let id = match current.map(|answer| answer.facts) {
             Some(Facts::Denied(error)) => return (Admitted::Denied(error), topic),
             Some(Facts::Writable(id)) => id,
-            Some(Facts::Exists(id)) if known.was_written => id,
+            Some(Facts::Exists(id)) if known.written_at.is_some_and(|at| now < at + WRITE_SHOWS_RIGHT_FOR) => id,
             None if need == Need::Hopeless => return (Admitted::Decide(Access::Unverified), topic),
             None if must_know => return (Admitted::Ask(known.reference.clone()), topic),
             None => return (Admitted::Decide(unchecked), topic),
@@ -181,7 +191,7 @@ impl Admission {
         };
         let admitted = match topic.as_ref().filter(|topic| id == NO_TOPIC_ID && topic.rule.is_some()) {
             None => Admitted::Decide(Access::Confirmed(id)),
-            Some(_) if matches!(need, Need::Nothing | Need::Producer) => Admitted::Decide(unchecked),
+            Some(_) if matches!(need, Need::Producer | Need::Writer) => Admitted::Decide(unchecked),
             Some(topic) => {
                 match context.shared.topics.confirmation(&topic.name, arrived_at.max(now - ANSWER_LASTS)) {
                     Confirmation::Confirmed => Admitted::Decide(Access::Confirmed(id)),
@@ -204,7 +214,7 @@ impl Admission {
             matches!(error, TOPIC_AUTHORIZATION_FAILED | UNKNOWN_TOPIC_ID | UNKNOWN_TOPIC_OR_PARTITION);
         self.is_producer = error == NONE || (self.is_producer && error != TOPIC_AUTHORIZATION_FAILED);
         let Some(known) = self.known_mut(topic) else { return };
-        known.was_written = error == NONE || (known.was_written && !denies);
+        known.written_at = if error == NONE { Some(now) } else { known.written_at.filter(|_| !denies) };
         if denies {
             // It is current for no request, and has the next one ask.
             known.answer = Some(Answered {
@@ -240,7 +250,7 @@ impl Admission {
             };
             known.insert(
                 topic.into(),
-                Known { reference, name, topic: None, answer: None, was_written: false, is_in_use: false },
+                Known { reference, name, topic: None, answer: None, written_at: None, is_in_use: false },
             );
         }
         let (known, edition) = (known.get_mut(topic)?, (history.revision(), history.is_doubted()));

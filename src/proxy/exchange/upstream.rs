@@ -46,8 +46,8 @@ pub struct Sending {
     pub slot: Slot,
     pub parts: Vec<usize>,
     pub acks: i16,
-    /// They are `all`, and the client asked for less.
-    pub upgraded: bool,
+    /// They are `all` and the client asked for less, or it follows such a request to the same partition.
+    pub may_go_again: bool,
 }
 
 /// A Metadata request.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kdedup::dedup::floor::{Marking, Place};
-use kdedup::dedup::{Claim, Probe, Settlement, Time, Twin, Windows as _};
+use kdedup::dedup::{Claim, InTransaction, Probe, Settlement, Time, Twin, Windows as _};
 use kdedup::rules::{Fingerprint, Identified};
 use kdedup::store::Store;
 
@@ -37,7 +37,7 @@ pub async fn answers_as_the_embedded_store_does(store: &Store, seed: u64) {
         let transaction = rng.bool().then(|| seed << 32 | (step / 40 + 1));
         let claim = Claim {
             id: seed << 32 | step,
-            transaction,
+            transaction: transaction.map_or(InTransaction::No, InTransaction::Of),
             expires_at: now + 99 * WINDOW,
             ..desks[0].new_claim()
         };
@@ -62,7 +62,7 @@ fn choose(rng: &mut fastrand::Rng, claim: Claim, open: &mut Vec<Claim>) -> Call 
             let (claim, expires_at) = (open.remove(rng.usize(..open.len().min(3))), claim.expires_at);
             let lasting = [Settlement::Unplaced, Settlement::Doubt { expires_at }];
             let ending = [REMEMBER, REMEMBER, Settlement::UNPROVEN, Settlement::Release];
-            let joining = claim.transaction.map(|_| Settlement::Join { expires_at, end_offset: None });
+            let joining = claim.transaction.serial().map(|_| Settlement::Join { expires_at, end_offset: None });
             let settlement =
                 rng.choice([&lasting[..], &ending, joining.as_slice(), joining.as_slice()].concat()).unwrap();
             open.extend(lasting.contains(&settlement).then_some(claim));
@@ -84,7 +84,7 @@ fn choose(rng: &mut fastrand::Rng, claim: Claim, open: &mut Vec<Claim>) -> Call 
                 let partition = rng.choice([Some(0), Some(0), Some(0), Some(1), None]).unwrap();
                 let place = Place {
                     partition,
-                    offset: rng.i64(..8).rem_euclid(8) << rng.u8(..2) * 33,
+                    offset: rng.i64(..8).rem_euclid(8) << (rng.u8(..2) * 33),
                     date: ago(rng),
                 };
                 match rng.u8(..6) {

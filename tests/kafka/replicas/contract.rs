@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kdedup::dedup::{
+use kdedup::dedup::{InTransaction,
     Catalog as _, Claim, ClaimState, Ends, Probe, Producers as _, Settlement, TopicPartition, Twin, Unsure,
     Windows as _,
 };
@@ -12,7 +12,7 @@ use kdedup::rules::Identified;
 use kdedup::store::Store;
 
 use super::comparison::answers_as_the_embedded_store_does;
-use super::{Desk, REMEMBER, STRICT, WINDOW, embedded, eventually, join, keys};
+use super::{ALL_CHANGED, Desk, REMEMBER, STRICT, WINDOW, embedded, eventually, join, keys};
 use crate::support::valkey::{self, Form, Servers};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -161,7 +161,7 @@ async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
     for (first, settlement, written) in [(0, Settlement::Release, vec![]), (10, REMEMBER, vec![0, 1])] {
         let serial = one.store.unique();
         let claims =
-            [(); 3].map(|()| Claim { owner: Some((7, 0)), transaction: Some(serial), ..one.new_claim() });
+            [(); 3].map(|()| Claim { owner: Some((7, 0)), transaction: InTransaction::Of(serial), ..one.new_claim() });
         for (claim, key) in claims.iter().zip(first..) {
             one.claim(claim, &keys([key]), STRICT).await;
         }
@@ -213,20 +213,20 @@ async fn producers_change_by_compare_and_set(one: &Desk, other: &Desk) {
         desk.store.load(7, Some(&partitions[index]), desk.now).await.unwrap()
     };
     let save = async |desk: &Desk, index: usize, state| {
-        desk.store.save(7, Some(&partitions[index]), state, desk.now).await.unwrap()
+        desk.store.save(7, Some(&partitions[index]), state, ALL_CHANGED, desk.now).await.unwrap()
     };
     let (mut first, rival) = (load(one, 0).await, load(other, 0).await);
-    (first.producer.issued_in, first.ledgers.floor) = (Some(1), 3);
+    (first.producer.issued_in, first.ledgers.oldest_epoch) = (Some(1), 3);
     assert!(save(one, 0, first).await && !save(other, 0, rival).await);
 
     // Two partitions do not contend. Saving the same ledgers again is a change all the same.
     let (first, second) = (load(one, 0).await, load(other, 1).await);
-    assert_eq!((first.ledgers.floor, second.ledgers.floor, second.producer.issued_in), (3, 0, Some(1)));
+    assert_eq!((first.ledgers.oldest_epoch, second.ledgers.oldest_epoch, second.producer.issued_in), (3, 0, Some(1)));
     assert!(save(one, 0, first.clone()).await && save(other, 1, second).await && !save(one, 0, first).await);
 
     let (stale, mut head) = (load(one, 1).await, other.store.load(7, None, other.now).await.unwrap());
     head.producer.epoch = 1;
-    assert!(other.store.save(7, None, head, other.now).await.unwrap() && !save(one, 1, stale).await);
+    assert!(other.store.save(7, None, head, ALL_CHANGED, other.now).await.unwrap() && !save(one, 1, stale).await);
 }
 
 async fn forgetting_replaces_the_window(one: &Desk, other: &Desk) {

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use kdedup::dedup::floor::Marking;
-use kdedup::dedup::{
+use kdedup::dedup::{InTransaction,
     Catalog as _, Claim, ProducerState, Producers as _, Settlement, Unclaimed, Windows as _,
 };
 use kdedup::rules::{Identified, Rule, Rules};
 use kdedup::store::Store;
 
-use super::{Desk, STRICT, WINDOW, eventually, join, keys, rules, try_join};
+use super::{ALL_CHANGED, Desk, STRICT, WINDOW, eventually, join, keys, rules, try_join};
 use crate::support::process::Signal;
 use crate::support::valkey::{self, Form, Servers, balance};
 
@@ -19,7 +19,7 @@ const DETOUR: &str = "127.0.0.21";
 async fn trust(store: &Store, producer: i64) -> ProducerState {
     let mut state = store.load(producer, None, store.clock().now()).await.unwrap();
     state.producer.issued_in = Some(1);
-    assert!(store.save(producer, None, state, store.clock().now()).await.unwrap());
+    assert!(store.save(producer, None, state, ALL_CHANGED, store.clock().now()).await.unwrap());
     store.load(producer, None, store.clock().now()).await.unwrap()
 }
 
@@ -35,7 +35,7 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
     let (desk, forgotten) = (Desk::warm(&store, "t").await, Desk::warm(&store, "forgotten").await);
     desk.write(&keys([1, 2])).await;
     forgotten.write(&keys([1])).await;
-    let joined = Claim { owner: Some((7, 0)), transaction: Some(9), ..desk.new_claim() };
+    let joined = Claim { owner: Some((7, 0)), transaction: InTransaction::Of(9), ..desk.new_claim() };
     desk.claim(&joined, &keys([3]), STRICT).await;
     desk.settle(&joined, Settlement::Join { expires_at: desk.now + WINDOW, end_offset: None }).await;
     let (known, unknown) = (trust(&store, 7).await, store.load(8, None, desk.now).await.unwrap());
@@ -50,8 +50,8 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
     assert!(!eventually("the store", async || is_trusted(&store, 7).await).await);
     assert!(store.load(7, None, desk.now).await.unwrap().lost_until > desk.now);
     assert!(
-        !store.save(7, None, known, desk.now).await.unwrap()
-            && !store.save(8, None, unknown, desk.now).await.unwrap()
+        !store.save(7, None, known, ALL_CHANGED, desk.now).await.unwrap()
+            && !store.save(8, None, unknown, ALL_CHANGED, desk.now).await.unwrap()
     );
     assert_eq!(Desk::open(&store, "forgotten").await.twins(&keys([1])).await, []);
 

@@ -4,14 +4,14 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
-use kdedup::dedup::{
+use kdedup::dedup::{InTransaction,
     Claim, ClaimState, Ledger, Mode, Producers as _, Settlement, Time, TopicPartition, Twin, Windows as _,
 };
 use kdedup::store::Store;
 use kdedup::store::format::FORMAT;
 use kdedup::wire::batch::Numbering;
 
-use super::{Desk, REMEMBER, STRICT, WINDOW, join, keys};
+use super::{ALL_CHANGED, Desk, REMEMBER, STRICT, WINDOW, join, keys};
 use crate::support::process::checkout;
 use crate::support::valkey::{self, Form, Servers};
 
@@ -29,11 +29,11 @@ fn partition() -> TopicPartition {
 
 fn ledger() -> Ledger {
     let client = Numbering { producer_id: 7, epoch: 0, sequence: 10 };
-    Ledger::new(Mode::Translating, client, Numbering { sequence: 6, ..client }, Some([1; 16]))
+    Ledger::new(Mode::Renumbering, client, Numbering { sequence: 6, ..client }, Some([1; 16]))
 }
 
 fn joined(desk: &Desk) -> Claim {
-    Claim { id: 5, owner: Some((7, 0)), transaction: Some(SERIAL), ..desk.new_claim() }
+    Claim { id: 5, owner: Some((7, 0)), transaction: InTransaction::Of(SERIAL), ..desk.new_claim() }
 }
 
 async fn write_fixture() {
@@ -47,7 +47,7 @@ async fn write_fixture() {
     let mut state = store.load(7, Some(&partition()), THEN).await.unwrap();
     state.producer.issued_in = Some(1);
     state.ledgers.insert(ledger());
-    assert!(store.save(7, Some(&partition()), state, THEN).await.unwrap());
+    assert!(store.save(7, Some(&partition()), state, ALL_CHANGED, THEN).await.unwrap());
     store.save_brokers(vec![(1, "broker".into(), 9092)]).await.unwrap();
     store.forget("returns", None).await.unwrap();
     store.close().await.unwrap();

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use kdedup::dedup::floor::{Marking, Place};
 use kdedup::dedup::{
-    Catalog as _, Claim, ClaimState, Position, Probe, Settlement, StoreError, Time, Twin, Unclaimed, Window,
+    Catalog as _, Changed, Edited, InTransaction, Claim, ClaimState, Position, Probe, Settlement, StoreError, Time, Twin, Unclaimed, Window,
     WindowId, Windows as _,
 };
 use kdedup::report::Report;
@@ -26,6 +26,7 @@ use crate::support::process::scratch;
 use crate::support::{PATIENCE, unique};
 
 const WINDOW: Duration = Duration::from_secs(3600);
+const ALL_CHANGED: Changed = Changed { producer: true, ledgers: Edited::All };
 const STRICT: Probe = Probe::Strict;
 const REMEMBER: Settlement = Settlement::Remember { replicated: true, end_offset: None };
 
@@ -127,7 +128,7 @@ impl Desk {
             window: self.window,
             partition: 0,
             owner: None,
-            transaction: None,
+            transaction: InTransaction::No,
             made_at: self.now,
             state: ClaimState::InFlight,
             expires_at: self.now + WINDOW,

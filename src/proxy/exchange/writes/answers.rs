@@ -46,7 +46,7 @@ impl Writes {
         &mut self,
         (index, write): (usize, &mut Write),
         (context, admission): (&Context<S>, &mut Admission),
-        &Sending { ref parts, acks, upgraded, .. }: &Sending,
+        &Sending { ref parts, acks, may_go_again, .. }: &Sending,
         frame: &Bytes,
     ) -> Result<(), WireError> {
         let response = ProduceResponse::parse(frame, write.request.version)?;
@@ -58,9 +58,16 @@ impl Writes {
         for (&at, answer) in parts.iter().zip(in_order_of(write, parts, response)?) {
             admission.note_answer(write.topic_of(at), answer.error, context.now);
             let part = &mut write.parts[at];
-            if !(upgraded && self.must_resend(part.key, answer.error, index, context.now)) {
+            if !(may_go_again && self.must_resend(part.key, answer.error, index, context.now)) {
                 unchanged &= self.conclude(write, at, answer, acks, context).await;
             } else if let Stage::Sent(sent) = std::mem::replace(&mut part.stage, Stage::Undecided(None)) {
+                if let Some((topic, inspected)) = part.topic.as_ref().zip(part.inspected.as_ref())
+                    && answer.error != NOT_ENOUGH_REPLICAS
+                {
+                    // It has overtaken a batch. If the connection breaks now, its retry must not be dropped.
+                    let partition = (&*topic.name, write.request.partitions[at].index);
+                    dedup::pass_unclaimed(context.store(), partition, &inspected.contents, true, context.now).await.ok();
+                }
                 part.stage =
                     Stage::ToBeResent(Sent { sent_before: answer.error != NOT_ENOUGH_REPLICAS, ..sent });
                 unchanged = false;

@@ -102,15 +102,18 @@ impl Writes {
     ) -> Result<Option<Vec<(usize, Admitted)>>, ExchangeError> {
         let (history, may_wait) = (context.history(), write.may_wait(self.client.hurried, context.now));
         let (mut parts, mut questions, mut must_ask) = (Vec::new(), Vec::new(), false);
+        // A Fetch ahead of it can delay the broker's answer at will.
+        let is_held_up = upstream.awaited().any(|awaited| matches!(awaited, Awaited::Relayed { .. }));
         for at in 0..write.parts.len() {
             let part = &write.parts[at];
             let need = match part.needs_access {
                 _ if !part.is_undecided() => continue,
                 _ if write.questions >= QUESTIONS_MAX => Need::Hopeless,
                 true => Need::Access,
-                // A ledger, or a write that the broker does not answer.
-                false if part.numbering().producer_id >= 0 || write.request.acks == 0 => Need::Producer,
-                false => Need::Nothing,
+                // It would go on with a ledger, which may be another client's.
+                false if part.numbering().sequence > 0 || part.is_transactional() => Need::Writer,
+                false if is_held_up => Need::Writer,
+                false => Need::Producer,
             };
             let applicant =
                 Applicant { topic: write.topic_of(at), request: (write.number, write.received_at), need };

@@ -43,13 +43,20 @@ impl Writes {
         // Whether an unadmitted batch was written can be known only from an answer.
         let unadmitted =
             |part: &Part| part.sent().is_some_and(|sent| matches!(sent.kind, SentKind::Unadmitted));
-        let acks = match acks {
-            _ if chosen().any(matters) => ACKS_ALL,
-            0 if chosen().any(unadmitted) => 1,
+        let is_unanswered = |key| {
+            let mut earlier = self.open.iter().flat_map(|write| &write.parts);
+            earlier.any(|part| part.key == key && part.sent().is_some())
+        };
+        let may_overtake = || awaits_upgraded(upstream) && chosen().any(|part| is_unanswered(part.key));
+        let (is_upgraded, asked) = (chosen().any(matters), acks);
+        let may_go_again = asked != ACKS_ALL && (is_upgraded || may_overtake());
+        let acks = match asked {
+            _ if is_upgraded => ACKS_ALL,
+            0 if may_go_again || chosen().any(unadmitted) => 1,
             acks => acks,
         };
         if acks != 0 {
-            return send(write, parts, acks, upstream);
+            return send(write, Sending { slot: write.slot, parts, acks, may_go_again }, upstream);
         }
         upstream.send_unanswered(frame_of(write, &parts, acks));
         for at in parts {
@@ -99,7 +106,7 @@ impl Writes {
                 }
             }
             if !parts.is_empty() {
-                send(write, parts, 1, upstream);
+                send(write, Sending { slot: write.slot, parts, acks: 1, may_go_again: false }, upstream);
             }
         }
         false
@@ -111,22 +118,17 @@ impl Writes {
 }
 
 fn awaits_upgraded(upstream: &Upstream) -> bool {
-    upstream.awaited().any(|awaited| matches!(awaited, Awaited::Written(Sending { upgraded: true, .. })))
+    upstream.awaited().any(|awaited| matches!(awaited, Awaited::Written(Sending { may_go_again: true, .. })))
 }
 
-fn send(write: &mut Write, parts: Vec<usize>, acks: i16, upstream: &mut Upstream) {
-    let (frame, upgraded) =
-        (frame_of(write, &parts, acks), acks == ACKS_ALL && write.request.acks != ACKS_ALL);
-    for &at in parts.iter().filter(|_| !upgraded) {
+fn send(write: &mut Write, sending: Sending, upstream: &mut Upstream) {
+    let frame = frame_of(write, &sending.parts, sending.acks);
+    for &at in sending.parts.iter().filter(|_| !sending.may_go_again) {
         if let Stage::Sent(sent) = &mut write.parts[at].stage {
             sent.rewritten = None;
         }
     }
-    upstream.send(
-        frame,
-        write.header.correlation_id,
-        Awaited::Written(Sending { slot: write.slot, parts, acks, upgraded }),
-    );
+    upstream.send(frame, write.header.correlation_id, Awaited::Written(sending));
 }
 
 fn frame_of(write: &Write, parts: &[usize], acks: i16) -> bytes::Bytes {
