@@ -141,6 +141,8 @@ fn assert_in_order(log: &[String], written: usize, recoveries: usize) {
 
 #[track_caller]
 fn assert_pipelined_and_deduplicated(producer: &mut Connection, network: &Network, topic: &Topic) {
+    // For this long after the last refusal, writes still go one at a time.
+    std::thread::sleep(Duration::from_millis(2_100));
     let keys: Vec<_> = (0..IN_FLIGHT).map(|number| format!("again-{number}")).collect();
     let before = network.traffic().produce_requests;
     network.hold_responses();
