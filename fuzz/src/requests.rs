@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
-    self, AddPartitionsToTxnRequest, ApiKey, ApiVersionsRequest, EndTxnRequest, InitProducerIdRequest,
-    MetadataRequest, MetadataResponse, SaslHandshakeRequest,
+    self, AddPartitionsToTxnRequest, ApiKey, ApiVersionsRequest, ApiVersionsResponse, EndTxnRequest,
+    InitProducerIdRequest, MetadataRequest, MetadataResponse, SaslHandshakeRequest,
 };
 use kdedup::dedup::{RuleHistory, Time};
 use kdedup::proxy::exchange::{Exchange, ExchangeLimits, Shared};
@@ -122,6 +123,13 @@ fn answer(frame: &Bytes, sent: &[Bytes], error: i16) -> Option<Bytes> {
                 request.partitions.iter().map(|data| (request.topic(data), data.index, answer.clone()));
             let response = ProduceResponse { answers: answers.collect(), throttle_ms: 0, tags: &[] };
             return Some(response.encode(api.version, correlation_id));
+        }
+        Ok(ApiKey::ApiVersions) if own => {
+            let metadata = ApiVersion::default().with_api_key(ApiKey::Metadata as i16).with_max_version(13);
+            let offer = |_: ApiVersionsRequest, _| {
+                ApiVersionsResponse::default().with_api_keys(vec![metadata.clone()])
+            };
+            return Some(serve(frame, offer));
         }
         Ok(ApiKey::Metadata) if own => return Some(serve(frame, describe)),
         Ok(ApiKey::AddPartitionsToTxn) if own => {

@@ -242,7 +242,8 @@ impl Ledger {
             self.mode = Mode::Lost;
         }
         // Nothing has kept a followed producer's first batch alone, so there too a gap may go unnoticed.
-        let from = if self.mode == Mode::Renumbering && !may_be_forgotten { self.outstanding_from(at) } else { at };
+        let from =
+            if self.mode == Mode::Renumbering && !may_be_forgotten { self.outstanding_from(at) } else { at };
         self.confirmed_at = Some(now);
         let newly = (from..=at).filter_map(|index| self.mark_acknowledged(index)).collect();
         let decision = &mut self.decisions[at];

@@ -28,8 +28,6 @@ use crate::wire::produce::{ProduceRequest, TOPIC_ID_FROM};
 /// How soon a revoked ACL, or a topic's deletion, takes effect.
 const ANSWER_LASTS: Duration = Duration::from_secs(1);
 const RENEW_AFTER: Duration = Duration::from_millis(500);
-/// Where Metadata does not tell, a batch of duplicates is forwarded this often to test the right.
-const WRITE_SHOWS_RIGHT_FOR: Duration = Duration::from_secs(60);
 const TOPICS_MAX: usize = 4096;
 const NAME_BYTES_MAX: usize = 249;
 /// What a broker without topic ids gives for one.
@@ -183,7 +181,7 @@ impl Admission {
         let id = match current.map(|answer| answer.facts) {
             Some(Facts::Denied(error)) => return (Admitted::Denied(error), topic),
             Some(Facts::Writable(id)) => id,
-            Some(Facts::Exists(id)) if known.written_at.is_some_and(|at| now < at + WRITE_SHOWS_RIGHT_FOR) => id,
+            Some(Facts::Exists(id)) if known.written_at.is_some_and(|at| now < at + ANSWER_LASTS) => id,
             None if need == Need::Hopeless => return (Admitted::Decide(Access::Unverified), topic),
             None if must_know => return (Admitted::Ask(known.reference.clone()), topic),
             None => return (Admitted::Decide(unchecked), topic),

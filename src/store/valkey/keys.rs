@@ -77,6 +77,11 @@ impl Keys {
         ["window", "open", "marks"].map(|kind| self.key(group, format_args!("{kind}:{:032x}", window.0)))
     }
 
+    /// How far any replica has written each partition of a topic that has no id.
+    pub fn ends(&self, window: WindowId) -> String {
+        self.key(HOME, format_args!("ends:{:032x}", window.0))
+    }
+
     pub fn shard_group(&self, window: WindowId, shard: usize, shards: usize) -> Group {
         ((window.0 % self.groups() as u128) as usize + shard * self.groups() / shards) % self.groups()
     }

@@ -133,6 +133,9 @@ impl Valkey {
         now: Time,
     ) -> Result<(), Fault> {
         let (claim, window) = (&parts.claim, view.catalog.windows.get(&parts.claim.window));
+        if let Some((offset, window)) = settlement.end_offset().zip(window) {
+            self.share_end(view, window, claim.partition, offset).await?;
+        }
         let action = match settlement {
             Settlement::Remember { replicated: false, .. } => "unreplicated",
             Settlement::Remember { .. } => "remember",

@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 
 use super::Valkey;
 use super::catalog::{decode, new_window_id};
+use super::keys::HOME;
 use super::link::Fault;
 use super::scripts::{COVER, READ};
 use super::session::View;
@@ -86,8 +87,35 @@ impl Valkey {
     pub async fn window_without_id(&self, topic: &str) -> Result<Option<Window>, Fault> {
         let view = self.session().await?;
         let mut windows = view.by_topic.get(topic).into_iter().flatten();
-        let window = windows.find(|window| window.topic_id == TopicId::default());
-        Ok(window.map(|window| Window { positions: self.positions(window), ..window.window.clone() }))
+        let Some(window) = windows.find(|window| window.topic_id == TopicId::default()) else {
+            return Ok(None);
+        };
+        let mut asking = redis::cmd("ZRANGE");
+        let ends: Vec<(i32, f64)> = view.groups[HOME]
+            .query(asking.arg(self.keys.ends(window.id)).arg(0).arg(-1).arg("WITHSCORES"))
+            .await?;
+        let mut positions = self.positions(window);
+        for (partition, end) in ends {
+            Position { offset: end as i64, at: Time(0) }.advance(partition, &mut positions);
+        }
+        Ok(Some(Window { positions, ..window.window.clone() }))
+    }
+
+    /// Without a topic id, only its offsets show a replica that a twin was in a topic that is gone. So
+    /// all replicas learn of a write's offset before they can find its records.
+    pub(super) async fn share_end(
+        &self,
+        view: &View,
+        window: &Sharded,
+        partition: i32,
+        end: i64,
+    ) -> Result<(), Fault> {
+        if window.topic_id != TopicId::default() {
+            return Ok(());
+        }
+        let (key, mut sharing) = (self.keys.ends(window.id), redis::pipe());
+        sharing.atomic().cmd("ZADD").arg(&key).arg("GT").arg(end).arg(partition);
+        view.groups[HOME].pipeline(sharing.pexpire(&key, window.rule.window.as_millis() as i64)).await
     }
 
     /// Replaces a window by an empty one that lacks the whole log. Returns once no replica uses the old one.

@@ -62,7 +62,8 @@ fn choose(rng: &mut fastrand::Rng, claim: Claim, open: &mut Vec<Claim>) -> Call 
             let (claim, expires_at) = (open.remove(rng.usize(..open.len().min(3))), claim.expires_at);
             let lasting = [Settlement::Unplaced, Settlement::Doubt { expires_at }];
             let ending = [REMEMBER, REMEMBER, Settlement::UNPROVEN, Settlement::Release];
-            let joining = claim.transaction.serial().map(|_| Settlement::Join { expires_at, end_offset: None });
+            let joining =
+                claim.transaction.serial().map(|_| Settlement::Join { expires_at, end_offset: None });
             let settlement =
                 rng.choice([&lasting[..], &ending, joining.as_slice(), joining.as_slice()].concat()).unwrap();
             open.extend(lasting.contains(&settlement).then_some(claim));

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kdedup::dedup::{InTransaction,
-    Catalog as _, Claim, ClaimState, Ends, Probe, Producers as _, Settlement, TopicPartition, Twin, Unsure,
-    Windows as _,
+use kdedup::dedup::{
+    Catalog as _, Claim, ClaimState, Ends, InTransaction, Probe, Producers as _, Settlement, TopicPartition,
+    Twin, Unsure, Windows as _,
 };
 use kdedup::rules::Identified;
 use kdedup::store::Store;
@@ -160,8 +160,11 @@ async fn a_key_is_held_until_its_floor_has_risen(one: &Desk, other: &Desk) {
 async fn a_transaction_is_settled_whole(one: &Desk, other: &Desk) {
     for (first, settlement, written) in [(0, Settlement::Release, vec![]), (10, REMEMBER, vec![0, 1])] {
         let serial = one.store.unique();
-        let claims =
-            [(); 3].map(|()| Claim { owner: Some((7, 0)), transaction: InTransaction::Of(serial), ..one.new_claim() });
+        let claims = [(); 3].map(|()| Claim {
+            owner: Some((7, 0)),
+            transaction: InTransaction::Of(serial),
+            ..one.new_claim()
+        });
         for (claim, key) in claims.iter().zip(first..) {
             one.claim(claim, &keys([key]), STRICT).await;
         }
@@ -221,12 +224,17 @@ async fn producers_change_by_compare_and_set(one: &Desk, other: &Desk) {
 
     // Two partitions do not contend. Saving the same ledgers again is a change all the same.
     let (first, second) = (load(one, 0).await, load(other, 1).await);
-    assert_eq!((first.ledgers.oldest_epoch, second.ledgers.oldest_epoch, second.producer.issued_in), (3, 0, Some(1)));
+    assert_eq!(
+        (first.ledgers.oldest_epoch, second.ledgers.oldest_epoch, second.producer.issued_in),
+        (3, 0, Some(1))
+    );
     assert!(save(one, 0, first.clone()).await && save(other, 1, second).await && !save(one, 0, first).await);
 
     let (stale, mut head) = (load(one, 1).await, other.store.load(7, None, other.now).await.unwrap());
     head.producer.epoch = 1;
-    assert!(other.store.save(7, None, head, ALL_CHANGED, other.now).await.unwrap() && !save(one, 1, stale).await);
+    assert!(
+        other.store.save(7, None, head, ALL_CHANGED, other.now).await.unwrap() && !save(one, 1, stale).await
+    );
 }
 
 async fn forgetting_replaces_the_window(one: &Desk, other: &Desk) {

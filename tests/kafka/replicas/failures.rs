@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use kdedup::dedup::floor::Marking;
-use kdedup::dedup::{InTransaction,
-    Catalog as _, Claim, ProducerState, Producers as _, Settlement, Unclaimed, Windows as _,
+use kdedup::dedup::{
+    Catalog as _, Claim, InTransaction, ProducerState, Producers as _, Settlement, Unclaimed, Windows as _,
 };
 use kdedup::rules::{Identified, Rule, Rules};
 use kdedup::store::Store;

@@ -4,8 +4,9 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
-use kdedup::dedup::{InTransaction,
-    Claim, ClaimState, Ledger, Mode, Producers as _, Settlement, Time, TopicPartition, Twin, Windows as _,
+use kdedup::dedup::{
+    Claim, ClaimState, InTransaction, Ledger, Mode, Producers as _, Settlement, Time, TopicPartition, Twin,
+    Windows as _,
 };
 use kdedup::store::Store;
 use kdedup::store::format::FORMAT;

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use kdedup::dedup::floor::{Marking, Place};
 use kdedup::dedup::{
-    Catalog as _, Changed, Edited, InTransaction, Claim, ClaimState, Position, Probe, Settlement, StoreError, Time, Twin, Unclaimed, Window,
-    WindowId, Windows as _,
+    Catalog as _, Changed, Claim, ClaimState, Edited, InTransaction, Position, Probe, Settlement, StoreError,
+    Time, Twin, Unclaimed, Window, WindowId, Windows as _,
 };
 use kdedup::report::Report;
 use kdedup::rules::{Fingerprint, Identified, Rule, Rules};

@@ -66,7 +66,9 @@ impl Writes {
                 {
                     // It has overtaken a batch. If the connection breaks now, its retry must not be dropped.
                     let partition = (&*topic.name, write.request.partitions[at].index);
-                    dedup::pass_unclaimed(context.store(), partition, &inspected.contents, true, context.now).await.ok();
+                    dedup::pass_unclaimed(context.store(), partition, &inspected.contents, true, context.now)
+                        .await
+                        .ok();
                 }
                 part.stage =
                     Stage::ToBeResent(Sent { sent_before: answer.error != NOT_ENOUGH_REPLICAS, ..sent });
@@ -94,10 +96,14 @@ impl Writes {
         let leader_has_it = acks == ACKS_ALL
             && write.request.acks != ACKS_ALL
             && (answer.error == NOT_ENOUGH_REPLICAS_AFTER_APPEND
-                || (answer.error == REQUEST_TIMED_OUT && write.request.acks == 0));
+                || (answer.error == REQUEST_TIMED_OUT
+                    && (write.request.acks == 0 || answer.base_offset >= 0)));
         let as_received = (answer.error, answer.base_offset);
-        if leader_has_it {
-            answer = self.without_offsets(write, at, None, context);
+        match leader_has_it {
+            // Kafka gives the offset with these errors too.
+            true if answer.base_offset >= 0 => answer.error = NONE,
+            true => answer = self.without_offsets(write, at, None, context),
+            false => {}
         }
         let (enforced, mut failure) = (write.parts[at].rule().is_some_and(Rule::enforces), Failure::Error);
         match kind {

@@ -15,9 +15,9 @@ use crate::wire::error_code::{
 use crate::wire::produce::ACKS_ALL;
 use crate::wire::produce_response::Answer;
 
-/// How long a write without acknowledgements may hold up those behind it, which a stop must not
-/// find still queued.
-const REPLICATION_WAIT_WITHOUT_ACKS_MS: i32 = 2000;
+/// How long a write waits for replicas that its client did not ask for. It holds up those behind it,
+/// which a stop must not find still queued.
+const UNASKED_REPLICATION_WAIT_MS: i32 = 2000;
 const SHORT_OF_REPLICAS_FOR: Duration = Duration::from_secs(2);
 
 impl Writes {
@@ -143,6 +143,10 @@ fn frame_of(write: &Write, parts: &[usize], acks: i16) -> bytes::Bytes {
     let chosen = parts.iter().map(|&at| {
         (&request.partitions[at], rewritten(at).unwrap_or(request.records(&request.partitions[at])))
     });
-    let timeout_ms = if request.acks == 0 { REPLICATION_WAIT_WITHOUT_ACKS_MS } else { request.timeout_ms };
+    let timeout_ms = match request.acks {
+        0 => UNASKED_REPLICATION_WAIT_MS,
+        1 if acks == ACKS_ALL => request.timeout_ms.min(UNASKED_REPLICATION_WAIT_MS),
+        _ => request.timeout_ms,
+    };
     request.rebuild(acks, timeout_ms, &chosen.collect::<Vec<_>>())
 }
