@@ -15,6 +15,8 @@ mod admission;
 mod context;
 mod login;
 mod replies;
+#[cfg(test)]
+mod tests;
 mod transactions;
 mod upstream;
 mod writes;

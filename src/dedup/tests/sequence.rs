@@ -1,0 +1,183 @@
+//! Where a batch stands in its producer's order.
+
+use super::builder::*;
+use crate::dedup::sequence::{Course, held_back};
+use crate::dedup::{Access, Earlier, FreshId, Mode, Refusal, Stop};
+use crate::wire::batch::Numbering;
+use crate::wire::error_code::{
+    INVALID_PRODUCER_EPOCH, INVALID_PRODUCER_ID_MAPPING, OUT_OF_ORDER_SEQUENCE_NUMBER, UNKNOWN_PRODUCER_ID,
+};
+
+const HOLD_BACK: Stop = Stop::Refuse(Refusal::EarlierBatch);
+const REFUSED: Course = Course::Stop(HOLD_BACK);
+const WAITS: Course = Course::Stop(Stop::Wait(Refusal::EarlierBatch, None));
+const STARTS_OVER: Course = Course::Stop(Stop::NeedsFreshId);
+const NEEDS_ACCESS: Course = Course::Stop(Stop::NeedsAccess);
+const OUT_OF_ORDER: Course = Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER));
+const UNCHECKED: Access = Access::Unchecked(None);
+const FRESH: FreshId = FreshId::Issued(99, 0);
+const GIVEN_UP: Earlier = Earlier::GivenUp { another_failed: false };
+
+/// The new ledger's mode, and how the broker sees its first batch.
+fn begins(course: Course) -> Option<(Mode, Numbering)> {
+    if let Course::Begin(ledger) = course { Some((ledger.mode, ledger.upstream)) } else { None }
+}
+
+/// Attempt 1 is in flight, with sequences 2 to 4, of which one is dropped.
+fn sent() -> Scene {
+    running().send(batch(2, "cDe"))
+}
+
+fn followed() -> Scene {
+    issued().send(batch(0, "ab").never_dropped())
+}
+
+fn started_over() -> Scene {
+    unknown().send(batch(40, "ab").fresh_id(FRESH))
+}
+
+// Before the ledger is looked at.
+table! {
+    a_batch_behind_a_failed_tombstone_is_held_back:
+        batch(2, "c").behind(Earlier::FloorsPending).offer(held_back) => Some(HOLD_BACK);
+    a_batch_cannot_overtake_a_refused_one_under_tag:
+        batch(2, "c").never_dropped().behind(Earlier::Refused).offer(held_back) => Some(HOLD_BACK);
+    a_batch_behind_a_brokers_error_is_not_held_back:
+        batch(2, "c").never_dropped().behind(Earlier::Failed).offer(held_back) => None;
+    a_batch_behind_one_that_was_given_up_is_not_held_back:
+        batch(2, "c").never_dropped().behind(GIVEN_UP).offer(held_back) => None;
+}
+
+// Without a ledger.
+table! {
+    an_id_seen_issued_begins_at_sequence_zero:
+        begins(issued().course(batch(0, "a"))) => Some((Mode::Renumbering, numbered(0)));
+    an_unknown_producer_starts_over: unknown().course(batch(40, "a")) => STARTS_OVER;
+    an_unknown_producers_sequence_zero_may_be_a_retry: unknown().course(batch(0, "a")) => STARTS_OVER;
+    an_unknown_producer_may_be_renumbered_after_its_rule_is_gone:
+        unknown().course(batch(40, "a").no_longer_dropped()) => STARTS_OVER;
+    an_unknown_producer_is_followed_where_nothing_was_dropped:
+        begins(unknown().course(batch(40, "a").never_dropped())) => Some((Mode::Following, numbered(40)));
+    a_producer_older_than_the_rule_starts_over:
+        unknown().issue(0, 0, None).course(batch(0, "a")) => STARTS_OVER;
+    a_transaction_older_than_the_rule_is_followed:
+        begins(unknown().issue(0, 0, Some(TRANSACTIONAL_ID)).course(batch(9, "a").transactional()))
+        => Some((Mode::Following, numbered(9)));
+    a_transactions_first_batch_cannot_skip_sequence_zero:
+        issued_transactional().course(batch(2, "c").transactional()) => OUT_OF_ORDER;
+}
+
+// Starting over.
+table! {
+    a_fresh_id_begins_at_sequence_zero:
+        begins(unknown().course(batch(40, "a").fresh_id(FRESH)))
+        => Some((Mode::Renumbering, Numbering { producer_id: 99, epoch: 0, sequence: 0 }));
+    without_a_fresh_id_the_client_retries:
+        unknown().course(batch(40, "a").fresh_id(FreshId::Unavailable))
+        => Course::Stop(Stop::Refuse(Refusal::NoProducerId));
+    a_transaction_aborts_instead_of_changing_its_id:
+        unknown().course(batch(0, "a").transactional().fresh_id(FRESH))
+        => Course::Stop(Stop::Reject(UNKNOWN_PRODUCER_ID));
+    starting_over_does_not_overtake_a_refused_batch:
+        unknown().course(batch(40, "a").behind(Earlier::Refused)) => REFUSED;
+    starting_over_does_not_overtake_a_failed_batch:
+        unknown().course(batch(40, "a").behind(Earlier::Failed)) => Course::Stop(Stop::ResendInOrder);
+    starting_over_does_not_await_a_batch_that_was_given_up:
+        unknown().course(batch(40, "a").behind(GIVEN_UP)) => STARTS_OVER;
+    an_older_batch_after_starting_over_is_still_written:
+        started_over().acked(0).course(batch(38, "yz")) => STARTS_OVER;
+    a_stray_first_batch_does_not_stall_the_producer:
+        started_over().acked(0).course(batch(50, "yz")) => STARTS_OVER;
+    a_topic_created_again_has_no_sequences:
+        running().course(batch(2, "c").access(Access::Confirmed([2; 16]))) => STARTS_OVER;
+    a_broker_that_accepts_a_gap_has_lost_the_sequence:
+        sent().send(batch(5, "f")).turned_down(1).acked(2).course(batch(2, "cde")) => STARTS_OVER;
+}
+
+// New batches.
+table! {
+    the_next_batch_follows_the_clients_sequence: sent().acked(1).course(batch(5, "f")) => Course::Next;
+    a_producer_that_the_broker_knows_is_pipelined: sent().course(batch(5, "f")) => Course::Next;
+    the_first_batch_goes_alone: issued().send(batch(0, "ab")).course(batch(2, "c")) => WAITS;
+    nothing_overtakes_a_first_batch_in_doubt:
+        issued().send(batch(0, "ab")).in_doubt(0).course(batch(2, "c")) => REFUSED;
+    a_batch_goes_alone_after_a_long_pause:
+        running().wait(3600).send(batch(2, "c")).course(batch(3, "d")) => WAITS;
+    a_batch_dropped_whole_holds_up_no_first_batch:
+        issued().send(batch(0, "AB")).course(batch(2, "c")) => Course::Next;
+    a_gap_is_out_of_order: running().course(batch(3, "d")) => OUT_OF_ORDER;
+    a_gap_of_the_proxys_own_making_is_retriable:
+        running().course(batch(3, "d").behind(Earlier::Refused)) => REFUSED;
+    a_producer_goes_on_after_giving_a_batch_up:
+        sent().turned_down(1).course(batch(5, "f").behind(GIVEN_UP)) => STARTS_OVER;
+    a_producer_goes_on_after_giving_up_a_batch_dropped_whole:
+        running().send(batch(2, "C")).course(batch(3, "d").behind(GIVEN_UP)) => STARTS_OVER;
+    a_fenced_epoch_is_rejected:
+        running().issue(1, 1, None).course(batch(2, "c")) => Course::Stop(Stop::Reject(INVALID_PRODUCER_EPOCH));
+    a_new_epoch_begins_at_sequence_zero:
+        begins(running().course(batch(0, "c").epoch(1)))
+        => Some((Mode::Renumbering, Numbering { epoch: 1, ..numbered(0) }));
+    a_producer_id_belongs_to_its_transactional_id:
+        issued_transactional().course(batch(0, "a")) => Course::Stop(Stop::Reject(INVALID_PRODUCER_ID_MAPPING));
+}
+
+// Retries.
+table! {
+    a_retry_of_a_batch_in_doubt_repeats_it: sent().in_doubt(1).course(batch(2, "cde")) => Course::Retry(1);
+    a_retry_of_a_batch_in_flight_repeats_it: sent().course(batch(2, "cde")) => Course::Retry(1);
+    a_retry_after_the_lease_repeats_it: sent().wait(LEASE_SECONDS).course(batch(2, "cde")) => Course::Retry(1);
+    a_retry_of_a_batch_turned_down_is_judged_again:
+        sent().turned_down(1).course(batch(2, "cde")) => Course::Redo(1);
+    a_retry_that_is_turned_down_leaves_the_doubt:
+        sent().in_doubt(1).send(batch(2, "cde")).turned_down(2).course(batch(2, "cde")) => Course::Retry(1);
+    a_later_batch_in_doubt_fixes_the_decisions_before_it:
+        sent().send(batch(5, "f")).turned_down(1).in_doubt(2).course(batch(2, "cde")) => Course::Retry(1);
+    a_decision_is_not_taken_back_under_a_later_batch_in_flight:
+        sent().send(batch(5, "f")).turned_down(1).course(batch(2, "cde")) => WAITS;
+    a_split_batch_in_doubt_keeps_its_verdicts:
+        sent().in_doubt(1).course(batch(2, "cd")) => Course::RetryFirstPart(1);
+    the_second_half_of_a_split_batch_awaits_the_first: sent().in_doubt(1).course(batch(4, "e")) => REFUSED;
+    other_records_do_not_reuse_sequences_in_doubt: sent().in_doubt(1).course(batch(2, "xyz")) => STARTS_OVER;
+    other_records_are_not_acknowledged_as_a_retry: running().course(batch(0, "xy")) => STARTS_OVER;
+    an_acknowledged_batch_gets_its_offset_again:
+        running().course(batch(0, "ab")) => Course::Stop(Stop::Acknowledged(Some(100)));
+    no_offset_is_true_of_a_batch_with_drops:
+        sent().acked(1).course(batch(2, "cde")) => Course::Stop(Stop::Acknowledged(None));
+    old_records_leave_an_earlier_batchs_retry_to_the_broker:
+        sent().send(batch(5, "f").backdated()).in_doubt(1).acked(2).course(batch(2, "cde")) => Course::Retry(1);
+    a_batch_of_an_ended_transaction_is_not_acknowledged_in_the_next:
+        issued_transactional().send(batch(0, "aB").transactional()).acked(0).next_transaction()
+            .course(batch(0, "ab").transactional()) => OUT_OF_ORDER;
+    verdicts_of_an_ended_transaction_are_not_repeated_in_the_next:
+        issued_transactional().send(batch(0, "aB").transactional()).in_doubt(0).next_transaction()
+            .course(batch(0, "ab").transactional()) => Course::Stop(Stop::Reject(UNKNOWN_PRODUCER_ID));
+}
+
+// The client's right to write.
+table! {
+    the_next_batch_needs_no_check: running().course(batch(2, "c").access(UNCHECKED)) => Course::Next;
+    a_first_batch_as_issued_needs_no_check:
+        begins(issued().course(batch(0, "a").access(UNCHECKED))) => Some((Mode::Renumbering, numbered(0)));
+    a_stranger_cannot_begin_an_epoch: running().course(batch(0, "c").epoch(1).access(UNCHECKED)) => NEEDS_ACCESS;
+    a_stranger_cannot_start_a_producer_over: running().course(batch(0, "xy").access(UNCHECKED)) => NEEDS_ACCESS;
+    a_stranger_gets_no_acknowledgement: running().course(batch(0, "ab").access(UNCHECKED)) => NEEDS_ACCESS;
+    an_unverified_retry_of_a_whole_batch_goes_to_the_broker_as_before:
+        sent().acked(1).send(batch(5, "f")).acked(2).course(batch(5, "f").access(Access::Unverified))
+        => Course::Stop(Stop::Pass(numbered(4)));
+    an_unverified_retry_of_a_batch_with_drops_is_refused:
+        sent().acked(1).course(batch(2, "cde").access(Access::Unverified))
+        => Course::Stop(Stop::Refuse(Refusal::Unverified));
+}
+
+// Producers that are only followed.
+table! {
+    a_followed_producer_is_never_made_to_wait: followed().course(batch(2, "c").never_dropped()) => Course::Next;
+    a_followed_retry_is_the_brokers_to_answer:
+        followed().acked(0).course(batch(0, "ab").never_dropped()) => Course::Stop(Stop::Pass(numbered(0)));
+    a_followed_gap_reaches_the_broker_as_it_is:
+        begins(followed().course(batch(9, "c").never_dropped())) => Some((Mode::Following, numbered(9)));
+    a_followed_producer_is_fenced_by_the_broker:
+        followed().issue(1, 1, None).course(batch(2, "c").never_dropped()) => Course::LeftToBroker;
+    a_followed_producer_starts_over_once_the_rule_drops:
+        followed().acked(0).course(batch(2, "c")) => STARTS_OVER;
+}
