@@ -59,7 +59,8 @@ table! {
     another_partition_is_unaffected: after_a_refusal((1, 1), numbered(2)) => Earlier::Fine;
     another_producer_is_unaffected:
         after_a_refusal(PARTITION, Numbering { producer_id: 8, ..numbered(2) }) => Earlier::Fine;
-    a_new_epoch_is_unaffected: after_a_refusal(PARTITION, Numbering { epoch: 1, ..numbered(2) }) => Earlier::Fine;
+    a_new_epoch_is_unaffected:
+        after_a_refusal(PARTITION, Numbering { epoch: 1, ..numbered(2) }) => Earlier::Fine;
 }
 
 #[test]

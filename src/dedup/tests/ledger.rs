@@ -37,7 +37,8 @@ impl Scene {
 // The broker's sequences.
 table! {
     a_drop_lowers_all_later_sequences: sent().upstream(batch(5, "f")) => (4, vec![]);
-    a_batch_dropped_whole_takes_no_sequence: running().send(batch(2, "CD")).upstream(batch(4, "e")) => (2, vec![]);
+    a_batch_dropped_whole_takes_no_sequence:
+        running().send(batch(2, "CD")).upstream(batch(4, "e")) => (2, vec![]);
     a_retry_repeats_its_sequence_and_its_drops: sent().in_doubt(1).upstream(batch(2, "CdE")) => (2, vec![1]);
     a_batch_turned_down_gets_new_verdicts: sent().turned_down(1).upstream(batch(2, "CdE")) => (2, vec![0, 2]);
     later_batches_follow_the_new_verdicts:
@@ -48,8 +49,8 @@ table! {
         running().send(batch(2, "CdeF")).in_doubt(1).send(batch(2, "cd")).acked(2).upstream(batch(4, "ef"))
         => (3, vec![1]);
     the_clients_sequence_wraps:
-        unknown().send(batch(i32::MAX, "ab").fresh_id(FreshId::Issued(99, 0))).acked(0).upstream(batch(1, "c"))
-        => (2, vec![]);
+        unknown().send(batch(i32::MAX, "ab").fresh_id(FreshId::Issued(99, 0))).acked(0)
+            .upstream(batch(1, "c")) => (2, vec![]);
 }
 
 // Acknowledgements.
@@ -86,14 +87,15 @@ table! {
     a_dropped_batch_whose_decision_was_taken_back_is_refused:
         sent().send(batch(5, "F")).turned_down(1).send(batch(2, "cde")).acked(3).answer_dropped(2) => None;
     a_dropped_batch_leaves_its_partition_to_be_added_to_the_transaction:
-        issued_transactional().send(batch(0, "A").transactional()).state.producer.transaction.unwrap().answered
-        => Some((0, partition()));
+        issued_transactional().send(batch(0, "A").transactional()).state.producer.transaction.unwrap()
+            .answered => Some((0, partition()));
 }
 
 // What is kept, and what is saved.
 table! {
     the_last_five_batches_can_be_retried:
-        running().stream(100, Scene::acked).course(batch(97, "x")) => Course::Stop(Stop::Acknowledged(Some(100)));
+        running().stream(100, Scene::acked).course(batch(97, "x"))
+        => Course::Stop(Stop::Acknowledged(Some(100)));
     a_batch_in_doubt_is_never_forgotten:
         running().stream(DECISIONS_MAX - 1, Scene::in_doubt).course(batch(2, "x")) => Course::Retry(0);
     a_full_ledger_takes_no_more:

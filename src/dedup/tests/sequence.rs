@@ -113,19 +113,22 @@ table! {
     a_producer_goes_on_after_giving_up_a_batch_dropped_whole:
         running().send(batch(2, "C")).course(batch(3, "d").behind(GIVEN_UP)) => STARTS_OVER;
     a_fenced_epoch_is_rejected:
-        running().issue(1, 1, None).course(batch(2, "c")) => Course::Stop(Stop::Reject(INVALID_PRODUCER_EPOCH));
+        running().issue(1, 1, None).course(batch(2, "c"))
+        => Course::Stop(Stop::Reject(INVALID_PRODUCER_EPOCH));
     a_new_epoch_begins_at_sequence_zero:
         begins(running().course(batch(0, "c").epoch(1)))
         => Some((Mode::Renumbering, Numbering { epoch: 1, ..numbered(0) }));
     a_producer_id_belongs_to_its_transactional_id:
-        issued_transactional().course(batch(0, "a")) => Course::Stop(Stop::Reject(INVALID_PRODUCER_ID_MAPPING));
+        issued_transactional().course(batch(0, "a"))
+        => Course::Stop(Stop::Reject(INVALID_PRODUCER_ID_MAPPING));
 }
 
 // Retries.
 table! {
     a_retry_of_a_batch_in_doubt_repeats_it: sent().in_doubt(1).course(batch(2, "cde")) => Course::Retry(1);
     a_retry_of_a_batch_in_flight_repeats_it: sent().course(batch(2, "cde")) => Course::Retry(1);
-    a_retry_after_the_lease_repeats_it: sent().wait(LEASE_SECONDS).course(batch(2, "cde")) => Course::Retry(1);
+    a_retry_after_the_lease_repeats_it:
+        sent().wait(LEASE_SECONDS).course(batch(2, "cde")) => Course::Retry(1);
     a_retry_of_a_batch_turned_down_is_judged_again:
         sent().turned_down(1).course(batch(2, "cde")) => Course::Redo(1);
     a_retry_that_is_turned_down_leaves_the_doubt:
@@ -144,7 +147,8 @@ table! {
     no_offset_is_true_of_a_batch_with_drops:
         sent().acked(1).course(batch(2, "cde")) => Course::Stop(Stop::Acknowledged(None));
     old_records_leave_an_earlier_batchs_retry_to_the_broker:
-        sent().send(batch(5, "f").backdated()).in_doubt(1).acked(2).course(batch(2, "cde")) => Course::Retry(1);
+        sent().send(batch(5, "f").backdated()).in_doubt(1).acked(2).course(batch(2, "cde"))
+        => Course::Retry(1);
     a_batch_of_an_ended_transaction_is_not_acknowledged_in_the_next:
         issued_transactional().send(batch(0, "aB").transactional()).acked(0).next_transaction()
             .course(batch(0, "ab").transactional()) => OUT_OF_ORDER;
@@ -158,8 +162,10 @@ table! {
     the_next_batch_needs_no_check: running().course(batch(2, "c").access(UNCHECKED)) => Course::Next;
     a_first_batch_as_issued_needs_no_check:
         begins(issued().course(batch(0, "a").access(UNCHECKED))) => Some((Mode::Renumbering, numbered(0)));
-    a_stranger_cannot_begin_an_epoch: running().course(batch(0, "c").epoch(1).access(UNCHECKED)) => NEEDS_ACCESS;
-    a_stranger_cannot_start_a_producer_over: running().course(batch(0, "xy").access(UNCHECKED)) => NEEDS_ACCESS;
+    a_stranger_cannot_begin_an_epoch:
+        running().course(batch(0, "c").epoch(1).access(UNCHECKED)) => NEEDS_ACCESS;
+    a_stranger_cannot_start_a_producer_over:
+        running().course(batch(0, "xy").access(UNCHECKED)) => NEEDS_ACCESS;
     a_stranger_gets_no_acknowledgement: running().course(batch(0, "ab").access(UNCHECKED)) => NEEDS_ACCESS;
     an_unverified_retry_of_a_whole_batch_goes_to_the_broker_as_before:
         sent().acked(1).send(batch(5, "f")).acked(2).course(batch(5, "f").access(Access::Unverified))
@@ -171,7 +177,8 @@ table! {
 
 // Producers that are only followed.
 table! {
-    a_followed_producer_is_never_made_to_wait: followed().course(batch(2, "c").never_dropped()) => Course::Next;
+    a_followed_producer_is_never_made_to_wait:
+        followed().course(batch(2, "c").never_dropped()) => Course::Next;
     a_followed_retry_is_the_brokers_to_answer:
         followed().acked(0).course(batch(0, "ab").never_dropped()) => Course::Stop(Stop::Pass(numbered(0)));
     a_followed_gap_reaches_the_broker_as_it_is:

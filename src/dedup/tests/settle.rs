@@ -42,7 +42,8 @@ table! {
     a_retry_turned_down_may_have_been_written_before:
         settled(sent().in_doubt(0).send(batch(0, "abc")), Outcome::TurnedDown) => AWAITS_RETRY;
     a_write_in_a_transaction_is_held_until_its_end:
-        settled(in_transaction(), WRITTEN) => Settlement::Join { expires_at: after(60), end_offset: Some(102) };
+        settled(in_transaction(), WRITTEN)
+        => Settlement::Join { expires_at: after(60), end_offset: Some(102) };
     a_write_does_not_join_the_next_transaction:
         settled(in_transaction().next_transaction(), WRITTEN) => Settlement::UNPROVEN;
     an_unreplicated_write_joins_no_transaction:

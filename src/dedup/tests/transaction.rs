@@ -78,7 +78,8 @@ table! {
     a_fenced_producer_seals_nothing: open().issue(issue(1, TIMEOUT)).ask(ABORT).is_open() => true;
     another_transactional_id_seals_nothing: open().ask(EndRequest { name: 5, ..ABORT }).is_open() => true;
     an_unauthorised_request_lifts_its_seal: open().ask(ABORT).answer(0, Ignored).is_open() => true;
-    a_retriable_error_leaves_the_seal: open().ask(ABORT).answer(0, Retriable).at(after(600)).is_open() => false;
+    a_retriable_error_leaves_the_seal:
+        open().ask(ABORT).answer(0, Retriable).at(after(600)).is_open() => false;
     the_next_transaction_is_open: open().ask(COMMIT).answer(0, Succeeded).is_open() => true;
     a_stray_abort_seals_the_next_transaction: with_a_stray_abort().is_open() => false;
     a_stray_abort_does_not_seal_for_ever: with_a_stray_abort().at(after(600)).is_open() => true;
@@ -115,7 +116,8 @@ table! {
         open().issue(issue(1, TIMEOUT)).finished => Some((1, Settlement::Release));
     a_new_instance_leaves_an_unanswered_commit_in_doubt:
         open().ask(COMMIT).issue(issue(1, TIMEOUT)).finished => in_doubt(1, NOW);
-    an_end_that_the_store_missed_may_have_been_a_commit: open().issue(issue(1, None)).finished => in_doubt(1, NOW);
+    an_end_that_the_store_missed_may_have_been_a_commit:
+        open().issue(issue(1, None)).finished => in_doubt(1, NOW);
     a_repeated_epoch_leaves_the_transaction_alone: open().issue(issue(0, TIMEOUT)).serial() => 1;
     an_epoch_from_a_transactions_end_keeps_the_timeout:
         open().issue(issue(1, None)).producer.transaction.map(|transaction| transaction.timeout) => TIMEOUT;

@@ -179,15 +179,18 @@ table! {
 table! {
     a_tombstone_passes_and_raises_its_floor: batch("k= k=").fates() => [Raises, Raises];
     a_record_after_a_tombstone_is_written_again: batch("k= k=v1").written("v1").fates() => [Raises, Raises];
-    a_tombstone_parts_twins_in_one_batch: batch("k=v1 k= k=v1 k=v1").fates() => [New, Raises, Raises, Duplicate];
+    a_tombstone_parts_twins_in_one_batch:
+        batch("k=v1 k= k=v1 k=v1").fates() => [New, Raises, Raises, Duplicate];
     a_tombstone_leaves_other_keys_alone: batch("j= k=v1").written("v1").fates() => [Raises, Duplicate];
-    a_record_after_a_tombstone_in_flight_is_written: replay().key(held_by(claim(InFlight))).fates() => [Raises];
-    a_twin_below_the_floor_justifies_no_drop: replay().key(floor(mark("v2", 10, ago(50)))).fates() => [Raises];
+    a_record_after_a_tombstone_in_flight_is_written:
+        replay().key(held_by(claim(InFlight))).fates() => [Raises];
+    a_twin_below_the_floor_justifies_no_drop:
+        replay().key(floor(mark("v2", 10, ago(50)))).fates() => [Raises];
     a_twin_below_the_floor_is_counted:
         replay().key(floor(mark("v2", 10, ago(50)))).doubts() => [(Unsure::BelowFloor, 1)];
     a_replay_that_passes_in_part_passes_to_its_end:
-        batch("k=v1 k=v2").twin("v1", Twin::Written { date: ago(70), replicated: false }).written("v2").fates()
-        => [Raises, Raises];
+        batch("k=v1 k=v2").twin("v1", Twin::Written { date: ago(70), replicated: false }).written("v2")
+            .fates() => [Raises, Raises];
     a_write_in_doubt_may_follow_the_twin: replay().key(floor(Mark::unplaced(ago(50)))).fates() => [Raises];
     an_unreadable_batch_may_follow_the_twin: replay().unread_batch(50).fates() => [Raises];
     an_unreadable_batch_before_the_twin_does_not_matter: replay().unread_batch(70).fates() => [Duplicate];
@@ -234,10 +237,12 @@ table! {
 
 // Access, and retries.
 table! {
-    no_drop_before_the_broker_confirms_access: replay().latitude(Latitude::Unchecked).delay() => Some(Delay::Access);
+    no_drop_before_the_broker_confirms_access:
+        replay().latitude(Latitude::Unchecked).delay() => Some(Delay::Access);
     a_stranger_is_not_kept_waiting_for_a_twin:
         meets(claim(InFlight)).latitude(Latitude::Unchecked).delay() => Some(Delay::Access);
-    a_batch_that_goes_whole_needs_no_confirmation: batch("k=v1").latitude(Latitude::Unchecked).fates() => [New];
+    a_batch_that_goes_whole_needs_no_confirmation:
+        batch("k=v1").latitude(Latitude::Unchecked).fates() => [New];
     no_drop_if_access_cannot_be_confirmed:
         replay().latitude(Latitude::KeepsAll(Unsure::Unverified)).fates() => [Raises];
     a_retry_drops_what_it_dropped_and_keeps_what_it_kept:

@@ -104,10 +104,13 @@ table! {
 table! {
     an_entry_as_old_as_the_window_has_left_it: complete().oldest(NOW) => Time(ago(600).0 + 1);
     no_window_opens_for_a_replaced_rule: open(&rule(), &[Rule { matching: Match::Latest, ..rule() }]) => None;
-    another_idea_of_a_twin_ends_the_window: refitted(&[rule(), Rule { matching: Match::Latest, ..rule() }]) => None;
+    another_idea_of_a_twin_ends_the_window:
+        refitted(&[rule(), Rule { matching: Match::Latest, ..rule() }]) => None;
     a_spell_without_a_rule_ends_the_window: refitted(&[rule(), Rule::default(), rule()]) => None;
-    a_longer_window_revives_nothing: refitted(&[lasting(60), lasting(600)]).unwrap().oldest(NOW) >= ago(60) => true;
-    a_shorter_window_applies_at_once: refitted(&[lasting(600), lasting(60)]).unwrap().oldest(NOW) > ago(60) => true;
+    a_longer_window_revives_nothing:
+        refitted(&[lasting(60), lasting(600)]).unwrap().oldest(NOW) >= ago(60) => true;
+    a_shorter_window_applies_at_once:
+        refitted(&[lasting(600), lasting(60)]).unwrap().oldest(NOW) > ago(60) => true;
     what_was_observed_is_proved_from_the_log:
         refitted(&[Rule { action: Action::Observe, ..rule() }, rule()]).unwrap().backfill => Some(COLD);
     what_was_tagged_needs_no_proof:

@@ -1,13 +1,23 @@
-//! The parts of an exchange that need no store: the order of replies and responses, and the login.
+//! The order of replies and responses, the login, and saving before anything is sent.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 
 use super::login::Login;
 use super::replies::{Replies, Reply};
 use super::upstream::{Awaited, Note, Upstream};
+use super::{Exchange, ExchangeError, ExchangeLimits, Shared};
+use crate::dedup::{RuleHistory, Time};
+use crate::rules::{Rule, Rules};
+use crate::store::memory::journal::Sink;
+use crate::store::memory::{Memory, MemoryLimits};
 use crate::wire::own_requests::CORRELATION_ID;
 use crate::wire::request::{
-    API_VERSIONS, Api, FETCH, METADATA, RequestHeader, SASL_AUTHENTICATE, SASL_HANDSHAKE,
+    API_VERSIONS, Api, FETCH, INIT_PRODUCER_ID, METADATA, RequestHeader, SASL_AUTHENTICATE, SASL_HANDSHAKE,
 };
 
 fn framed(parts: &[&[u8]]) -> Bytes {
@@ -180,4 +190,44 @@ fn a_response_that_the_proxy_must_read_is_not_streamed() {
         assert_eq!(upstream.next_plain().is_some(), streamable);
         upstream.skip();
     }
+}
+
+struct Disk {
+    is_full: bool,
+}
+
+impl Sink for Disk {
+    fn write(&mut self, _: &[u8]) -> io::Result<()> {
+        self.give_up()
+    }
+
+    fn give_up(&mut self) -> io::Result<()> {
+        if self.is_full { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+}
+
+/// Has the broker issue a producer id. Returns how saving that went, and the client's reply.
+fn issue_producer_id(disk: Disk) -> (Result<(), ExchangeError>, Option<Reply>) {
+    let now = Time(1_000_000);
+    let limits = MemoryLimits { window_bytes: 1 << 20, ledgers: 10, producer_idle: Duration::from_secs(60) };
+    let store = Memory::new(limits, (0, 0), Default::default(), Arc::default());
+    let mut history = RuleHistory::default();
+    history.advance(Rules::new(vec![Rule::default()]));
+    store.set_history(history, now);
+    store.journal.switch_to(Box::new(disk)).unwrap();
+    let shared = Shared::new(store, Arc::default(), ExchangeLimits { decompressed_bytes: 0 });
+    let mut exchange = Exchange::new(Arc::new(shared));
+
+    let (no_transactional_id, timeout) = ([0xff; 2].as_slice(), [0; 4].as_slice());
+    exchange.handle_request(request(INIT_PRODUCER_ID, 1, &[no_transactional_id, timeout].concat()), now);
+    exchange.advance(now).now_or_never().unwrap().unwrap();
+    let (throttle, error, producer_id, epoch) = ([0; 4], [0; 2], 7_i64.to_be_bytes(), [0; 2]);
+    exchange.handle_response(framed(&[&1_i32.to_be_bytes(), &throttle, &error, &producer_id, &epoch]));
+    (exchange.advance(now).now_or_never().unwrap(), exchange.poll_to_client())
+}
+
+#[test]
+fn a_reply_leaves_only_once_what_it_rests_on_is_saved() {
+    assert!(matches!(issue_producer_id(Disk { is_full: false }), (Ok(()), Some(_))));
+    assert!(matches!(issue_producer_id(Disk { is_full: true }), (Err(ExchangeError::Unsaved(_)), None)));
 }
