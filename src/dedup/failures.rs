@@ -4,6 +4,7 @@
 //! not taken for a gap in the producer's sequences, nor for the start of them. A ledger cannot tell:
 //! it may never have seen the failed batch. This only keeps the record; `sequence` decides by it.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 
 use super::ledger::precedes;
@@ -26,7 +27,7 @@ pub struct Failures {
 struct Failed {
     epoch: i16,
     first: i32,
-    /// The latest that the proxy itself turned away.
+    /// The latest that the proxy itself turned away, or that raises floors.
     refused: Option<i32>,
     /// The first and the last that were refused for the sake of an earlier one.
     held_back: Option<(i32, i32)>,
@@ -123,15 +124,15 @@ impl Failures {
         let Numbering { producer_id, epoch, sequence } = batch;
         let first = Failed { epoch, first: sequence, refused: None, held_back: None, raises_floors: false };
         let failed = self.by_producer.entry((key, producer_id)).or_insert(first);
-        if failed.epoch != epoch {
-            *failed = first;
+        match epoch.cmp(&failed.epoch) {
+            Ordering::Less => return,
+            Ordering::Equal => {}
+            Ordering::Greater => *failed = first,
         }
         if precedes(sequence, failed.first) {
             failed.first = sequence;
         }
-        if matches!(failure, Failure::Refused | Failure::HeldBack)
-            && failed.refused.is_none_or(|refused| precedes(refused, sequence))
-        {
+        if failure != Failure::Error && failed.refused.is_none_or(|refused| precedes(refused, sequence)) {
             failed.refused = Some(sequence);
         }
         failed.raises_floors |= failure == Failure::ErrorBeforeFloors;

@@ -27,8 +27,8 @@ pub struct Place {
     pub date: Time,
 }
 
-/// A key's floor, or the place of a record whose key has a floor. Marks only ever merge, in any
-/// order and any number of times, so a late or repeated one cannot undo a newer one.
+/// A key's floor, or the place of a record whose key has a floor. Marks only ever merge. Those of one
+/// partition do so in any order and any number of times, so a late or repeated one cannot undo a newer one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark {
     pub place: Option<Place>,

@@ -52,6 +52,10 @@ pub enum FreshId {
 }
 
 #[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "the large one is the usual one, and a box would cost each batch"
+)]
 pub enum Step {
     /// Send the records that the verdicts keep, then `settle`. If they keep none, call
     /// `answer_dropped` when the reply is due.

@@ -56,11 +56,22 @@ table! {
         last_of(&[(0, Refused), (2, Refused), (4, HeldBack)], &[2, 4]) => Earlier::Refused;
     a_new_batch_behind_held_back_ones_gives_nothing_up:
         last_of(&[(0, Refused), (2, HeldBack)], &[4]) => Earlier::Refused;
+    a_failed_tombstone_behind_a_retried_batch_is_remembered:
+        last_of(&[(0, Error), (2, ErrorBeforeFloors)], &[0, 4]) => Earlier::FloorsPending;
     another_partition_is_unaffected: after_a_refusal((1, 1), numbered(2)) => Earlier::Fine;
     another_producer_is_unaffected:
         after_a_refusal(PARTITION, Numbering { producer_id: 8, ..numbered(2) }) => Earlier::Fine;
     a_new_epoch_is_unaffected:
         after_a_refusal(PARTITION, Numbering { epoch: 1, ..numbered(2) }) => Earlier::Fine;
+}
+
+#[test]
+fn an_old_epochs_failure_leaves_a_new_epochs_standing() {
+    let (mut failures, in_epoch_1) =
+        (Failures::default(), |sequence| Numbering { epoch: 1, ..numbered(sequence) });
+    failures.failed(PARTITION, in_epoch_1(0), Refused);
+    failures.failed(PARTITION, numbered(7), Error);
+    assert_eq!(arrive(&mut failures, PARTITION, in_epoch_1(2)), Earlier::Refused);
 }
 
 #[test]

@@ -53,12 +53,18 @@ table! {
             .upstream(batch(1, "c")) => (2, vec![]);
 }
 
+const NO_ID: crate::dedup::Access = crate::dedup::Access::Unchecked(None);
+
 // Acknowledgements.
 table! {
     an_acknowledgement_covers_an_earlier_batch_in_doubt:
         sent().send(batch(5, "f")).in_doubt(1).acknowledges(2) => [(1, vec![1]), (2, vec![2])];
     old_records_prove_no_earlier_batch:
         sent().send(batch(5, "f").backdated()).in_doubt(1).acknowledges(2) => [(2, vec![2])];
+    without_the_topics_id_a_batch_proves_no_earlier_one:
+        issued().send(batch(0, "a").access(NO_ID)).acked(0)
+            .send(batch(1, "b").access(NO_ID)).send(batch(2, "c").access(NO_ID)).in_doubt(1)
+            .acknowledges(2) => [(2, vec![2])];
     a_followed_batch_proves_no_earlier_one:
         issued().send(batch(0, "a").never_dropped()).send(batch(1, "b").never_dropped()).in_doubt(0)
             .acknowledges(1) => [(1, vec![1])];

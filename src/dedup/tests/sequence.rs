@@ -170,9 +170,9 @@ table! {
     an_unverified_retry_of_a_whole_batch_goes_to_the_broker_as_before:
         sent().acked(1).send(batch(5, "f")).acked(2).course(batch(5, "f").access(Access::Unverified))
         => Course::Stop(Stop::Pass(numbered(4)));
-    an_unverified_retry_of_a_batch_with_drops_is_refused:
+    an_unverified_retry_of_a_batch_with_drops_starts_over_rather_than_stall:
         sent().acked(1).course(batch(2, "cde").access(Access::Unverified))
-        => Course::Stop(Stop::Refuse(Refusal::Unverified));
+        => Course::Stop(Stop::NeedsFreshId);
 }
 
 // Producers that are only followed.

@@ -44,11 +44,13 @@ pub struct Admission {
     is_producer: bool,
 }
 
+/// The revision of the rules, and whether their history is doubted.
+type Edition = (Revision, bool);
+
 struct Known {
     reference: TopicRef,
     name: Option<Arc<str>>,
-    /// As of a history's revision, and whether that is doubted.
-    topic: Option<((Revision, bool), Option<Arc<Topic>>)>,
+    topic: Option<(Edition, Option<Arc<Topic>>)>,
     answer: Option<Answered>,
     /// When a write last succeeded, which shows the right to write where Metadata does not tell.
     written_at: Option<Time>,

@@ -85,6 +85,10 @@ pub struct Sent {
     pub sent_before: bool,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "the large one is the usual one, and a box would cost each batch"
+)]
 pub enum SentKind {
     Attempt {
         attempt: Attempt,
