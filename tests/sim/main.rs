@@ -14,7 +14,7 @@ use std::panic::catch_unwind;
 
 use kdedup::rules::Action;
 use world::host::{Embedded, Host, Replicas};
-use world::{Broken, Chance, Plan, Promise, Summary};
+use world::{Broken, Chance, Plan, Promise, Summary, Tombstones};
 
 const RUNS: u64 = 3000;
 const FAILURES_SHOWN: usize = 40;
@@ -91,6 +91,8 @@ fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
             actions: plan.actions.map(|_| Some(Action::Drop)),
             faults: Vec::new(),
             mishap_odds: None,
+            aborts: false,
+            tombstones: Tombstones::None,
             incomplete: false,
             long_silences: false,
             reads_log: false,

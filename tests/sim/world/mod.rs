@@ -25,7 +25,7 @@ use self::connection::Connection;
 use self::host::Host;
 pub use self::judge::{Broken, Promise};
 use self::judge::{Excused, Judge};
-pub use self::plan::Plan;
+pub use self::plan::{Plan, Tombstones};
 use self::workload::Workload;
 use crate::kafka::{BROKER_HOST, Cluster, Mishap, NODES, Response, TOPICS};
 use crate::trace::TELLING;

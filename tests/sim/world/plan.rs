@@ -25,6 +25,8 @@ pub struct Plan {
     pub tombstones: Tombstones,
     /// Some records lack a key, and some a header.
     pub incomplete: bool,
+    /// Applications abort some transactions of their own accord.
+    pub aborts: bool,
     /// One batch in so many starts a replay.
     pub replay_odds: usize,
     /// Clients now and then fall silent for longer than brokers and the proxy remember them.
@@ -95,6 +97,7 @@ impl Plan {
             recurring_ids: chance.pick(&[None, None, None, Some(2), Some(3), Some(16)]),
             tombstones,
             incomplete: chance.one_in(3),
+            aborts: true,
             replay_odds: chance.pick(&[2, 4, 4]),
             long_silences: chance.one_in(6),
             request_timeout: Duration::from_secs(chance.pick(&[1, 4, 30])),

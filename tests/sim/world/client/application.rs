@@ -36,7 +36,7 @@ impl Client {
                 let open = self.run.transaction.get_or_insert_with(|| Transaction {
                     sends: Vec::new(),
                     batches_left: 1 + scene.chance.below(4).min(self.batches_left),
-                    commit: self.batches_left == 0 || !scene.chance.one_in(4),
+                    commit: self.batches_left == 0 || !scene.plan.aborts || !scene.chance.one_in(4),
                     failed: false,
                 });
                 open.batches_left -= 1;

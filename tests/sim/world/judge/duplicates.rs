@@ -62,8 +62,8 @@ impl Judge {
         let copy = self.send_of(later);
         let from = original.first_sent.min(copy.first_sent).time;
         self.sends.iter().any(|other| {
-            let changes_it = terms.same_key(&other.event, &copy.event)
-                && !(terms.only_last_counts() && terms.are_twins(&other.event, &copy.event));
+            let changes_it =
+                terms.same_key(&other.event, &copy.event) && !terms.are_twins(&other.event, &copy.event);
             (changes_it || (other.may_be_unreadable && other.event.place == later.place))
                 && other.first_sent.time <= later.appended_at
                 && other.settled_by() >= from
@@ -92,7 +92,24 @@ impl Judge {
         match count.reason {
             Unsure::Evicted => self.tight_memory && at <= later.appended_at + NOTICED_WITHIN,
             Unsure::BelowFloor => {
-                let changed = || !terms.only_last_counts() && self.key_changed(original, later, terms);
+                let is_other_twin = |a: &Sent, b: &Sent| {
+                    a.event.record.send != b.event.record.send && terms.are_twins(&a.event, &b.event)
+                };
+                // Under `any`, only a record that is not shown new can set its key back.
+                let sets_back = |other: &Sent| {
+                    other.event.record.send != copy.event.record.send
+                        && terms.same_key(&other.event, &copy.event)
+                        && other.first_sent.time <= at
+                        && other.settled_by() >= from
+                        && (terms.identity_of(&other.event).is_none()
+                            || self.sends.iter().any(|twin| {
+                                is_other_twin(twin, other)
+                                    && (twin.event.record.send < other.event.record.send
+                                        || twin.run != other.run)
+                                    && twin.first_sent.time <= other.settled_by()
+                            }))
+                };
+                let changed = || !terms.only_last_counts() && self.sends.iter().any(sets_back);
                 under_way(copy) && (changed() || self.key_in_doubt(copy, terms, from, at))
             }
             Unsure::InDoubt => {
@@ -157,10 +174,11 @@ impl Judge {
                 || send.attempts > 1
                 || send.may_be_unreadable
                 // The log reader may have come upon it before its acknowledgement.
-                || (self.reads_log && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
+                || ((self.reads_log || !self.kills.is_empty()) && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
                 || (self.disturbed && (!send.went_smoothly() || send.delivery.acks() != -1))
                 || (send.delivery.is_numbered() && self.ledger_lost_within(BATCHES_REMEMBERED + 1, send, now))
                 || self.store_failed.iter().any(|at| (sent..=settled + NOTICED_WITHIN).contains(at))
+                || self.replica_silent.iter().any(|at| (sent - NOTICED_WITHIN..=settled).contains(at))
                 || topic.in_force(sent, settled).any(|rule| rule.1 != Some(Action::Drop))
         };
         let raced = |send: &Sent| {

@@ -35,7 +35,7 @@ excuses! {
     Renumbered,
     /// A leader with no state for the producer took a sequence on trust.
     SequenceOnTrust,
-    /// A late copy of an old batch told the leader which sequence to expect.
+    /// A late copy of an old batch told the leader which sequence to expect, or joined the next transaction.
     StrayBatch,
     /// The retry is older than the five batches that a leader remembers.
     RetryForgotten,

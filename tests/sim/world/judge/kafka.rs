@@ -151,7 +151,9 @@ impl Judge {
         for entry in cluster.entries.iter().filter(|entry| entry.fate == Fate::Visible) {
             let (at, record) = (entry.record.send, entry.record);
             if self.sends[at].aborted_at.is_some() {
-                let excuse = Excuse::StrayEndTxn.when(self.sends[at].torn);
+                // Under version 1, a batch that arrives after the abort joins the next transaction.
+                let late = self.sends[at].aborted_at <= Some(entry.appended_at);
+                let excuse = Excuse::StrayEndTxn.when(self.sends[at].torn).or(Excuse::StrayBatch.when(late));
                 self.weaker(
                     at,
                     excuse,
