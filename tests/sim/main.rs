@@ -11,6 +11,7 @@ mod world;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
+use std::time::Duration;
 
 use kdedup::rules::Action;
 use world::host::{Embedded, Host, Replicas};
@@ -83,7 +84,8 @@ fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
     let mut failed = 0;
     for seed in 0..100 {
         let mut chance = Chance::new(seed, &[]);
-        let plan = Plan::choose(&mut chance);
+        let mut plan = Plan::choose(&mut chance);
+        plan.terms.window = Duration::from_secs(3600);
         // Nothing in such a run is a reason to be unsure.
         let plan = Plan {
             pretends: true,

@@ -97,10 +97,11 @@ impl Judge {
                 };
                 // Under `any`, only a record that is not shown new can set its key back.
                 let sets_back = |other: &Sent| {
-                    other.event.record.send != copy.event.record.send
+                    !(other.shares_lane(copy) && other.event.record.send >= copy.event.record.send && copy.attempts == 1)
                         && terms.same_key(&other.event, &copy.event)
                         && other.first_sent.time <= at
-                        && other.settled_by() >= from
+                        // A twin under another key has no place among this key's records.
+                        && (other.settled_by() >= from || !terms.same_key(&original.event, &copy.event))
                         && (terms.identity_of(&other.event).is_none()
                             || self.sends.iter().any(|twin| {
                                 is_other_twin(twin, other)
@@ -168,13 +169,14 @@ impl Judge {
     /// all, so that it may follow a twin that was sent at `from`.
     fn key_in_doubt(&self, copy: &Sent, terms: &Terms, from: Time, now: Time) -> bool {
         let topic = &self.topics[copy.event.place.topic];
+        let may_warm = self.reads_log || !self.kills.is_empty();
         let troubled = |send: &Sent| {
             let (sent, settled) = (send.first_sent.time, send.settled_by());
             send.aborted_at.is_some()
                 || send.attempts > 1
                 || send.may_be_unreadable
                 // The log reader may have come upon it before its acknowledgement.
-                || ((self.reads_log || !self.kills.is_empty()) && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
+                || (may_warm && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
                 || (self.disturbed && (!send.went_smoothly() || send.delivery.acks() != -1))
                 || (send.delivery.is_numbered() && self.ledger_lost_within(BATCHES_REMEMBERED + 1, send, now))
                 || self.store_failed.iter().any(|at| (sent..=settled + NOTICED_WITHIN).contains(at))
