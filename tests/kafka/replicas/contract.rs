@@ -146,6 +146,11 @@ async fn a_key_is_held_until_its_floor_has_risen(one: &Desk, other: &Desk) {
     assert_eq!(one.written(&keys(1..6)).await, [4]);
     // Only a claim that is remembered leaves the floor to its caller, who here has not raised it.
     other.settle(&claims[3], Settlement::Unplaced).await;
+    other.settle(&claims[1], Settlement::Doubt { expires_at: other.now + WINDOW }).await;
+    // A batch that was turned down at once has set nothing back.
+    let turned_down = other.new_claim();
+    other.store.hold_keys(&turned_down, &[Identified::key_of(keys([5])[0])], other.now).await.unwrap();
+    other.settle(&turned_down, Settlement::Release).await;
     for (claim, settlement) in
         claims.iter().zip([REMEMBER, Settlement::Release, Settlement::UNPROVEN, REMEMBER])
     {
