@@ -190,7 +190,9 @@ impl Topic {
     async fn ask<T>(&self, answer: impl FnOnce(&Log) -> T) -> Result<T, LogError> {
         std::future::poll_fn(|_| {
             let mut log = self.log.borrow_mut();
-            log.answers_left.checked_sub(1).map_or(Poll::Pending, |left| Poll::Ready(log.answers_left = left))
+            let Some(left) = log.answers_left.checked_sub(1) else { return Poll::Pending };
+            log.answers_left = left;
+            Poll::Ready(())
         })
         .await;
         let log = self.log.borrow();
