@@ -115,11 +115,10 @@ impl Valkey {
             roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, now);
             let gone: Vec<_> =
                 listed.into_iter().filter(|id| !catalog.head.replicas.contains_key(id)).collect();
-            if !gone.is_empty() {
-                // One that is struck off may have been cut off first, and have passed records unseen.
-                let suspect = gone.iter().any(|&id| beats.may_have_passed_unseen(id, &catalog));
+            // One that is struck off may have been cut off first, and have passed records unseen.
+            if gone.iter().any(|&id| beats.may_have_passed_unseen(id, &catalog)) {
                 let concerns = |window: &Sharded| window.rule.values_can_set_keys_back();
-                self.open_backfills(&view, &mut catalog, concerns, Backfill::after_positions(suspect, now))
+                self.open_backfills(&view, &mut catalog, concerns, Backfill::after_positions(true, now))
                     .await?;
             }
         }

@@ -54,6 +54,11 @@ impl Valkey {
         self.hole(&mut self.missed.lock(), topic);
     }
 
+    /// If so, the next heartbeat opens a backfill.
+    pub(super) fn has_missed(&self, topic: &str) -> bool {
+        self.missed.lock().topics.contains_key(topic)
+    }
+
     fn hole<'a>(&self, missed: &'a mut Missed, topic: &str) -> &'a mut Hole {
         let hole = missed.topics.entry(topic.into()).or_insert_with(|| {
             let view = self.view.load();

@@ -146,7 +146,7 @@ impl Valkey {
             topic: window.topic.to_string(),
             keys: try_join_all(self.groups_of(window).map(entries)).await?.iter().sum(),
             held: window.rule.window,
-            warming: window.backfill.is_some(),
+            warming: window.backfill.is_some() || self.has_missed(&window.topic),
         })
     }
 }

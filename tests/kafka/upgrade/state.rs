@@ -86,8 +86,12 @@ fn everything_carries_on(proxy: Proxy, stop: Stop, warm: Warm) {
     transactional.commit().unwrap();
 
     // What was migrated has been stored again, and not only loaded.
-    proxy.restart();
-    proxy.wait_until_alone();
+    match proxy.status()["replicas"].as_array().unwrap().is_empty() {
+        true => proxy.kill(),
+        // A replica that is killed may have passed records unseen, which costs duplicates.
+        false => assert!(proxy.terminate().success()),
+    }
+    proxy.start();
     wait_until_warm(&proxy);
     topics.check_windows(&proxy);
     topics.check_floors(&proxy);
