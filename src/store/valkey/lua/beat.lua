@@ -17,4 +17,5 @@ for at = 1, #all, 2 do
     beats[#beats + 1] = all[at] .. all[at + 1]
   end
 end
-return { now, redis.call('HGET', KEYS[1], 'version') or '', table.concat(beats), table.concat(redis.call('HGETALL', KEYS[3])) }
+local format_1_beats = table.concat(redis.call('HGETALL', KEYS[3]))
+return { now, redis.call('HGET', KEYS[1], 'version') or '', table.concat(beats), format_1_beats }
