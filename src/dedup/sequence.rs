@@ -189,6 +189,8 @@ fn fit(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, now: Time
         return match (repeats_it, same_transaction) {
             (true, true) => Fit::Done(at),
             (true, false) => Fit::Stale,
+            // No client reuses a sequence from so far back. It is a late copy of a batch that was split since.
+            (false, _) if rest.len() > usize::from(IN_FLIGHT_MAX) + 1 => Fit::Stale,
             (false, _) => Fit::Contradicts,
         };
     };

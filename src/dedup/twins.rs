@@ -126,7 +126,13 @@ fn judge_records(
                     judge.note_duplicate(index, &case, date);
                     continue;
                 }
-                Verdict::New => raises |= !is_whole && !record.is_only_its_key(),
+                Verdict::New if record.is_only_its_key() => {
+                    // If it is aborted, its place could lift a twin that is yet to be learnt above a tombstone.
+                    let may_mislead =
+                        coverage.lacks.is_some() && claimant.claim.transaction != InTransaction::No;
+                    judge.judgement.placeless.extend((may_mislead && !raises).then_some(index));
+                }
+                Verdict::New => raises |= !is_whole,
                 Verdict::Pass(reason) => {
                     judge.note_pass(&case, reason);
                     // With no tombstone to follow, it sets nothing back, and its abort need not void the

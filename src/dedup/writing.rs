@@ -82,6 +82,9 @@ pub async fn claim_again(
         let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
         evidence.findings.unheld = store.claim(&claim, &identities, Probe::All, now).await?.unheld;
     } else {
+        // They justify no drop, but a later copy must be known for one, to raise its key's floor.
+        let identities: Vec<_> = kept.iter().map(|&position| (contents.identities[position], now)).collect();
+        store.learn(claim.window, &identities, false, now).await?;
         judgement.doubts.add(Unsure::Retried, kept.len() as u32);
     }
     let claimed =

@@ -51,6 +51,8 @@ struct Known {
     reference: TopicRef,
     name: Option<Arc<str>>,
     topic: Option<(Edition, Option<Arc<Topic>>)>,
+    /// Until the topic is known to exist, what is counted for it is thrown away.
+    is_reported: bool,
     answer: Option<Answered>,
     /// When a write last succeeded, which shows the right to write where Metadata does not tell.
     written_at: Option<Time>,
@@ -250,14 +252,25 @@ impl Admission {
             };
             known.insert(
                 topic.into(),
-                Known { reference, name, topic: None, answer: None, written_at: None, is_in_use: false },
+                Known {
+                    reference,
+                    name,
+                    topic: None,
+                    is_reported: true,
+                    answer: None,
+                    written_at: None,
+                    is_in_use: false,
+                },
             );
         }
         let (known, edition) = (known.get_mut(topic)?, (history.revision(), history.is_doubted()));
-        if let Some(name) =
-            known.name.as_ref().filter(|_| known.topic.as_ref().is_none_or(|(then, _)| *then != edition))
+        if let Some(name) = known
+            .name
+            .as_ref()
+            .filter(|_| !known.is_reported || known.topic.as_ref().is_none_or(|(then, _)| *then != edition))
         {
             let (rule, drop_history) = (history.rules().find(name).cloned(), history.drop_history(name));
+            known.is_reported = true;
             let topic = (rule.is_some() || drop_history.ever_dropped).then(|| {
                 // A name that no broker has confirmed must not take up one of the metrics' labels.
                 let exists = by_id
@@ -265,6 +278,7 @@ impl Admission {
                     || rule
                         .as_ref()
                         .is_some_and(|rule| shared.store.current_window(name, rule, context.now).is_some());
+                known.is_reported = exists;
                 let report = if exists { shared.report.topic(name) } else { Arc::default() };
                 Arc::new(Topic { name: name.clone(), rule, drop_history, report })
             });

@@ -191,13 +191,21 @@ impl Judge {
                     && (troubled(twin) || (twin.delivery == Delivery::Transactional && twin.run != send.run))
             })
         };
-        self.sends.iter().any(|other| {
-            let unread = other.may_be_unreadable && other.event.place == copy.event.place;
-            (unread || terms.same_key(&other.event, &copy.event))
-                && other.first_sent.time <= now
-                && other.settled_by() + STRAYS_EXPECTED_FOR >= from
-                && (troubled(other) || raced(other))
-        })
+        // Its window was replaced while it was under way, so all keys of its partition are in doubt.
+        let outlived_its_window = |other: &Sent| {
+            let under_way = other.first_sent.time..=other.settled_by();
+            other.event.place == copy.event.place
+                && other.settled_by() >= from
+                && topic.forgotten.iter().any(|at| *at <= now && under_way.contains(at))
+        };
+        self.sends.iter().any(outlived_its_window)
+            || self.sends.iter().any(|other| {
+                let unread = other.may_be_unreadable && other.event.place == copy.event.place;
+                (unread || terms.same_key(&other.event, &copy.event))
+                    && other.first_sent.time <= now
+                    && other.settled_by() + STRAYS_EXPECTED_FOR >= from
+                    && (troubled(other) || raced(other))
+            })
     }
 
     fn excuse_duplicate(&self, twin: &Sent) -> Option<Excuse> {
