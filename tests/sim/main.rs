@@ -89,6 +89,7 @@ fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
         // Nothing in such a run is a reason to be unsure.
         let plan = Plan {
             pretends: true,
+            request_timeout: Duration::from_secs(30),
             clients: 1,
             actions: plan.actions.map(|_| Some(Action::Drop)),
             faults: Vec::new(),
@@ -102,6 +103,7 @@ fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
             tight_memory: false,
             ..plan
         };
+        trace::TELLING.set((setting("KDEDUP_SIM_SEED") == Some(seed)).then_some(0));
         match world::run_plan::<Embedded>(plan, chance) {
             Ok(summary) => assert_eq!(summary.duplicates, 0, "seed {seed}"),
             Err(broken) => {

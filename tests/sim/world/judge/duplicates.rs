@@ -26,7 +26,13 @@ impl Judge {
             };
             let increments = self.counters.increments.iter().enumerate();
             let fit = increments.filter(|(_, count)| self.fits(count, original, later, terms));
-            fitting.push(fit.map(|(at, _)| at).collect());
+            let fit: Vec<_> = fit.map(|(at, _)| at).collect();
+            note!(
+                "{:?} may pass as {:?}",
+                later.record,
+                fit.first().map(|&at| self.counters.increments[at].reason)
+            );
+            fitting.push(fit);
             duplicates.push((original.event.record, later.record));
         }
         for (original, copy) in self.counters.unmatched(&fitting).into_iter().map(|at| duplicates[at]) {
@@ -130,7 +136,7 @@ impl Judge {
                     Delivery::Transactional => store_failed(open.first_sent.time, open.settled_by()),
                     _ => false,
                 };
-                twins().any(is_open)
+                twins().filter(|open| open.first_sent.time <= at).any(is_open)
             }),
             Unsure::TwinInFlight => {
                 self.disturbed && struck(&|twin| twin.delivery.acks() != -1 || lost_ledger(twin, 1))
@@ -213,6 +219,12 @@ impl Judge {
         let ending = twin.last_sent..=twin.settled_by() + NOTICED_WITHIN;
         let missed = twin.delivery == Delivery::Transactional
             && self.store_failed.iter().any(|at| ending.contains(at));
-        Excuse::StrayEndTxn.when(twin.torn).or(Excuse::CommitMissed.when(missed))
+        // New records go by the deleted topic's window until a drop is due. Only the log could bring them over.
+        let deleted = &self.topics[twin.event.place.topic].deleted;
+        let unlearnt = !self.reads_log && deleted.iter().any(|&at| at <= twin.settled_by());
+        Excuse::StrayEndTxn
+            .when(twin.torn)
+            .or(Excuse::CommitMissed.when(missed))
+            .or(Excuse::TopicReplaced.when(unlearnt))
     }
 }
