@@ -11,6 +11,7 @@ mod listen;
 mod relay;
 mod routes;
 mod server;
+mod trim;
 pub mod upkeep;
 
 pub use limits::Limits;

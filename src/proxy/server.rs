@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::bind::Binder;
 use super::exchange::Shared;
 use super::relay::Relay;
-use super::{Limits, Listen, accept};
+use super::{Limits, Listen, accept, trim};
 use crate::cluster::tls::{ListenTls, TlsError};
 use crate::cluster::{Address, Dialer, Upstream};
 use crate::store::Store;
@@ -80,6 +80,7 @@ impl Proxy {
 
         let follower = relay.clone();
         relay.spawn_until_stopped(async move { follower.routes.follow_cluster(&follower.opened).await });
+        relay.spawn_until_stopped(trim::keep_trimming(relay.budget.clone()));
         let recaller = relay.clone();
         relay.spawn_until_stopped(async move {
             loop {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use kdedup::dedup::{
-    Catalog as _, Claim, ClaimState, Ends, InTransaction, Probe, Producers as _, Settlement, TopicPartition,
-    Twin, Unsure, Windows as _,
+    Catalog as _, Changed, Claim, ClaimState, Ends, InTransaction, Probe, Producers as _, Settlement,
+    TopicPartition, Twin, Unsure, Windows as _,
 };
 use kdedup::rules::Identified;
 use kdedup::store::Store;
@@ -233,7 +233,12 @@ async fn producers_change_by_compare_and_set(one: &Desk, other: &Desk) {
         (first.ledgers.oldest_epoch, second.ledgers.oldest_epoch, second.producer.issued_in),
         (3, 0, Some(1))
     );
-    assert!(save(one, 0, first.clone()).await && save(other, 1, second).await && !save(one, 0, first).await);
+    let save_ledgers = async |desk: &Desk, index: usize, state| {
+        let changed = Changed { producer: false, ..ALL_CHANGED };
+        desk.store.save(7, Some(&partitions[index]), state, changed, desk.now).await.unwrap()
+    };
+    assert!(save_ledgers(one, 0, first.clone()).await && save_ledgers(other, 1, second).await);
+    assert!(!save_ledgers(one, 0, first).await);
 
     let (stale, mut head) = (load(one, 1).await, other.store.load(7, None, other.now).await.unwrap());
     head.producer.epoch = 1;

@@ -39,7 +39,7 @@ impl Writes {
         admission: &mut Admission,
         upstream: &mut Upstream,
     ) -> Result<bool, ExchangeError> {
-        if self.holds_back_for_replicas(context.now, upstream) {
+        if self.holds_back_for_replicas(context.now, upstream) || self.holds_back_for_the_stop(upstream) {
             return Ok(false);
         }
         let Some(mut write) = self.open.pop_back_if(|write| !write.is_dispatched()) else { return Ok(true) };

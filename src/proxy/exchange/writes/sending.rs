@@ -112,6 +112,11 @@ impl Writes {
         false
     }
 
+    /// Writes without acknowledgements go unanswered at a stop, so none may follow one that could go again.
+    pub(super) fn holds_back_for_the_stop(&self, upstream: &Upstream) -> bool {
+        self.client.hurried && self.lack_acks() && awaits_upgraded(upstream)
+    }
+
     pub(super) fn goes_one_at_a_time(&self, now: Time, upstream: &Upstream) -> bool {
         self.short_at.is_some_and(|at| now < at + SHORT_OF_REPLICAS_FOR) && awaits_upgraded(upstream)
     }
