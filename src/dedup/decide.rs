@@ -187,8 +187,14 @@ impl<'a, S: Store> Decider<'a, S> {
         // A retry's access has been checked, so nothing stops it here.
         let Ok(Some(claimant)) = self.claimant(sender).await? else { return Ok(()) };
         let claimant = Claimant { latitude: Latitude::Decided(verdicts, earlier_claims), ..claimant };
-        let (claimed, judgement) =
-            writing::claim_again(self.store, &claimant, offer.contents, may_be_written, self.now).await?;
+        let (claimed, judgement) = writing::claim_again(
+            self.store,
+            &claimant,
+            (&offer.partition.topic, offer.contents),
+            may_be_written,
+            self.now,
+        )
+        .await?;
         (self.claimed, self.doubts) = (Some(claimed), judgement.doubts);
         Ok(())
     }

@@ -64,7 +64,7 @@ pub async fn claim(
 pub async fn claim_again(
     store: &impl Windows,
     claimant: &Claimant<'_>,
-    contents: &Contents,
+    (topic, contents): (&str, &Contents),
     may_be_written: bool,
     now: Time,
 ) -> Result<(Claimed, Judgement), StoreError> {
@@ -78,13 +78,13 @@ pub async fn claim_again(
     // The broker acknowledges a retry without writing it again, so it is as old as its first attempt.
     let date = if may_be_written { first_date(claimant, &evidence.findings, &kept) } else { Some(now) };
     let claim = Claim { made_at: date.unwrap_or_default(), ..claimant.claim };
+    let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
     if date.is_some() {
-        let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
         evidence.findings.unheld = store.claim(&claim, &identities, Probe::All, now).await?.unheld;
     } else {
         // They justify no drop, but a later copy must be known for one, to raise its key's floor.
-        let identities: Vec<_> = kept.iter().map(|&position| (contents.identities[position], now)).collect();
-        store.learn(claim.window, &identities, false, now).await?;
+        let batch = Unclaimed { partition: claim.partition, identities, ..Unclaimed::default() };
+        store.note_unclaimed(topic, &batch, now).await?;
         judgement.doubts.add(Unsure::Retried, kept.len() as u32);
     }
     let claimed =
