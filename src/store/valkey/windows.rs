@@ -20,6 +20,7 @@ use crate::store::format::valkey::{Sharded, encode};
 
 /// More spread a hot topic more evenly, and leave room to grow. Each costs a call for each batch.
 const SHARDS_A_PRIMARY: usize = 2;
+const IDS_TRIED: usize = 8;
 
 /// What one replica knows of a window beyond the catalog.
 #[derive(Default)]
@@ -44,6 +45,13 @@ impl Valkey {
         }
         let groups = self.view.load().groups.clone();
         let shards = (primaries(&groups).len() * SHARDS_A_PRIMARY).min(groups.len()) as u8;
+        // The id places the shards. Where groups do not divide evenly, a few ids crowd one primary.
+        let crowding = |&id: &WindowId| {
+            let links =
+                || (0..shards.into()).map(|shard| &groups[self.keys.shard_group(id, shard, shards.into())]);
+            links().map(|link| links().filter(|other| other.is(link)).count()).max()
+        };
+        let window_id = (0..IDS_TRIED).map(|_| new_window_id()).min_by_key(crowding).expect("some are tried");
         let opening = self.amend(|catalog| {
             // The others belong to a topic of this name that has been deleted.
             catalog
@@ -58,7 +66,7 @@ impl Valkey {
             }
             let (rules, forgotten) =
                 ((rule, &*catalog.head.history), catalog.head.forgotten.get(topic).cloned());
-            let window = Window::open(new_window_id(), (topic, id), rules, forgotten, now);
+            let window = Window::open(window_id, (topic, id), rules, forgotten, now);
             let window = window.ok_or_else(|| Fault::other("the topic's rule has just changed"))?;
             let opened = window.id;
             catalog.add_window(window, shards);
