@@ -106,6 +106,11 @@ pub enum Settlement {
     Release,
     /// The batch is written, but at offsets that nobody knows. Another settlement follows.
     Unplaced,
+    /// As a replicated `Remember`, for a batch whose records the log has shown. They may be older copies,
+    /// so they take this date.
+    Found {
+        date: Time,
+    },
 }
 
 impl Settlement {

@@ -24,11 +24,13 @@ const BACKDATED_FROM: Duration = Duration::from_secs(3600);
 /// Returns the step, and the records among those sent for which a duplicate may pass.
 pub async fn decide<S: Store>(store: &S, offer: &Offer<'_>, now: Time) -> (Step, Doubts) {
     let mut decider = Decider { store, offer, doubts: Doubts::default(), claim: None, claimed: None, now };
-    let decided = match sequence::held_back(offer) {
-        Some(stop) => Ok(Step::Stop(stop)),
-        None if offer.numbering.producer_id < 0 => decider.plain().await,
-        None => decider.idempotent().await,
-    };
+    let mut decided = decider.run().await;
+    // A reload or `forget` has replaced the window under the batch.
+    if decided.is_err() && decider.claim.is_some_and(|claim| !store.is_open(claim.window)) {
+        // If this fails, the claim's lease runs out.
+        decider.undo().await.ok();
+        decided = Box::pin(decider.run()).await;
+    }
     let step = match decided {
         Ok(step) => step,
         Err(_) => decider.without_store().await,
@@ -42,7 +44,7 @@ struct Decider<'a, S> {
     offer: &'a Offer<'a>,
     doubts: Doubts,
     /// The claim that this decision has begun to make, and what came of it.
-    claim: Option<ClaimId>,
+    claim: Option<Claim>,
     claimed: Option<Claimed>,
     now: Time,
 }
@@ -57,9 +59,19 @@ struct Sender {
     mode: Option<Mode>,
     /// The batch may repeat one that was sent before the ledger began.
     may_repeat_unseen: bool,
+    /// Of the topic that the ledger was begun for.
+    topic_id: Option<TopicId>,
 }
 
 impl<'a, S: Store> Decider<'a, S> {
+    async fn run(&mut self) -> Result<Step, StoreError> {
+        match sequence::held_back(self.offer) {
+            Some(stop) => Ok(Step::Stop(stop)),
+            None if self.offer.numbering.producer_id < 0 => self.plain().await,
+            None => self.idempotent().await,
+        }
+    }
+
     async fn plain(&mut self) -> Result<Step, StoreError> {
         let transaction = self.offer.transactional.map_or(InTransaction::No, |_| InTransaction::Unknown);
         Ok(match self.judge(Sender { transaction, ..Sender::default() }).await? {
@@ -114,6 +126,7 @@ impl<'a, S: Store> Decider<'a, S> {
             holds_doubts: now < state.producer.in_doubt_until,
             mode: Some(ledger.mode),
             may_repeat_unseen: ledger.inherited > 0 && retried.is_none(),
+            topic_id: ledger.topic_id,
         };
         let decision = match retried.and_then(|at| Some((at, ledger.decisions[at].pending()?))) {
             Some((at, (verdicts, attempts))) => {
@@ -126,7 +139,8 @@ impl<'a, S: Store> Decider<'a, S> {
                 Err(stop) => return Ok(Err(stop)),
             },
         };
-        let (applied, changed) = apply::attempt(state, offer, (decision, self.claim), changed, now);
+        let (applied, changed) =
+            apply::attempt(state, offer, (decision, self.claim.map(|claim| claim.id)), changed, now);
         Ok(Ok((self.go(applied), changed)))
     }
 
@@ -204,15 +218,21 @@ impl<'a, S: Store> Decider<'a, S> {
         let (offer, now) = (self.offer, self.now);
         let Some(rule) = offer.rule else { return Ok(Ok(None)) };
         let is_followed = sender.mode == Some(Mode::Following);
+        // Also for a batch without a claim, which leaves its marks there.
+        let window = self.window(rule).await?;
         let window = if !offer.contents.readable || offer.contents.old_format {
             Err(Unsure::Unreadable)
         } else if is_followed && sender.may_repeat_unseen && rule.enforces() {
             // The broker may acknowledge it without writing it, after it has fallen below a floor.
             Err(Unsure::UnknownProducer)
         } else {
-            self.window(rule).await?.ok_or(Unsure::Unverified)
+            window.ok_or(Unsure::Unverified)
         };
         let (window, topic_id) = match window {
+            // One of the two is a deleted topic's.
+            Ok((_, id)) if offer.access.is_unchecked() && sender.topic_id.is_some_and(|own| own != id) => {
+                return Ok(Err(Stop::NeedsAccess));
+            }
             Ok(window) => window,
             Err(_) if offer.access.is_unchecked() => return Ok(Err(Stop::NeedsAccess)),
             Err(reason) => {
@@ -230,7 +250,7 @@ impl<'a, S: Store> Decider<'a, S> {
             state: ClaimState::InFlight,
             expires_at: now + offer.lease,
         };
-        self.claim = Some(claim.id);
+        self.claim = Some(claim);
         let latitude = match offer.access {
             _ if is_followed && rule.action == Action::Drop => Latitude::KeepsAll(Unsure::UnknownProducer),
             Access::Unverified if rule.enforces() => Latitude::KeepsAll(Unsure::Unverified),
@@ -287,7 +307,7 @@ impl<'a, S: Store> Decider<'a, S> {
     async fn release(&mut self) -> Result<(), StoreError> {
         self.claimed = None;
         match self.claim.take() {
-            Some(claim) => self.store.settle(claim, Settlement::Release, self.now).await,
+            Some(claim) => self.store.settle(claim.id, Settlement::Release, self.now).await,
             None => Ok(()),
         }
     }

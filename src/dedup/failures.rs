@@ -31,7 +31,6 @@ struct Failed {
     refused: Option<i32>,
     /// The first and the last that were refused for the sake of an earlier one.
     held_back: Option<(i32, i32)>,
-    raises_floors: bool,
 }
 
 /// How a batch has failed.
@@ -39,10 +38,8 @@ struct Failed {
 pub enum Failure {
     /// With an error from the broker, or one that the broker would have given.
     Error,
-    /// The same, and its retry will raise floors that a drop behind it must respect.
-    ErrorBeforeFloors,
-    /// The proxy asked for a retry.
-    Refused,
+    /// The proxy asked for a retry, or the retry will raise floors that a drop behind it must respect.
+    MustComeFirst,
     /// The same, because an earlier batch had failed.
     HeldBack,
 }
@@ -53,10 +50,8 @@ pub enum Earlier {
     #[default]
     Fine,
     Failed,
-    /// One has failed that raises floors.
-    FloorsPending,
-    /// The proxy turned one away, so no ledger has seen it.
-    Refused,
+    /// The proxy turned one away, or one has failed that raises floors.
+    MustComeFirst,
     /// Too many have failed to keep track of them.
     Unknown,
     /// This batch was held back for one, and the client has sent it again instead.
@@ -102,12 +97,11 @@ impl Failures {
     pub fn before(&self, key: PartitionKey, batch: Numbering, arrival: Arrival) -> Earlier {
         let failed = self.by_producer.get(&(key, batch.producer_id));
         match failed.filter(|failed| failed.epoch == batch.epoch && precedes(failed.first, batch.sequence)) {
-            failed if arrival == Arrival::SkipsFailed => {
-                Earlier::GivenUp { another_failed: failed.is_some() || self.overflowed }
-            }
-            Some(Failed { raises_floors: true, .. }) => Earlier::FloorsPending,
-            Some(Failed { refused: Some(_), .. }) => Earlier::Refused,
             _ if self.overflowed => Earlier::Unknown,
+            failed if arrival == Arrival::SkipsFailed => {
+                Earlier::GivenUp { another_failed: failed.is_some() }
+            }
+            Some(Failed { refused: Some(_), .. }) => Earlier::MustComeFirst,
             Some(_) => Earlier::Failed,
             None => Earlier::Fine,
         }
@@ -122,7 +116,7 @@ impl Failures {
             self.by_producer.clear();
         }
         let Numbering { producer_id, epoch, sequence } = batch;
-        let first = Failed { epoch, first: sequence, refused: None, held_back: None, raises_floors: false };
+        let first = Failed { epoch, first: sequence, refused: None, held_back: None };
         let failed = self.by_producer.entry((key, producer_id)).or_insert(first);
         match epoch.cmp(&failed.epoch) {
             Ordering::Less => return,
@@ -135,7 +129,6 @@ impl Failures {
         if failure != Failure::Error && failed.refused.is_none_or(|refused| precedes(refused, sequence)) {
             failed.refused = Some(sequence);
         }
-        failed.raises_floors |= failure == Failure::ErrorBeforeFloors;
         if failure == Failure::HeldBack {
             failed.held_back.get_or_insert((sequence, sequence)).1 = sequence;
         }

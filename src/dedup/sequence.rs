@@ -22,6 +22,7 @@ const IN_FLIGHT_MAX: u8 = 5;
 /// A broker forgets idle producers, and then accepts any sequence.
 const CONFIRMATION_LASTS: Duration = Duration::from_secs(60);
 const HOLD_BACK: Stop = Stop::Refuse(Refusal::EarlierBatch);
+const OUT_OF_ORDER: Course = Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER));
 
 /// What is to be done with a batch, and with its ledger. Indexes are into the ledger's decisions.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,11 +59,10 @@ enum Fit {
 /// Whether the batch must not even be looked at before a failed one has come again. It needs no ledger.
 pub fn held_back(offer: &Offer<'_>) -> Option<Stop> {
     match offer.earlier {
-        // A twin that justified a drop now would be put below its floor by the retry, ahead of this batch.
-        Earlier::FloorsPending => Some(HOLD_BACK),
-        // Without a dropping rule it would reach the broker. One with no state for the producer would
-        // accept the gap, and librdkafka would then take the refused batch for delivered.
-        Earlier::Refused if offer.drop_history.dropping_since.is_none() => Some(HOLD_BACK),
+        // A twin that justified a drop now may be put below its floor by the retry. And a broker with no
+        // state for the producer accepts a gap, so librdkafka would take a refused batch for delivered.
+        Earlier::MustComeFirst => Some(HOLD_BACK),
+        Earlier::Unknown => Some(Stop::ResendInOrder),
         _ => None,
     }
 }
@@ -106,7 +106,7 @@ fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
         // Every batch that it has sent here would have left a ledger.
         (Some(since), Some(issued_in)) if issued_in >= since => match offer.numbering.sequence {
             0 => Course::Begin(as_numbered(Mode::Renumbering, offer)),
-            _ if is_transactional => ahead(offer),
+            _ if is_transactional => OUT_OF_ORDER,
             _ => start_over(offer),
         },
         // It is older than the rule. With no ledger here it has never been renumbered.
@@ -126,8 +126,14 @@ fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, n
         && offer.access != Access::Unverified;
     match ledger.mode {
         Mode::Lost => start_over(offer),
-        Mode::Renumbering if created_again => start_over(offer),
-        Mode::Renumbering => renumbered(ledger, offer, fit(ledger, offer, transaction, now), now),
+        Mode::Renumbering => match fit(ledger, offer, transaction, now) {
+            fit if !created_again => renumbered(ledger, offer, fit, now),
+            // Its first attempt may have reached the new topic, whose leader then recognises it.
+            Fit::Course(Course::Retry(at)) if ledger.decisions[at].kept == ledger.decisions[at].count => {
+                Course::Retry(at)
+            }
+            _ => start_over(offer),
+        },
         Mode::Following if may_drop_now => start_over(offer),
         Mode::Following if created_again => Course::Begin(as_numbered(Mode::Following, offer)),
         Mode::Following if offer.rule.is_none() => Course::Stop(Stop::Pass(offer.numbering)),
@@ -165,9 +171,9 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
         Fit::Blocked => Course::Stop(HOLD_BACK),
         Fit::Contradicts => start_over(offer),
         Fit::Stale if has_just_started_over => start_over(offer),
-        Fit::Stale => Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER)),
+        Fit::Stale => OUT_OF_ORDER,
         Fit::Ahead if has_just_started_over && !any_failed => start_over(offer),
-        Fit::Ahead => ahead(offer),
+        Fit::Ahead => OUT_OF_ORDER,
     }
 }
 
@@ -241,14 +247,6 @@ fn repeat_acknowledgement(ledger: &Ledger, decision: &Decision, offer: &Offer<'_
     }
 }
 
-/// The batch comes after one that the ledger has not seen.
-fn ahead(offer: &Offer<'_>) -> Course {
-    Course::Stop(match offer.earlier {
-        Earlier::Refused | Earlier::Unknown => HOLD_BACK,
-        _ => Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER),
-    })
-}
-
 fn as_numbered(mode: Mode, offer: &Offer<'_>) -> Ledger {
     Ledger::new(mode, offer.numbering, offer.numbering, offer.access.topic_id())
 }
@@ -271,7 +269,6 @@ fn start_over(offer: &Offer<'_>) -> Course {
             return Course::Begin(ledger);
         }
         (FreshId::Unavailable, _) => Stop::Refuse(Refusal::NoProducerId),
-        (_, Earlier::Refused | Earlier::Unknown) => HOLD_BACK,
         (_, Earlier::Fine | Earlier::GivenUp { another_failed: false }) => Stop::NeedsFreshId,
         _ => Stop::ResendInOrder,
     })

@@ -95,8 +95,11 @@ pub fn judge(
     now: Time,
 ) -> Result<Judgement, Delay> {
     let judged = judge_records(claimant, contents, evidence, now);
-    let goes_whole =
-        judged.as_ref().is_ok_and(|judged| judged.duplicates.is_empty() && judged.markings.is_empty());
+    // A twin that casts doubt may be a deleted topic's, which only asking finds out.
+    let is_plain = |judged: &Judgement| {
+        judged.duplicates.is_empty() && judged.markings.is_empty() && judged.doubts.0.is_empty()
+    };
+    let goes_whole = judged.as_ref().is_ok_and(is_plain);
     if goes_whole || !matches!(claimant.latitude, Latitude::Unchecked) { judged } else { Err(Delay::Access) }
 }
 
@@ -193,20 +196,20 @@ impl Judge<'_> {
             return Ok(Verdict::Duplicate(self.now));
         }
         let written = case.twins.iter().filter_map(|(_, twin)| claimant.date_of(twin, self.now)).max();
+        let dated = written.max(case.key.place_of(case.identity).map(|place| place.date));
+        let below = match holder.filter(|_| !case.raised_in_batch) {
+            // What is in doubt may be one more twin, whose retry holds only its key.
+            Some(holder) if holder.state == ClaimState::InDoubt => Below::Unplaced,
+            Some(holder) if Some(holder.made_at) < dated => Below::Race,
+            _ => Below::Record,
+        };
         let mut verdict = match written {
             Some(date) if !superseded && holder.is_none() => match self.check_floor(case, date)? {
                 Verdict::Duplicate(date) => return Ok(Verdict::Duplicate(date)),
                 verdict => verdict,
             },
             _ if case.twins.iter().all(|(_, twin)| claimant.is_no_twin(twin, self.now)) => Verdict::New,
-            // What is in doubt may be one more twin, whose retry holds only its key.
-            _ if !case.raised_in_batch
-                && holder.is_some_and(|holder| holder.state == ClaimState::InDoubt)
-                && superseded =>
-            {
-                Verdict::Pass(Some(Unsure::InDoubt))
-            }
-            _ if superseded => Verdict::Pass(self.below(case, Below::Record)),
+            _ if superseded => Verdict::Pass(self.below(case, below)),
             // One that is not replicated was counted when it was written.
             _ => Verdict::Pass(None),
         };
@@ -329,7 +332,13 @@ impl Claimant<'_> {
         if other.transaction != InTransaction::No
             && (!self.transaction_open || other.transaction != self.claim.transaction)
         {
-            return Ok(Some(Unsure::OpenTransaction));
+            // Until its place is known it could land behind this batch, which would cost the key its drops.
+            let awaits_place = other.state == ClaimState::InFlight && self.may_wait();
+            return if awaits_place {
+                Err(Delay::Claim(other.id))
+            } else {
+                Ok(Some(Unsure::OpenTransaction))
+            };
         }
         if !self.rule.enforces() {
             return Ok((other.state != ClaimState::InFlight).then_some(Unsure::InDoubt));

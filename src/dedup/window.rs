@@ -33,7 +33,7 @@ pub struct Window {
     /// The floor of every key: entries dated before this drop no keyed record.
     pub floor: Time,
     pub backfill: Option<Backfill>,
-    /// They stand still while there is a backfill.
+    /// They stand still while a backfill has missed records to read.
     pub positions: Positions,
     pub forgotten: Option<Forgotten>,
 }
@@ -89,6 +89,13 @@ pub struct Coverage {
 impl Coverage {
     /// Of a window that has just been closed.
     pub const NONE: Self = Self { floor: Time(u64::MAX), lacks: Some(Unsure::Warming), awaits_log: false };
+
+    /// While writes are in flight that were claimed in a closed window. They hold no key in this one, and
+    /// raise its floors only when they end.
+    #[must_use]
+    pub fn behind_closed_window(self) -> Self {
+        Self { floor: Self::NONE.floor, ..self }
+    }
 }
 
 impl Backfill {
@@ -208,9 +215,9 @@ impl Window {
         Some(Self { id: id(), floor: Time(0), backfill, positions, ..self.clone() })
     }
 
-    /// Moves a position forward, unless there is a backfill.
+    /// Moves a position forward, unless the window may have missed records before it.
     pub fn advance(&mut self, partition: i32, position: Position) {
-        if self.backfill.is_none() {
+        if self.missed_until().is_none() {
             position.advance(partition, &mut self.positions);
         }
     }

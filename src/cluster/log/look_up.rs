@@ -16,8 +16,6 @@ use crate::rules::Fingerprint;
 const SETTLING_MAX: Duration = Duration::from_secs(2);
 /// A broker may still be working on a request whose connection is gone.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
-/// Positions are renewed more often than this, unless the window is catching up.
-const SAME_WRITE_WITHIN: Duration = Duration::from_secs(15);
 /// How far back to look when the window does not yet know where the partition ended.
 const BLIND_OFFSETS: i64 = 1 << 18;
 
@@ -171,14 +169,11 @@ impl Found {
                 && self.complete
                 && found.len() == identities.len()
                 && keys.iter().all(|key| self.raised.contains(key));
-            // Remembering dates them by the claim, which would stretch the window of an older copy.
-            // And a transaction's own copy may be aborted, although another is committed.
-            let is_recent = found.iter().all(|&(_, date)| claim.made_at.since(date) < SAME_WRITE_WITHIN);
             let settling = async {
-                if has_landed && is_recent && claim.transaction == InTransaction::No {
-                    return store
-                        .settle(claim.id, Settlement::Remember { replicated: true, end_offset: None }, now)
-                        .await;
+                // A transaction's own copy may be aborted, although another is committed.
+                if has_landed && claim.transaction == InTransaction::No {
+                    let date = found.iter().map(|&(_, date)| date).fold(claim.made_at, Time::min);
+                    return store.settle(claim.id, Settlement::Found { date }, now).await;
                 }
                 if !found.is_empty() {
                     store.learn(claim.window, &found, true, now).await.ok();

@@ -38,10 +38,10 @@ fn started_over() -> Scene {
 
 // Before the ledger is looked at.
 table! {
-    a_batch_behind_a_failed_tombstone_is_held_back:
-        batch(2, "c").behind(Earlier::FloorsPending).offer(held_back) => Some(HOLD_BACK);
-    a_batch_cannot_overtake_a_refused_one_under_tag:
-        batch(2, "c").never_dropped().behind(Earlier::Refused).offer(held_back) => Some(HOLD_BACK);
+    a_batch_cannot_overtake_a_refused_one_or_a_failed_tombstone:
+        batch(2, "c").behind(Earlier::MustComeFirst).offer(held_back) => Some(HOLD_BACK);
+    too_many_failures_to_keep_track_of_end_the_connection:
+        batch(2, "c").behind(Earlier::Unknown).offer(held_back) => Some(Stop::ResendInOrder);
     a_batch_behind_a_brokers_error_is_not_held_back:
         batch(2, "c").never_dropped().behind(Earlier::Failed).offer(held_back) => None;
     a_batch_behind_one_that_was_given_up_is_not_held_back:
@@ -78,8 +78,6 @@ table! {
     a_transaction_aborts_instead_of_changing_its_id:
         unknown().course(batch(0, "a").transactional().fresh_id(FRESH))
         => Course::Stop(Stop::Reject(UNKNOWN_PRODUCER_ID));
-    starting_over_does_not_overtake_a_refused_batch:
-        unknown().course(batch(40, "a").behind(Earlier::Refused)) => REFUSED;
     starting_over_does_not_overtake_a_failed_batch:
         unknown().course(batch(40, "a").behind(Earlier::Failed)) => Course::Stop(Stop::ResendInOrder);
     starting_over_does_not_await_a_batch_that_was_given_up:
@@ -90,6 +88,9 @@ table! {
         started_over().acked(0).course(batch(50, "yz")) => STARTS_OVER;
     a_topic_created_again_has_no_sequences:
         running().course(batch(2, "c").access(Access::Confirmed([2; 16]))) => STARTS_OVER;
+    a_retry_that_lost_no_record_may_have_reached_the_new_topic:
+        running().send(batch(2, "c")).in_doubt(1).course(batch(2, "c").access(Access::Confirmed([2; 16])))
+        => Course::Retry(1);
     a_broker_that_accepts_a_gap_has_lost_the_sequence:
         sent().send(batch(5, "f")).turned_down(1).acked(2).course(batch(2, "cde")) => STARTS_OVER;
 }
@@ -106,8 +107,6 @@ table! {
     a_batch_dropped_whole_holds_up_no_first_batch:
         issued().send(batch(0, "AB")).course(batch(2, "c")) => Course::Next;
     a_gap_is_out_of_order: running().course(batch(3, "d")) => OUT_OF_ORDER;
-    a_gap_of_the_proxys_own_making_is_retriable:
-        running().course(batch(3, "d").behind(Earlier::Refused)) => REFUSED;
     a_producer_goes_on_after_giving_a_batch_up:
         sent().turned_down(1).course(batch(5, "f").behind(GIVEN_UP)) => STARTS_OVER;
     a_producer_goes_on_after_giving_up_a_batch_dropped_whole:

@@ -217,6 +217,8 @@ table! {
         meets(Claim { owner: Some((PRODUCER_ID, 0)), ..claim(InDoubt) }).fates() => [Raises];
     a_twin_in_anothers_transaction_justifies_no_drop: meets(joined(5)).in_transaction(6).fates() => [Raises];
     a_twin_in_anothers_transaction_is_counted: meets(joined(5)).doubts() => [(Unsure::OpenTransaction, 1)];
+    a_twin_in_flight_in_anothers_transaction_is_awaited:
+        meets(Claim { state: InFlight, ..joined(5) }).delay() => Some(Delay::Claim(2));
     a_twin_in_the_same_transaction_counts: meets(joined(5)).in_transaction(5).fates() => [Duplicate];
     a_twin_in_a_sealed_transaction_does_not:
         Case { transaction_open: false, ..meets(joined(5)).in_transaction(5) }.fates() => [Raises];

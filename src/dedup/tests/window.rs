@@ -95,6 +95,8 @@ table! {
     positions_follow_writes: advanced(complete(), 20) => 20;
     positions_never_go_back: advanced(complete(), 5) => 10;
     positions_do_not_skip_what_is_yet_to_be_read: advanced(lacking(&[missed(false, NOW)]), 20) => 10;
+    positions_follow_writes_while_nothing_was_missed:
+        advanced(lacking(&[Backfill { missed_until: None, ..COLD }]), 20) => 20;
     what_was_forgotten_is_not_read_again:
         (forgotten(TOPIC_ID).backfill, forgotten(TOPIC_ID).positions) => (None, positions(&[(0, 50)]));
     another_topics_ends_move_no_position: forgotten([2; 16]).positions => positions(&[(0, 10)]);

@@ -37,7 +37,9 @@ pub enum ExchangeError {
     ClientFrame(WireError),
     #[error("the broker sent a malformed response: {0}")]
     BrokerFrame(WireError),
-    #[error("a producer's sequences are unknown and an earlier batch failed, so it must resend in order")]
+    #[error(
+        "an earlier batch has failed and the proxy cannot place this one, so the producer must resend in order"
+    )]
     ResendInOrder,
     #[error("{0}")]
     Unsaved(StoreError),

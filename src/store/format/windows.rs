@@ -86,6 +86,7 @@ layouts! {
         Doubt { expires_at: Time },
         Release,
         Unplaced,
+        Found { date: Time },
     }
 }
 

@@ -95,7 +95,25 @@ impl Memory {
             }
         }
         self.fill_in(&mut findings);
+        if !findings.twins.is_empty() && self.may_be_overtaken(&window) {
+            findings.coverage = findings.coverage.behind_closed_window();
+        }
         findings
+    }
+
+    /// Whether a write that was claimed in a closed window may still land. None is claimed there
+    /// afterwards, so one look that finds none is enough.
+    fn may_be_overtaken(&self, window: &Open) -> bool {
+        let is_straggler = |held: &Held| {
+            held.claim.state == ClaimState::InFlight
+                && held.window.topic == window.topic
+                && !self.by_id.contains_key(&held.claim.window)
+        };
+        let found = window.is_new.load(Relaxed) && self.claims.iter().any(|held| is_straggler(&held));
+        if !found {
+            window.is_new.store(false, Relaxed);
+        }
+        found
     }
 
     fn fill_in(&self, findings: &mut Findings) {
@@ -190,8 +208,12 @@ impl Memory {
             return self.note_joined(&before, joins && state == ClaimState::Joined);
         };
         match settlement {
+            // Not dated by a transaction's commit, which may be a later one than its own if the store missed that.
             Settlement::Remember { replicated, .. } => {
-                self.remember(&before, &window, identities, replicated, now)
+                self.remember(id, &window, identities, Entry::written(replicated, before.made_at), now)
+            }
+            Settlement::Found { date } => {
+                self.remember(id, &window, identities, Entry::written(true, date), now)
             }
             _ => self.release(id, &window, &identities, now),
         }
@@ -210,23 +232,21 @@ impl Memory {
 
     fn remember(
         &self,
-        claim: &Claim,
+        claim: ClaimId,
         window: &Open,
         mut identities: Vec<Fingerprint>,
-        replicated: bool,
+        entry: Entry,
         now: Time,
     ) {
         let Terms { span, expiry_class, oldest, .. } = self.terms(window, now);
-        // Not a transaction's commit, which may be a later one than its own if the store missed that.
-        let date = claim.made_at;
-        let entry = Entry::written(replicated, date);
+        let (date, replicated) = (entry.date, entry.kind == Kind::Replicated);
         let (mut voided, mut replaced) = (Vec::new(), Vec::new());
         self.table.each(&identities, window.id.0, now, |position, spot| {
             let old = spot.entry().filter(|old| old.kind != Kind::Erased && old.date >= oldest);
             if old.is_some_and(|old| (old.kind == Kind::Replicated, old.date) > (replicated, date)) {
-                spot.release(short(claim.id));
+                spot.release(short(claim));
                 voided.push(position);
-            } else if spot.commit(short(claim.id), entry, expiry_class) {
+            } else if spot.commit(short(claim), entry, expiry_class) {
                 replaced.extend(old.map(|old| old.date));
             } else {
                 voided.push(position);

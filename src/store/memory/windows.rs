@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -27,6 +28,8 @@ pub struct Open {
     pub order: RwLock<()>,
     pub state: Mutex<State>,
     pub floors: OnceLock<Floors>,
+    /// Writes of the window that it has replaced may still be in flight.
+    pub is_new: AtomicBool,
 }
 
 pub struct State {
@@ -116,8 +119,15 @@ impl Memory {
             written_to: Positions::new(),
             closed: false,
         });
-        let open =
-            Arc::new(Open { id, topic, topic_id, order: RwLock::new(()), state, floors: OnceLock::new() });
+        let open = Arc::new(Open {
+            id,
+            topic,
+            topic_id,
+            order: RwLock::new(()),
+            state,
+            floors: OnceLock::new(),
+            is_new: true.into(),
+        });
         self.by_id.insert(id, open.clone());
         self.by_topic.entry(open.topic.clone()).or_default().push(open);
         self.window_opened.notify_one();

@@ -79,6 +79,9 @@ impl Valkey {
         if self.may_miss_floors(view, window) {
             coverage = Coverage { lacks: Some(Unsure::StoreAway), ..Coverage::NONE };
         }
+        if !twins.is_empty() && self.may_be_overtaken(view, window.id).await? {
+            coverage = coverage.behind_closed_window();
+        }
         Ok(Findings { twins, coverage, unheld: 0 })
     }
 

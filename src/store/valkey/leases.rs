@@ -11,7 +11,7 @@ use super::link::Fault;
 use super::scripts::{LEASE, SETTLE};
 use super::session::View;
 use super::shards::listed;
-use crate::dedup::{Claim, ClaimId, ClaimState, Expired, Position, Serial, Settlement, Time};
+use crate::dedup::{Claim, ClaimId, ClaimState, Expired, Position, Serial, Settlement, Time, WindowId};
 use crate::store::format::valkey::{Described, Parts, encode};
 use crate::store::format::{date_bytes, date_from};
 
@@ -86,6 +86,26 @@ impl Valkey {
         found.map(|bytes| Ok(Described::read(&bytes)?.claim)).transpose()
     }
 
+    /// Whether a write that was claimed in a closed window may still land. None is claimed there after
+    /// the barrier, so one look that finds none is enough.
+    pub(super) async fn may_be_overtaken(&self, view: &View, window: WindowId) -> Result<bool, Fault> {
+        if self.local.get(&window).is_some_and(|local| local.follows_no_write) {
+            return Ok(false);
+        }
+        let list = async |group: usize| {
+            let [claims, _] = self.keys.leases(group);
+            view.groups[group].query::<Vec<Vec<u8>>>(redis::cmd("HVALS").arg(claims)).await
+        };
+        for description in try_join_all(self.keys.lease_groups().map(list)).await?.concat() {
+            let claim = Described::read(&description)?.claim;
+            if claim.state == ClaimState::InFlight && !view.catalog.windows.contains_key(&claim.window) {
+                return Ok(true);
+            }
+        }
+        self.local.entry(window).or_default().follows_no_write = true;
+        Ok(false)
+    }
+
     /// What fails is tried again when the store is back, so that twins need not wait for the lease.
     pub(super) async fn settle_claim(
         &self,
@@ -139,6 +159,7 @@ impl Valkey {
         let action = match settlement {
             Settlement::Remember { replicated: false, .. } => "unreplicated",
             Settlement::Remember { .. } => "remember",
+            Settlement::Found { .. } => "found",
             Settlement::Release => "release",
             Settlement::Join { .. } => "join",
             Settlement::Doubt { .. } => "doubt",
@@ -147,7 +168,10 @@ impl Valkey {
             }
         };
         let next = settlement.next();
-        let state = next.map(|(state, expires_at)| state_bytes(state, expires_at)).unwrap_or_default();
+        let state = match settlement {
+            Settlement::Found { date } => date_bytes(date).into(),
+            _ => next.map(|(state, expires_at)| state_bytes(state, expires_at)).unwrap_or_default(),
+        };
         let only_in = only_in.map(|state| state_bytes(state, now)[..1].to_vec()).unwrap_or_default();
         let lease = async {
             match next {

@@ -29,6 +29,8 @@ pub struct Local {
     pub positions: Positions,
     /// As `positions`, but not standing still during a backfill.
     pub written_to: Positions,
+    /// No write of a window that it has replaced is in flight any more.
+    pub follows_no_write: bool,
 }
 
 impl Valkey {

@@ -103,6 +103,9 @@ pub enum Effect {
 #[derive(Debug, Default)]
 pub struct Timeline {
     pub outages: Vec<Outage>,
+    /// When a broker that had lost a partition, or its followers, left a write of this producer in doubt.
+    /// Leaders move long after the fault that unseated them, and clients learn of it only when they write.
+    pub doubts: Vec<(String, Duration)>,
     /// At each of these times, what was written before the second had been evicted. Both rise.
     pub evictions: Vec<(Duration, Duration)>,
 }

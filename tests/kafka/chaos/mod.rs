@@ -75,13 +75,16 @@ fn run(cluster: &Cluster, front: &mut dyn Front, settings: &Settings) -> (Vec<Hi
     println!("{settings:?}");
     let (start, mut rng) = (Instant::now(), Rng::with_seed(settings.seed));
     let workload = Workload::new(cluster, front.bootstrap(), start);
-    let (watch, stop) = (Watch::new(start, front.admins()), AtomicBool::new(false));
+    let watch = Watch::new(start, front.admins());
+    let (stop, stopped) = (AtomicBool::new(false), AtomicBool::new(false));
+    cluster.relay.note_write_errors();
     let schedule = Schedule::new(settings, &workload, &watch);
 
     let mut histories: Vec<History> = std::thread::scope(|scope| {
         let (workload, watch, stop) = (&workload, &watch, &stop);
-        let stopper = RaiseOnDrop(stop);
-        scope.spawn(move || watch.poll(stop));
+        // The last rounds can evict too, so the watch outlasts them.
+        let (_watch_stopper, stopper) = (RaiseOnDrop(&stopped), RaiseOnDrop(stop));
+        scope.spawn(|| watch.poll(&stopped));
         let mut producers = Vec::new();
         watch.during("first warming", Effect::Window, || {
             let roles = Kind::ALL.into_iter().flat_map(|kind| Client::MAIN.map(|client| (kind, client)));
@@ -112,7 +115,8 @@ fn run(cluster: &Cluster, front: &mut dyn Front, settings: &Settings) -> (Vec<Hi
     }
     let tally = schedule.into_tally();
     println!("{} faults in {} s: {tally:?}", tally.values().sum::<u64>(), start.elapsed().as_secs());
-    let findings = judge(cluster, &workload, &histories, &watch.into_timeline(), &front.unsure());
+    let timeline = watch.into_timeline(cluster.relay.take_write_errors());
+    let findings = judge(cluster, &workload, &histories, &timeline, &front.unsure());
     (histories, findings)
 }
 

@@ -3,10 +3,14 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use kafka_protocol::ResponseError::{
+    self, NotEnoughReplicasAfterAppend, NotLeaderOrFollower, RequestTimedOut,
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::history::{Effect, Outage, Span, Timeline};
+use crate::support::relay::WriteError;
 use crate::support::wait_until;
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
@@ -79,7 +83,9 @@ impl Watch {
     }
 
     pub fn poll(&self, stop: &AtomicBool) {
-        while !stop.load(SeqCst) {
+        let mut is_last = false;
+        while !is_last {
+            is_last = stop.load(SeqCst);
             let from = self.start.elapsed();
             let statuses: Option<Vec<_>> = self.admins.iter().map(|admin| Status::ask(admin)).collect();
             if let Some(statuses) = statuses {
@@ -89,10 +95,18 @@ impl Watch {
         }
     }
 
-    pub fn into_timeline(self) -> Timeline {
+    pub fn into_timeline(self, errors: Vec<WriteError>) -> Timeline {
         assert!(self.open.lock().is_empty(), "the run ended in an outage");
         let mut timeline = self.timeline.into_inner();
         timeline.outages.sort_by_key(|outage| outage.span.from);
+        let may_follow_the_append = |error: &WriteError| {
+            matches!(
+                ResponseError::try_from_code(error.code),
+                Some(NotLeaderOrFollower | RequestTimedOut | NotEnoughReplicasAfterAppend)
+            )
+        };
+        let doubts = errors.into_iter().filter(may_follow_the_append);
+        timeline.doubts = doubts.map(|error| (error.client_id, error.at - self.start)).collect();
         timeline
     }
 

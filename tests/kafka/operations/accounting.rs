@@ -92,9 +92,10 @@ fn counters_audit_lines_and_the_log_agree_after_a_mixed_run_with_retries() {
         let all = sorted(sent.iter().map(|message| message.value.as_deref().unwrap()));
         if action == "observe" {
             // It never waits for a twin that is in flight, so it may miss a duplicate, and says so.
+            let (observed, unsure) = (counted(outcome), sum("kdedup_unsure_total", &[]));
             assert!(
-                counted(outcome) <= duplicates
-                    && counted(outcome) + sum("kdedup_unsure_total", &[]) >= duplicates
+                (observed..=observed + unsure).contains(&duplicates),
+                "{observed} + {unsure}, {duplicates}"
             );
             assert_eq!((logged, audited), (all, vec![]));
             continue;

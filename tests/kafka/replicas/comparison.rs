@@ -61,7 +61,8 @@ fn choose(rng: &mut fastrand::Rng, claim: Claim, open: &mut Vec<Claim>) -> Call 
         ..4 if !open.is_empty() => {
             let (claim, expires_at) = (open.remove(rng.usize(..open.len().min(3))), claim.expires_at);
             let lasting = [Settlement::Unplaced, Settlement::Doubt { expires_at }];
-            let ending = [REMEMBER, REMEMBER, Settlement::UNPROVEN, Settlement::Release];
+            let found = Settlement::Found { date: claim.made_at - Duration::from_secs(rng.u64(..15)) };
+            let ending = [REMEMBER, REMEMBER, found, Settlement::UNPROVEN, Settlement::Release];
             let joining =
                 claim.transaction.serial().map(|_| Settlement::Join { expires_at, end_offset: None });
             let settlement =

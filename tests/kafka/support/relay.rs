@@ -8,9 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use kafka_protocol::messages::ApiKey;
+use bytes::Bytes;
+use kafka_protocol::messages::{ApiKey, ProduceResponse, RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, HeaderVersion, decode_request_header_from_buffer};
 use parking_lot::Mutex;
 
 use super::raw::read_frame;
@@ -40,7 +42,16 @@ struct State {
     traps: Mutex<Vec<Arc<Trap>>>,
     /// How often each watched process has connected.
     callers: Mutex<HashMap<u32, usize>>,
+    /// `None` unless a test has asked for them.
+    write_errors: Mutex<Option<Vec<WriteError>>>,
     closed: AtomicBool,
+}
+
+/// An error that a broker gave for one partition of a Produce request.
+pub struct WriteError {
+    pub at: Instant,
+    pub client_id: String,
+    pub code: i16,
 }
 
 pub struct Trap {
@@ -56,6 +67,8 @@ struct Link {
     far: TcpStream,
     /// By correlation id.
     awaited: Mutex<HashMap<Vec<u8>, Arc<Trap>>>,
+    /// Unanswered Produce requests, by correlation id.
+    writes: Mutex<HashMap<i32, RequestHeader>>,
     open_directions: AtomicUsize,
     answered: AtomicBool,
     is_cut: AtomicBool,
@@ -95,6 +108,14 @@ impl Relay {
     /// Starts counting the connections that a process makes to the relay.
     pub fn watch(&self, pid: u32) {
         self.0.callers.lock().insert(pid, 0);
+    }
+
+    pub fn note_write_errors(&self) {
+        self.0.write_errors.lock().get_or_insert_default();
+    }
+
+    pub fn take_write_errors(&self) -> Vec<WriteError> {
+        self.0.write_errors.lock().take().unwrap_or_default()
     }
 
     pub fn connections_from(&self, pid: u32) -> usize {
@@ -151,6 +172,7 @@ impl State {
             near,
             far,
             awaited: Mutex::default(),
+            writes: Mutex::default(),
             open_directions: 2.into(),
             answered: false.into(),
             is_cut: false.into(),
@@ -158,12 +180,15 @@ impl State {
         self.links.lock().push(link.clone());
         let (state, requests) = (self.clone(), link.clone());
         thread::spawn(move || {
-            state
-                .pump(&requests, &requests.near, &requests.far, |request| state.trap_for(&requests, request));
+            state.pump(&requests, &requests.near, &requests.far, |request| {
+                state.note_write(&requests, request);
+                state.trap_for(&requests, request)
+            });
         });
         let state = self.clone();
         thread::spawn(move || {
             state.pump(&link, &link.far, &link.near, |response| {
+                state.note_answer(&link, response);
                 link.awaited.lock().remove(response.get(4..8)?)
             });
         });
@@ -179,6 +204,28 @@ impl State {
         {
             *self.callers.lock().entry(pid).or_default() += 1;
         }
+    }
+
+    fn note_write(&self, link: &Link, request: &[u8]) {
+        let is_write = request.get(4..6) == Some(&(ApiKey::Produce as i16).to_be_bytes());
+        if is_write && self.write_errors.lock().is_some() {
+            let header = decode_request_header_from_buffer(&mut &request[4..]).unwrap();
+            link.writes.lock().insert(header.correlation_id, header);
+        }
+    }
+
+    fn note_answer(&self, link: &Link, response: &[u8]) -> Option<()> {
+        let request = link.writes.lock().remove(&i32::from_be_bytes(*response.get(4..)?.first_chunk()?))?;
+        let (mut body, version) = (Bytes::copy_from_slice(&response[4..]), request.request_api_version);
+        ResponseHeader::decode(&mut body, ProduceResponse::header_version(version)).unwrap();
+        let topics = ProduceResponse::decode(&mut body, version).unwrap().responses;
+        let codes =
+            topics.iter().flat_map(|topic| &topic.partition_responses).map(|answer| answer.error_code);
+        let (at, client_id) = (Instant::now(), request.client_id?.to_string());
+        let errors =
+            codes.filter(|&code| code != 0).map(|code| WriteError { at, client_id: client_id.clone(), code });
+        self.write_errors.lock().as_mut()?.extend(errors);
+        Some(())
     }
 
     /// The trap that springs on this request. One that springs on its response is noted for later.

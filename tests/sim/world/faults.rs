@@ -84,6 +84,9 @@ impl<H: Host> World<H> {
                 scene.cluster.topics[topic].batch_records_max = scene.chance.pick(&[None, Some(1), Some(2)]);
             }
             Fault::CreateTopicAgain => {
+                let old_id = scene.cluster.topic_id(topic).into_bytes();
+                let met = &mut scene.judge.topics[topic].met;
+                met.extend(met.is_empty().then_some((now, old_id)));
                 scene.cluster.create_again(topic);
                 scene.judge.topics[topic].deleted.push(now);
                 scene.judge.topics[topic].lapses.push(now..now + PROOF_LASTS);

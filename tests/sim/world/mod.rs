@@ -36,6 +36,8 @@ const CALM_STEPS_MAX: usize = 20_000;
 const UPKEEP_EVERY: Duration = Duration::from_millis(100);
 /// Just longer than the wait for a retry, and than a transaction's timeout.
 const CLAIMS_RUN_OUT: [Duration; 2] = [Duration::from_secs(11), Duration::from_secs(75)];
+/// A look-up waits twice for a transaction to end.
+const LOOK_UP_LASTS: Duration = Duration::from_secs(6);
 /// Longer than any claim lasts.
 const AFTERMATH: Duration = Duration::from_secs(20 * 60);
 
@@ -133,10 +135,23 @@ impl<H: Host> World<H> {
             if self.scene.plan.pretends {
                 Unsure::VARIANTS.iter().for_each(|&reason| self.report.topic(TOPICS[0]).unsure(reason, 4));
             }
+            self.note_new_topics();
             self.scene.judge.observe(self.scene.now);
             self.scene.judge.verdict.take().map_or(Ok(()), Err)?;
         }
         self.conclude()
+    }
+
+    fn note_new_topics(&mut self) {
+        let Scene { judge, now, .. } = &mut self.scene;
+        for (history, name) in
+            judge.topics.iter_mut().zip(TOPICS).filter(|(topic, _)| !topic.deleted.is_empty())
+        {
+            let windows = self.host.inspect(|memory| memory.windows()).unwrap_or_default();
+            let id = windows.iter().find(|window| *window.topic == *name).map(|window| window.topic_id);
+            let is_new = |id: &_| history.met.last().is_none_or(|(_, last)| last != id);
+            history.met.extend(id.filter(is_new).map(|id| (*now, id)));
+        }
     }
 
     fn conclude(mut self) -> Result<Summary, Broken> {
@@ -210,7 +225,7 @@ impl<H: Host> World<H> {
 
     /// The log reader has a round at a time, until it is done or can only be waiting for something.
     fn let_reader_work(&mut self, until: Time) {
-        let patience = self.scene.now + Duration::from_secs(3);
+        let patience = self.scene.now + LOOK_UP_LASTS;
         while self.host.is_reading() && self.upkeep_at < until.min(patience) {
             self.pass_time(self.upkeep_at);
         }

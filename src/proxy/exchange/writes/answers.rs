@@ -64,7 +64,11 @@ impl Writes {
                 if let Some((topic, inspected)) = part.topic.as_ref().zip(part.inspected.as_ref())
                     && answer.error != NOT_ENOUGH_REPLICAS
                 {
-                    // It has overtaken a batch. If the connection breaks now, its retry must not be dropped.
+                    // It has overtaken a batch, so it is written twice. If the connection breaks now, its
+                    // retry must not be dropped.
+                    let kept =
+                        if let SentKind::Attempt { attempt, .. } = &sent.kind { attempt.kept } else { 0 };
+                    topic.report.unsure(Unsure::UnderReplicated, kept.into());
                     let partition = (&*topic.name, write.request.partitions[at].index);
                     dedup::pass_unclaimed(context.store(), partition, &inspected.contents, true, context.now)
                         .await
@@ -123,7 +127,7 @@ impl Writes {
                     _ => Outcome::InDoubt,
                 };
                 if enforced && attempt.claimed.as_ref().is_none_or(|claimed| !claimed.raising.is_empty()) {
-                    failure = Failure::ErrorBeforeFloors;
+                    failure = Failure::MustComeFirst;
                 }
                 answer = self.settle(write, at, (&attempt, outcome), answer, context).await;
             }

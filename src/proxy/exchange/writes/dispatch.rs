@@ -205,13 +205,13 @@ impl Writes {
             // Were the broker to accept it after all, it could take a sequence that is not renumbered
             // for an earlier batch's, and a floor whose answer is lost would be missed.
             (&Admitted::Denied(error), ..) => {
-                self.failures.failed(part.key, part.numbering(), Failure::Refused);
+                self.failures.failed(part.key, part.numbering(), Failure::MustComeFirst);
                 part.stage = Stage::Answered(Answer::failure(error, None));
                 return None;
             }
             (Admitted::Decide(_), None, _) if is_plain => SentKind::Unadmitted,
             (Admitted::Decide(_), None, _) => {
-                self.turn_away(write, at, Answer::failure(NOT_ENOUGH_REPLICAS, None), Failure::Refused);
+                self.turn_away(write, at, Answer::failure(NOT_ENOUGH_REPLICAS, None), Failure::MustComeFirst);
                 return None;
             }
             (Admitted::Decide(_), Some(topic), _) if topic.rule.is_none() && is_plain => SentKind::Passed,
@@ -385,7 +385,8 @@ impl Writes {
             topic.report.refused(reason);
         }
         let message = format!("kdedup asks for a retry: {}", <&str>::from(reason));
-        let failure = if reason == Refusal::EarlierBatch { Failure::HeldBack } else { Failure::Refused };
+        let failure =
+            if reason == Refusal::EarlierBatch { Failure::HeldBack } else { Failure::MustComeFirst };
         self.turn_away(write, at, Answer::failure(NOT_ENOUGH_REPLICAS, Some(&message)), failure);
     }
 

@@ -47,7 +47,7 @@ impl Writes {
             let mut earlier = self.open.iter().flat_map(|write| &write.parts);
             earlier.any(|part| part.key == key && part.sent().is_some())
         };
-        let may_overtake = || awaits_upgraded(upstream) && chosen().any(|part| is_unanswered(part.key));
+        let may_overtake = || any_may_go_again(upstream) && chosen().any(|part| is_unanswered(part.key));
         let (is_upgraded, asked) = (chosen().any(matters), acks);
         let may_go_again = asked != ACKS_ALL && (is_upgraded || may_overtake());
         let acks = match asked {
@@ -91,7 +91,7 @@ impl Writes {
             return false;
         }
         let is_turned_down = |part: &Part| matches!(part.stage, Stage::ToBeResent(_));
-        if awaits_upgraded(upstream) {
+        if any_may_go_again(upstream) {
             return self.goes_one_at_a_time(now, upstream)
                 || self.open.iter().any(|write| write.parts.iter().any(is_turned_down));
         }
@@ -114,15 +114,15 @@ impl Writes {
 
     /// Writes without acknowledgements go unanswered at a stop, so none may follow one that could go again.
     pub(super) fn holds_back_for_the_stop(&self, upstream: &Upstream) -> bool {
-        self.client.hurried && self.lack_acks() && awaits_upgraded(upstream)
+        self.client.hurried && self.lack_acks() && any_may_go_again(upstream)
     }
 
     pub(super) fn goes_one_at_a_time(&self, now: Time, upstream: &Upstream) -> bool {
-        self.short_at.is_some_and(|at| now < at + SHORT_OF_REPLICAS_FOR) && awaits_upgraded(upstream)
+        self.short_at.is_some_and(|at| now < at + SHORT_OF_REPLICAS_FOR) && any_may_go_again(upstream)
     }
 }
 
-fn awaits_upgraded(upstream: &Upstream) -> bool {
+fn any_may_go_again(upstream: &Upstream) -> bool {
     upstream.awaited().any(|awaited| matches!(awaited, Awaited::Written(Sending { may_go_again: true, .. })))
 }
 

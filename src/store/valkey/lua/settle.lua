@@ -1,5 +1,6 @@
 -- Settles what a claim holds in this shard.
--- `state` replaces the start of its description. If `only_in` is not empty, the claim must be in that state.
+-- `state` replaces the start of its description, or is the date of what was found.
+-- If `only_in` is not empty, the claim must be in that state.
 local id, action, state, only_in = unpack(ARGV, 3)
 local stamp, lists, key_lists = claim_by_id(id)
 if not stamp then
@@ -18,8 +19,8 @@ local function is_replicated(bucket, key)
 end
 
 -- Removes the claim's entries for the keys of its lists. With `replacement`, each gets that stamp
--- instead, unless the shard has a replicated one.
-local function restamp(kind, how_many, replacement)
+-- instead: if it `yields`, only where the shard has no replicated one.
+local function restamp(kind, how_many, replacement, yields)
   for number = 1, how_many do
     local keys, fields, buckets = fetch(call('HGET', SHARD, list_field(kind, stamp, number)))
     for index, key in ipairs(keys) do
@@ -27,7 +28,7 @@ local function restamp(kind, how_many, replacement)
       local at = seek(bucket, key .. stamp, 1)
       if at then
         local rest = sub(bucket, 1, at - 1) .. sub(bucket, at + ENTRY)
-        local stays = replacement and not is_replicated(rest, key)
+        local stays = replacement and not (yields and is_replicated(rest, key))
         put_bucket(fields[index], bucket, stays and rest .. key .. replacement or rest)
       end
     end
@@ -56,7 +57,7 @@ end
 
 -- The floors of the claim's keys rise to this moment, as `Settlement::raises_floors` says.
 local is_turned_down = action == 'release' and string.byte(description) == 0
-if action ~= 'remember' and not is_turned_down and key_lists > 0 then
+if action ~= 'remember' and action ~= 'found' and not is_turned_down and key_lists > 0 then
   local keys, mark = joined_lists('g', key_lists), pack(PLACE .. 'c12I6I6', NO_PLACE, 0, 0, 0, NOBODY, now, now)
   for at = 1, #keys, 16 do
     merge_mark(sub(keys, at + 4, at + 15), mark)
@@ -73,7 +74,9 @@ drop_lists('g', key_lists)
 if action == 'release' then
   restamp('i', lists)
 elseif action == 'unreplicated' then
-  restamp('i', lists, sub(stamp, 1, 6) .. pack('>I2', UNREPLICATED))
+  restamp('i', lists, sub(stamp, 1, 6) .. pack('>I2', UNREPLICATED), true)
+elseif action == 'found' then
+  restamp('i', lists, state .. pack('>I2', REPLICATED))
 end
 drop_lists('i', lists)
 call('HDEL', SHARD, stamp, 'c' .. id)

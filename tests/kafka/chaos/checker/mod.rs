@@ -83,14 +83,14 @@ impl<'a> Checker<'a> {
 
     fn sends_by_key(&self) -> Vec<Key<'a>> {
         let mut keys: Vec<Key> = Vec::new();
-        let mut faults = (None, None);
         for (producer, history) in self.histories.iter().enumerate() {
+            let mut faults = (None, None);
             for (sequence, send) in history.sends.iter().enumerate() {
                 if send.topic != self.topic {
                     continue;
                 }
                 if faults.0 != Some(send.round) {
-                    faults = (Some(send.round), self.fault_during(send.round));
+                    faults = (Some(send.round), self.fault_during(history, send.round));
                 }
                 let (identity, key) = (self.rule.identify(send.event), send.event.key as usize);
                 keys.resize_with(keys.len().max(key + 1), Key::default);
@@ -102,10 +102,13 @@ impl<'a> Checker<'a> {
         keys
     }
 
-    fn fault_during(&self, round: Span) -> Option<(Effect, &'static str)> {
+    fn fault_during(&self, history: &History, round: Span) -> Option<(Effect, &'static str)> {
         let outages = self.timeline.outages.iter().filter(|outage| outage.span.overlaps(round));
         let stall = (round.to - round.from >= STALL).then_some((Effect::Writes, "stall"));
-        outages.map(|outage| (outage.effect, outage.fault)).max_by_key(|&(effect, _)| effect).or(stall)
+        let mut doubts = self.timeline.doubts.iter().filter(|(producer, _)| *producer == history.name);
+        let error = doubts.any(|(_, at)| (round.from..=round.to).contains(at));
+        let injected = outages.map(|outage| (outage.effect, outage.fault)).max_by_key(|&(effect, _)| effect);
+        injected.or(error.then_some((Effect::Writes, "error from a broker"))).or(stall)
     }
 
     /// Returns each entry's key and its index in that key's log.

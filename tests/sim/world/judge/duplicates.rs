@@ -4,11 +4,13 @@ use kdedup::dedup::{Time, Unsure};
 use kdedup::rules::Action;
 
 use super::counters::Increment;
+use super::history::TICK;
 use super::model::Terms;
 use super::tables::consumed;
-use super::{Excuse, Judge, NOTICED_WITHIN, Promise, STRAYS_EXPECTED_FOR, Sent};
+use super::{DOUBT_LASTS, Excuse, Judge, NOTICED_WITHIN, Promise, STRAYS_EXPECTED_FOR, Sent};
 use crate::kafka::partition::BATCHES_REMEMBERED;
 use crate::kafka::{Cluster, Entry};
+use crate::world::START;
 use crate::world::client::habits::Delivery;
 
 impl Judge {
@@ -27,10 +29,11 @@ impl Judge {
             let increments = self.counters.increments.iter().enumerate();
             let fit = increments.filter(|(_, count)| self.fits(count, original, later, terms));
             let fit: Vec<_> = fit.map(|(at, _)| at).collect();
+            let counts = || fit.iter().map(|&at| &self.counters.increments[at]);
             note!(
                 "{:?} may pass as {:?}",
                 later.record,
-                fit.first().map(|&at| self.counters.increments[at].reason)
+                Vec::from_iter(counts().map(|it| (it.reason, it.at.since(START))))
             );
             fitting.push(fit);
             duplicates.push((original.event.record, later.record));
@@ -92,6 +95,10 @@ impl Judge {
             |from, to| self.store_failed.iter().any(|at| (from..=to + NOTICED_WITHIN).contains(at));
         let lost_ledger =
             |twin: &Sent, batches| twin.delivery.is_numbered() && self.ledger_lost_within(batches, twin, at);
+        let lost_lately = |open: &Sent| {
+            let span = open.first_sent.time.max(at - DOUBT_LASTS)..=at;
+            self.topics[count.topic].lapses.iter().any(|lapse| span.contains(&lapse.end))
+        };
         if count.topic != later.place.topic || at < from {
             return false;
         }
@@ -133,7 +140,10 @@ impl Judge {
                             || !open.went_smoothly()
                             || lost_ledger(open, 1)
                     }
-                    Delivery::Transactional => store_failed(open.first_sent.time, open.settled_by()),
+                    // A journal that has lost its end has lost the commit too.
+                    Delivery::Transactional => {
+                        store_failed(open.first_sent.time, open.settled_by()) || lost_lately(open)
+                    }
                     _ => false,
                 };
                 twins().filter(|open| open.first_sent.time <= at).any(is_open)
@@ -197,12 +207,12 @@ impl Judge {
                     && (troubled(twin) || (twin.delivery == Delivery::Transactional && twin.run != send.run))
             })
         };
-        // Its window was replaced while it was under way, so all keys of its partition are in doubt.
+        // Its window was replaced while it was under way, so all keys are in doubt.
         let outlived_its_window = |other: &Sent| {
             let under_way = other.first_sent.time..=other.settled_by();
-            other.event.place == copy.event.place
-                && other.settled_by() >= from
-                && topic.forgotten.iter().any(|at| *at <= now && under_way.contains(at))
+            other.event.place.topic == copy.event.place.topic
+                && other.settled_by() + TICK >= from
+                && topic.replacements().any(|at| at <= now && under_way.contains(&at))
         };
         self.sends.iter().any(outlived_its_window)
             || self.sends.iter().any(|other| {
@@ -219,12 +229,9 @@ impl Judge {
         let ending = twin.last_sent..=twin.settled_by() + NOTICED_WITHIN;
         let missed = twin.delivery == Delivery::Transactional
             && self.store_failed.iter().any(|at| ending.contains(at));
-        // New records go by the deleted topic's window until a drop is due. Only the log could bring them over.
-        let deleted = &self.topics[twin.event.place.topic].deleted;
-        let unlearnt = !self.reads_log && deleted.iter().any(|&at| at <= twin.settled_by());
         Excuse::StrayEndTxn
             .when(twin.torn)
             .or(Excuse::CommitMissed.when(missed))
-            .or(Excuse::TopicReplaced.when(unlearnt))
+            .or(Excuse::TopicUnnoticed.when(self.came_before_its_window(twin)))
     }
 }

@@ -41,8 +41,8 @@ excuses! {
     RetryForgotten,
     /// An unanswered EndTxn request of version 1 may have ended the next transaction.
     StrayEndTxn,
-    /// A request reached the broker when its connection had long been closed. It could as well have
-    /// come later still, and overwritten the record.
+    /// A request reached the broker when its connection had long been closed, or its window lost since.
+    /// It could as well have come later still, and overwritten the record.
     StrayRequest,
     /// The client did not ask for replication, and the leader lost the batch.
     LeaderOnly,
@@ -52,6 +52,8 @@ excuses! {
     LedgerLost,
     /// The topic was created again within the time for which the proxy goes by its id.
     TopicReplaced,
+    /// The twin reached a topic that was created again before the proxy had noticed, and the log is not read.
+    TopicUnnoticed,
     /// The key's last record was already under way when the rule came.
     SentBeforeTheRule,
     /// The shared store failed at the twin's commit.
@@ -144,6 +146,14 @@ impl Judge {
     /// Whether the broker took the record for another because its client used a sequence twice.
     pub(super) fn swallowed_by_its_own_fault(&self, send: &Sent, cluster: &Cluster) -> bool {
         send.reused && cluster.swallowed.contains(&(send.numbering, send.event.record.send))
+    }
+
+    /// New records go by a deleted topic's window until one has a twin. Only the log could bring them over.
+    pub(super) fn came_before_its_window(&self, send: &Sent) -> bool {
+        let topic = &self.topics[send.event.place.topic];
+        !self.reads_log
+            && topic.deleted.iter().any(|&at| at <= send.settled_by())
+            && topic.met.iter().skip(1).any(|met| met.0 >= send.first_sent.time)
     }
 
     /// Whether the proxy may have taken the record for one of the topic that went before.

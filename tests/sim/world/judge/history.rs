@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use kdedup::dedup::Time;
+use kdedup::dedup::{Time, TopicId};
 use kdedup::rules::Action;
 
 use super::model::Terms;
 
 /// The window's dates are rounded down to this.
-const TICK: Duration = Duration::from_millis(10);
+pub const TICK: Duration = Duration::from_millis(10);
 
 /// A topic's rule from some time on.
 pub type Ruling = (Time, Option<Action>, Terms);
@@ -20,6 +20,8 @@ pub struct History {
     pub forgotten: Vec<Time>,
     /// When each incarnation ended.
     pub deleted: Vec<Time>,
+    /// When the proxy began to take the topic for the one with this id. Noted from the first deletion on.
+    pub met: Vec<(Time, TopicId)>,
     /// Times across which the window is not expected to remember.
     pub lapses: Vec<Range<Time>>,
 }
@@ -33,6 +35,12 @@ impl History {
         if self.rules.last().is_some_and(|rule| (rule.1, rule.2) != (action, terms)) {
             self.rules.push((now, action, terms));
         }
+    }
+
+    /// When another window may have taken the place of the topic's.
+    pub(super) fn replacements(&self) -> impl Iterator<Item = Time> {
+        let (rules, met) = (self.rules.iter().map(|rule| rule.0), self.met.iter().map(|met| met.0));
+        rules.skip(1).chain(met.skip(1)).chain(self.forgotten.iter().copied())
     }
 
     /// The rules that were in force at some moment between the two.

@@ -5,8 +5,8 @@
 
 use std::ops::RangeInclusive;
 
-use kdedup::dedup::Unsure;
-use kdedup::rules::Action;
+use kdedup::dedup::{Time, Unsure};
+use kdedup::rules::{Action, WindowFrom};
 
 use super::model::{Event, Terms, last_before};
 use super::{Excuse, Judge, NOTICED_WITHIN, Promise, STRAYS_EXPECTED_FOR, Sent};
@@ -114,7 +114,16 @@ impl Judge {
             entry.record.key != send.event.record.key
                 && terms.are_twins(&self.send_of(entry).event, &send.event)
         };
-        if consumed(cluster).take_while(|(position, _)| position < turn.end()).any(under_another_key) {
+        // One that was dropped is a twin too: within its batch, or where it starts the window anew.
+        let seen_under_another_key = |other: &Sent| {
+            (other.batch == send.batch || self.window_from == WindowFrom::Seen)
+                && other.first_sent.position <= *turn.end()
+                && other.event.record.key != send.event.record.key
+                && terms.are_twins(&other.event, &send.event)
+        };
+        if consumed(cluster).take_while(|(position, _)| position < turn.end()).any(under_another_key)
+            || self.sends.iter().any(seen_under_another_key)
+        {
             return Some(Excuse::SharedIdentity);
         }
         let mut lasts = turn.clone().filter_map(|point| last_before(point, history));
@@ -132,7 +141,13 @@ impl Judge {
             }
         }
         let closed_at = self.strays.iter().find(|stray| stray.0.contains(&position)).map(|stray| stray.1);
-        if closed_at.is_some_and(|at| at + STRAYS_EXPECTED_FOR < entry.appended_at) {
+        // The floor that allows for it goes with the window that has it.
+        let mut losses = topic.replacements().chain(topic.lapses.iter().map(|lapse| lapse.end));
+        let is_unexpected = |closed_at: Time| {
+            closed_at + STRAYS_EXPECTED_FOR < entry.appended_at
+                || losses.any(|at| (closed_at..=entry.appended_at).contains(&at))
+        };
+        if closed_at.is_some_and(is_unexpected) {
             return Some(Excuse::StrayRequest);
         }
         let other_rule = topic.in_force(last.first_sent.time, entry.appended_at).any(|(_, action, old)| {
@@ -140,8 +155,7 @@ impl Judge {
         });
         Excuse::SentBeforeTheRule
             .when(other_rule)
-            .or(Excuse::TopicReplaced
-                .when(self.met_a_replaced_topic(send) || self.met_a_replaced_topic(last)))
+            .or(Excuse::TopicReplaced.when(self.met_a_replaced_topic(send)))
     }
 
     /// Whether the entry is a replay from inside the window, as far as that reaches.
@@ -158,6 +172,7 @@ impl Judge {
                 && self.twins_in_one_window(earlier, later).is_some()
                 && !self.counters.moved(later.place.topic, Unsure::Evicted, span)
                 && !self.passed_unread(original)
+                && !self.came_before_its_window(original)
         })
     }
 
