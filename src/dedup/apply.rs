@@ -75,17 +75,18 @@ pub fn course(
     (retried, changed)
 }
 
-/// Begins an attempt under `claim`. `changed` is what `course` returned.
+/// Begins an attempt under a claim, which comes with its window's topic id. `changed` is what `course` returned.
 pub fn attempt(
     state: &mut ProducerState,
     offer: &Offer<'_>,
-    (decided, claim): (Decided, Option<ClaimId>),
+    (decided, claim): (Decided, Option<(ClaimId, TopicId)>),
     mut changed: Changed,
     now: Time,
 ) -> (Applied, Changed) {
     let (epoch, transaction) = (offer.numbering.epoch, state.producer.transaction_of(offer));
     let ledger = state.ledgers.get_mut(epoch).expect("the course leaves a ledger");
-    ledger.topic_id = ledger.topic_id.or(offer.access.topic_id());
+    let (claim, topic_id) = claim.unzip();
+    ledger.topic_id = ledger.topic_id.or(offer.access.topic_id()).or(topic_id);
     let (at, edited) = match decided {
         Decided::Now(id, verdicts) => {
             let forgotten = ledger.push(id, offer.contents, Arc::new(verdicts), transaction);

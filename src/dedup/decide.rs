@@ -13,8 +13,8 @@ use super::sequence::{self, Course};
 use super::twins::{Claimant, Delay, Latitude};
 use super::{
     Access, Attempt, Attempted, Changed, Claim, ClaimId, ClaimState, Claimed, Doubts, InLedger,
-    InTransaction, Mode, Offer, ProducerState, Refusal, Settlement, Step, Stop, Store, StoreError, Time,
-    TopicId, TopicPartition, Treatment, Unsure, Verdicts, WindowId, writing,
+    InTransaction, Mode, Offer, Patience, ProducerState, Refusal, Settlement, Step, Stop, Store, StoreError,
+    Time, TopicId, TopicPartition, Treatment, Unsure, Verdicts, WindowId, writing,
 };
 use crate::rules::{Action, Rule};
 
@@ -25,8 +25,11 @@ const BACKDATED_FROM: Duration = Duration::from_secs(3600);
 pub async fn decide<S: Store>(store: &S, offer: &Offer<'_>, now: Time) -> (Step, Doubts) {
     let mut decider = Decider { store, offer, doubts: Doubts::default(), claim: None, claimed: None, now };
     let mut decided = decider.run().await;
-    // A reload or `forget` has replaced the window under the batch.
-    if decided.is_err() && decider.claim.is_some_and(|claim| !store.is_open(claim.window)) {
+    for _ in 0..RACES_MAX {
+        // Unless a reload or `forget` has replaced the window under the batch.
+        if decided.is_ok() || decider.claim.is_none_or(|claim| store.is_open(claim.window)) {
+            break;
+        }
         // If this fails, the claim's lease runs out.
         decider.undo().await.ok();
         decided = Box::pin(decider.run()).await;
@@ -109,6 +112,7 @@ impl<'a, S: Store> Decider<'a, S> {
         match course {
             Course::Stop(stop) => return Ok(Err(stop)),
             Course::LeftToBroker => {
+                self.doubts.add(Unsure::UnknownProducer, offer.contents.may_have_twins());
                 return self.pass_unclaimed(false).await.map(|()| Err(Stop::Pass(offer.numbering)));
             }
             _ => {}
@@ -139,8 +143,8 @@ impl<'a, S: Store> Decider<'a, S> {
                 Err(stop) => return Ok(Err(stop)),
             },
         };
-        let (applied, changed) =
-            apply::attempt(state, offer, (decision, self.claim.map(|claim| claim.id)), changed, now);
+        let claim = self.claimed.as_ref().map(|claimed| (claimed.claim.id, claimed.topic_id));
+        let (applied, changed) = apply::attempt(state, offer, (decision, claim), changed, now);
         Ok(Ok((self.go(applied), changed)))
     }
 
@@ -255,7 +259,7 @@ impl<'a, S: Store> Decider<'a, S> {
             _ if is_followed && rule.action == Action::Drop => Latitude::KeepsAll(Unsure::UnknownProducer),
             Access::Unverified if rule.enforces() => Latitude::KeepsAll(Unsure::Unverified),
             Access::Unchecked(_) if rule.enforces() => Latitude::Unchecked,
-            _ if offer.must_go => Latitude::MustGo,
+            _ if offer.patience == Patience::MustGo => Latitude::MustGo,
             _ => Latitude::MayWait,
         };
         let Sender { transaction_open, holds_doubts, .. } = sender;
@@ -287,8 +291,9 @@ impl<'a, S: Store> Decider<'a, S> {
         self.undo().await.ok();
         let offer = self.offer;
         let may_be_renumbered = offer.numbering.producer_id >= 0 && offer.drop_history.ever_dropped;
-        let goes_anyway = offer.must_go || !offer.rule.is_some_and(Rule::enforces);
-        if may_be_renumbered || (self.store.refuses_when_away() && !goes_anyway) {
+        let goes_anyway = offer.patience == Patience::MustGo || !offer.rule.is_some_and(Rule::enforces);
+        let refuses = self.store.refuses_when_away() && offer.patience == Patience::Retries;
+        if may_be_renumbered || (refuses && !goes_anyway) {
             return Step::Stop(Stop::Refuse(Refusal::Store));
         }
         // A replica that can reach the store could drop a record that should follow one of these.

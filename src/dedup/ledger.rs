@@ -29,7 +29,7 @@ pub struct Ledgers {
 pub struct Ledger {
     pub epoch: i16,
     pub mode: Mode,
-    /// As the broker first confirmed it.
+    /// As it was known at the first batch.
     pub topic_id: Option<TopicId>,
     /// The sequence of the client's next new batch.
     pub next: i32,
@@ -224,8 +224,7 @@ impl Ledger {
 
     /// Takes in the broker's acknowledgement of the decision at `at`. That covers those before it,
     /// unless the broker may have forgotten the producer: their retries are then the broker's to judge.
-    /// Returns the indexes that
-    /// it covers, and the decisions among them that are acknowledged for the first time.
+    /// Returns the indexes that it covers, and the decisions among them that are acknowledged for the first time.
     pub fn acknowledge(
         &mut self,
         at: usize,

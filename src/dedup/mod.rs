@@ -37,7 +37,7 @@ pub use decision::{Attempted, Attempts, Decision, Progress, Treatment, Verdicts}
 pub use failures::{Arrival, Earlier, Failure, Failures, PartitionKey, partition_key};
 pub use history::{DropHistory, Revision, RuleHistory};
 pub use ledger::{Edited, Ledger, Ledgers, Mode};
-pub use offer::{Access, Attempt, FreshId, InLedger, Offer, Step, Stop};
+pub use offer::{Access, Attempt, FreshId, InLedger, Offer, Patience, Step, Stop};
 pub use reasons::{Doubts, Refusal, Unsure};
 pub use settle::{Durability, Outcome, Settled, answer_dropped, settle};
 pub use store::*;

@@ -22,8 +22,7 @@ pub struct Offer<'a> {
     pub joins_by_writing: bool,
     pub contents: &'a Contents,
     pub earlier: Earlier,
-    /// The batch can neither wait longer nor be refused.
-    pub must_go: bool,
+    pub patience: Patience,
     pub fresh_id: FreshId,
     /// How long the broker may take to answer.
     pub lease: Duration,
@@ -39,6 +38,17 @@ pub enum Access {
     Confirmed(TopicId),
     /// Asking has failed.
     Unverified,
+}
+
+/// What can be done with a batch that should not be sent yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// It can wait, or be refused for its client to retry.
+    Retries,
+    /// It has `acks=0`, so a refusal would lose it.
+    Waits,
+    /// The same, and it can wait no longer.
+    MustGo,
 }
 
 /// A producer id that nothing has been written under on this partition.

@@ -126,14 +126,8 @@ fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, n
         && offer.access != Access::Unverified;
     match ledger.mode {
         Mode::Lost => start_over(offer),
-        Mode::Renumbering => match fit(ledger, offer, transaction, now) {
-            fit if !created_again => renumbered(ledger, offer, fit, now),
-            // Its first attempt may have reached the new topic, whose leader then recognises it.
-            Fit::Course(Course::Retry(at)) if ledger.decisions[at].kept == ledger.decisions[at].count => {
-                Course::Retry(at)
-            }
-            _ => start_over(offer),
-        },
+        Mode::Renumbering if created_again => start_over(offer),
+        Mode::Renumbering => renumbered(ledger, offer, fit(ledger, offer, transaction, now), now),
         Mode::Following if may_drop_now => start_over(offer),
         Mode::Following if created_again => Course::Begin(as_numbered(Mode::Following, offer)),
         Mode::Following if offer.rule.is_none() => Course::Stop(Stop::Pass(offer.numbering)),
@@ -149,7 +143,7 @@ fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, n
 }
 
 fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course {
-    let failed_before = |at: usize| ledger.decisions[..at].iter().any(|earlier| earlier.has_failed(now));
+    let failed_before = |at: usize| ledger.outstanding(at).iter().any(|earlier| earlier.has_failed(now));
     let any_failed = failed_before(ledger.decisions.len());
     let gave_up = matches!(offer.earlier, Earlier::GivenUp { .. });
     // Its first batch under a fresh id may have been a stray copy of an old one, or ahead of one that

@@ -8,7 +8,7 @@ use super::{
     Claim, ClaimId, ClaimState, Contents, Doubts, Findings, InTransaction, Time, TopicId, Twin, Unsure,
     Verdicts,
 };
-use crate::rules::{Action, Fingerprint, Identified, Match, Rule};
+use crate::rules::{Action, Fingerprint, Identified, Match, Rule, WindowFrom};
 
 /// The batch that is judged, and what may be done with it.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +55,9 @@ pub struct Judgement {
     pub placeless: Vec<u32>,
     /// Identities that are written again, although the window has them.
     pub written_again: Vec<Fingerprint>,
+    /// Under `window_from = "seen"`, those whose twin in the window has justified a drop. Any other twin
+    /// may be below its floor, and must not outlast that.
+    pub seen: Vec<Fingerprint>,
     /// Due before the batch is sent.
     pub markings: Vec<Marking>,
     pub doubts: Doubts,
@@ -95,9 +98,12 @@ pub fn judge(
     now: Time,
 ) -> Result<Judgement, Delay> {
     let judged = judge_records(claimant, contents, evidence, now);
-    // A twin that casts doubt may be a deleted topic's, which only asking finds out.
+    // Any twin may be a deleted topic's, which only asking finds out.
     let is_plain = |judged: &Judgement| {
-        judged.duplicates.is_empty() && judged.markings.is_empty() && judged.doubts.0.is_empty()
+        judged.duplicates.is_empty()
+            && judged.written_again.is_empty()
+            && judged.markings.is_empty()
+            && judged.doubts.0.is_empty()
     };
     let goes_whole = judged.as_ref().is_ok_and(is_plain);
     if goes_whole || !matches!(claimant.latitude, Latitude::Unchecked) { judged } else { Err(Delay::Access) }
@@ -205,7 +211,11 @@ impl Judge<'_> {
         };
         let mut verdict = match written {
             Some(date) if !superseded && holder.is_none() => match self.check_floor(case, date)? {
-                Verdict::Duplicate(date) => return Ok(Verdict::Duplicate(date)),
+                Verdict::Duplicate(date) => {
+                    let is_seen = claimant.rule.window_from == WindowFrom::Seen;
+                    self.judgement.seen.extend(is_seen.then_some(case.identity));
+                    return Ok(Verdict::Duplicate(date));
+                }
                 verdict => verdict,
             },
             _ if case.twins.iter().all(|(_, twin)| claimant.is_no_twin(twin, self.now)) => Verdict::New,
@@ -347,7 +357,7 @@ impl Claimant<'_> {
         let awaits_a_retry = other.state == ClaimState::InDoubt && other.owner.is_some();
         match own {
             // A producer that has taken a new epoch will never retry what it sent under the old one.
-            Some((ours, theirs)) if theirs.1 < ours.1 => Ok(Some(Unsure::InDoubt)),
+            Some((ours, theirs)) if theirs.1 < ours.1 && awaits_a_retry => Ok(Some(Unsure::InDoubt)),
             _ if !self.may_wait() => Ok(Some(Unsure::TwinInFlight)),
             _ if awaits_a_retry && (self.holds_doubts || own.is_some()) => Err(Delay::Refuse),
             _ => Err(Delay::Claim(other.id)),

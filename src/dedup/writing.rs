@@ -6,7 +6,7 @@ use super::{
     Attempt, Claim, Contents, Durability, Expired, Findings, Probe, Settlement, StoreError, Time, TopicId,
     TopicPartition, Treatment, Twin, Unclaimed, Unsure, Verdicts, Windows,
 };
-use crate::rules::{Fingerprint, WindowFrom};
+use crate::rules::Fingerprint;
 
 /// The part of an attempt that the window has a say in.
 #[derive(Debug)]
@@ -49,10 +49,8 @@ pub async fn claim(
         judgement.doubts.add(Unsure::TwinInFlight, rivals.count() as u32);
         judgement.doubts.add(Unsure::Evicted, again.unheld);
     }
-    if rule.window_from == WindowFrom::Seen && !judgement.duplicates.is_empty() {
-        // Only now: a twin below its floor must not outlast that floor.
-        let duplicates = judgement.duplicates.iter().filter_map(|&(index, _)| contents.identity(index));
-        store.extend(claim.window, &duplicates.collect::<Vec<_>>(), now).await?;
+    if !judgement.seen.is_empty() {
+        store.extend(claim.window, &judgement.seen, now).await?;
     }
     let claimed =
         raise_floors(store, (*claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now)

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use kdedup::dedup::{
-    self, Access, Attempt, Contents, Durability, Earlier, FreshId, Offer, Outcome, Step, Store, Time,
-    TopicPartition,
+    self, Access, Attempt, Contents, Durability, Earlier, FreshId, Offer, Outcome, Patience, Step, Store,
+    Time, TopicPartition,
 };
 use kdedup::rules::{Rule, Rules};
 use kdedup::wire::batch::{self, Batch, Numbering};
@@ -63,7 +63,7 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
         joins_by_writing: true,
         contents: &contents,
         earlier: Earlier::Fine,
-        must_go: false,
+        patience: Patience::Retries,
         fresh_id: FreshId::Unasked,
         lease: Duration::from_secs(30),
     };

@@ -21,7 +21,7 @@ pub use look_up::{Found, look_up};
 pub use page::{Logged, Page, Unreadable};
 pub use progress::{Meter, Progress};
 pub use reader::Reader;
-pub use source::{Seen, Sifted, Source};
+pub use source::{Seen, Sifted, Source, positions};
 pub use warmer::Warmer;
 
 /// What `check` and `run` say when they cannot, before the cause.

@@ -11,7 +11,7 @@ use futures_util::Stream;
 
 use super::access::Offsets;
 use super::{At, Isolation, LogError};
-use crate::dedup::Time;
+use crate::dedup::{Position, Positions, Time};
 use crate::rules::Identified;
 use crate::wire::WireError;
 
@@ -34,6 +34,18 @@ pub trait Source {
         offsets: Range<i64>,
         isolation: Isolation,
     ) -> impl Stream<Item = Result<Sifted, LogError>>;
+}
+
+/// Where the partitions ended at `now`. One whose end is not replicated is left out: what lies beyond its
+/// high watermark is older than `now`, and its end may yet be truncated.
+pub async fn positions<F: Future<Output = Result<Offsets, LogError>>>(
+    offsets: impl Fn(At) -> F,
+    now: Time,
+) -> Result<Positions, LogError> {
+    let ends = offsets(At::LeaderEnd).await?;
+    let replicated = offsets(At::HighWatermark).await?;
+    let ends = ends.into_iter().filter(|(partition, end)| replicated.get(partition) >= Some(end));
+    Ok(ends.map(|(partition, offset)| (partition, Position { offset, at: now })).collect())
 }
 
 /// The records of a run of offsets.

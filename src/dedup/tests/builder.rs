@@ -112,7 +112,7 @@ impl Batch {
             joins_by_writing: self.transactional.is_some(),
             contents: &Contents { count, digests, digest, readable: true, ..Contents::default() },
             earlier: self.earlier,
-            must_go: false,
+            patience: Patience::Retries,
             fresh_id: self.fresh_id,
             lease: Duration::from_secs(LEASE_SECONDS),
         })
@@ -169,7 +169,7 @@ impl Scene {
                 digests: offer.contents.digests.clone(),
             };
             let decided = retried.map_or(Decided::Now(id, verdicts), Decided::Earlier);
-            apply::attempt(&mut self.state, offer, (decided, Some(id)), changed, self.now)
+            apply::attempt(&mut self.state, offer, (decided, Some((id, TOPIC_ID))), changed, self.now)
         });
         self.attempts.push(Attempt {
             partition: partition(),

@@ -88,9 +88,9 @@ table! {
         started_over().acked(0).course(batch(50, "yz")) => STARTS_OVER;
     a_topic_created_again_has_no_sequences:
         running().course(batch(2, "c").access(Access::Confirmed([2; 16]))) => STARTS_OVER;
-    a_retry_that_lost_no_record_may_have_reached_the_new_topic:
-        running().send(batch(2, "c")).in_doubt(1).course(batch(2, "c").access(Access::Confirmed([2; 16])))
-        => Course::Retry(1);
+    a_failed_batch_that_a_later_success_has_passed_leaves_no_gap:
+        running().send(batch(2, "c")).send(batch(3, "d").backdated()).in_doubt(1).acked(2).course(batch(4, "e").behind(GIVEN_UP))
+        => Course::Next;
     a_broker_that_accepts_a_gap_has_lost_the_sequence:
         sent().send(batch(5, "f")).turned_down(1).acked(2).course(batch(2, "cde")) => STARTS_OVER;
 }

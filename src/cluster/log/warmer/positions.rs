@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::{BACKFILLS_EVERY, ENDS_MAX, Warmer};
-use crate::cluster::log::{At, LogError, Topic};
-use crate::dedup::{Position, TopicId, WindowId};
+use crate::cluster::log::{LogError, Topic, positions};
+use crate::dedup::{TopicId, WindowId};
 
 const POSITIONS_EVERY: Duration = Duration::from_secs(10);
 
@@ -45,9 +45,7 @@ impl Warmer {
     }
 
     async fn advance(&self, window: WindowId, topic: &Topic) -> Result<(), LogError> {
-        let at = self.store.clock().now();
-        let ends = self.log.offsets(topic, At::HighWatermark).await?;
-        let positions = ends.into_iter().map(|(partition, offset)| (partition, Position { offset, at }));
-        Ok(self.store.advance(window, positions.collect()).await?)
+        let positions = positions(|at| self.log.offsets(topic, at), self.store.clock().now()).await?;
+        Ok(self.store.advance(window, positions).await?)
     }
 }

@@ -11,8 +11,8 @@ use super::Writes;
 use super::inspect::{Budget, inspect, renumber, rewrite};
 use super::write::{Sent, SentKind, Stage, WantedId, Write};
 use crate::dedup::{
-    self, Access, Doubts, Failure, FreshId, Offer, Refusal, Step, Stop, Store, TopicPartition, Unsure,
-    transaction_name,
+    self, Access, Doubts, Failure, FreshId, Offer, Patience, Refusal, Step, Stop, Store, TopicPartition,
+    Unsure, transaction_name,
 };
 use crate::proxy::exchange::admission::{Admission, Admitted, Applicant, NO_TOPIC_ID, Need};
 use crate::proxy::exchange::context::{Context, ExchangeError};
@@ -268,7 +268,11 @@ impl Writes {
                 joins_by_writing: request.version >= JOINS_TRANSACTION_FROM,
                 contents: &inspected.contents,
                 earlier: self.failures.before(part.key, numbering, part.arrival),
-                must_go: request.acks == 0 && !may_wait,
+                patience: match request.acks {
+                    0 if may_wait => Patience::Waits,
+                    0 => Patience::MustGo,
+                    _ => Patience::Retries,
+                },
                 fresh_id: match fresh.and_then(|fresh| fresh.issued) {
                     Some((id, epoch)) => FreshId::Issued(id, epoch),
                     None if may_wait && self.client.presence != Presence::Gone => FreshId::Unasked,

@@ -248,6 +248,7 @@ impl Embedded {
                 .iter_mut()
                 .for_each(|topic| topic.lapses.push(self.restart_at - Duration::from_secs(1)..now));
         }
+        scene.judge.recoveries.extend(self.booted.then_some((now, !whole)));
         self.booted = true;
         memory.recover(Verdict { whole, dates_hold: true }, false, now);
         catalog.history.advance(scene.plan.rules());

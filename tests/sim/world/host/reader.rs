@@ -11,7 +11,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use kdedup::cluster::log::{At, Fill, Found, Isolation, LogError, Meter, Seen, Sifted, Source, look_up};
+use kdedup::cluster::log::{
+    At, Fill, Found, Isolation, LogError, Meter, Seen, Sifted, Source, look_up, positions,
+};
 use kdedup::dedup::{Catalog, Expired, Time, Unsure, Window, WindowId};
 use kdedup::report::Report;
 use kdedup::rules::Identifier;
@@ -110,10 +112,9 @@ impl Reader {
             self.positions_due = scene.now + POSITIONS_EVERY;
             self.log.borrow_mut().answers_left = usize::MAX;
             for window in windows {
-                let ends = at_once(self.topic(window.clone()).offsets(At::HighWatermark)).unwrap_or_default();
-                let position =
-                    |(partition, offset)| (partition, kdedup::dedup::Position { offset, at: scene.now });
-                self.memory.advance(window.id, &ends.into_iter().map(position).collect(), false);
+                let topic = self.topic(window);
+                let positions = at_once(positions(|at| topic.offsets(at), scene.now)).unwrap_or_default();
+                self.memory.advance(topic.window.id, &positions, false);
             }
         }
     }

@@ -234,6 +234,8 @@ impl Replicas {
     fn promote(&mut self, scene: &mut Scene) {
         note!("the store is back");
         let (old, now) = (self.memory(), scene.now);
+        scene.judge.recoveries.push((now, true));
+        scene.judge.ledgers_lost = true;
         let memory = Memory::new(
             LIMITS,
             (old.seed(), scene.chance.bits()),

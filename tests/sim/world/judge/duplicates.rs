@@ -95,9 +95,15 @@ impl Judge {
             |from, to| self.store_failed.iter().any(|at| (from..=to + NOTICED_WITHIN).contains(at));
         let lost_ledger =
             |twin: &Sent, batches| twin.delivery.is_numbered() && self.ledger_lost_within(batches, twin, at);
-        let lost_lately = |open: &Sent| {
-            let span = open.first_sent.time.max(at - DOUBT_LASTS)..=at;
-            self.topics[count.topic].lapses.iter().any(|lapse| span.contains(&lapse.end))
+        // A twin under another key has no place among this key's records, so any floor stands against it.
+        let may_meet_a_floor = || {
+            let has_its_key = |other: &Sent| {
+                other.event.record.send != copy.event.record.send
+                    && terms.same_key(&other.event, &copy.event)
+                    && other.first_sent.time <= at
+            };
+            !terms.same_key(&original.event, &copy.event)
+                && (self.sends.iter().any(has_its_key) || self.recoveries.iter().any(|&(_, lossy)| lossy))
         };
         if count.topic != later.place.topic || at < from {
             return false;
@@ -110,11 +116,12 @@ impl Judge {
                 };
                 // Under `any`, only a record that is not shown new can set its key back.
                 let sets_back = |other: &Sent| {
-                    !(other.shares_lane(copy) && other.event.record.send >= copy.event.record.send && copy.attempts == 1)
+                    !(other.shares_lane(copy)
+                        && other.event.record.send >= copy.event.record.send
+                        && copy.attempts == 1)
                         && terms.same_key(&other.event, &copy.event)
                         && other.first_sent.time <= at
-                        // A twin under another key has no place among this key's records.
-                        && (other.settled_by() >= from || !terms.same_key(&original.event, &copy.event))
+                        && other.settled_by() >= from
                         && (terms.identity_of(&other.event).is_none()
                             || self.sends.iter().any(|twin| {
                                 is_other_twin(twin, other)
@@ -124,13 +131,14 @@ impl Judge {
                             }))
                 };
                 let changed = || !terms.only_last_counts() && self.sends.iter().any(sets_back);
-                under_way(copy) && (changed() || self.key_in_doubt(copy, terms, from, at))
+                under_way(copy)
+                    && (changed() || may_meet_a_floor() || self.key_in_doubt(copy, terms, from, at))
             }
             Unsure::InDoubt => {
                 let unanswered = |twin: &Sent| !twin.went_smoothly() && (self.disturbed || twin.attempts > 1);
                 struck(&|twin| unanswered(twin) || lost_ledger(twin, 1))
                     || twins().any(|twin| store_failed(twin.first_sent.time, twin.settled_by()))
-                    || (under_way(copy) && self.key_in_doubt(copy, terms, from, at))
+                    || (under_way(copy) && (may_meet_a_floor() || self.key_in_doubt(copy, terms, from, at)))
             }
             Unsure::OpenTransaction => struck(&|twin| {
                 let transaction = |send: &Sent| (send.run, send.delivered_at.or(send.aborted_at));
@@ -140,9 +148,9 @@ impl Judge {
                             || !open.went_smoothly()
                             || lost_ledger(open, 1)
                     }
-                    // A journal that has lost its end has lost the commit too.
                     Delivery::Transactional => {
-                        store_failed(open.first_sent.time, open.settled_by()) || lost_lately(open)
+                        store_failed(open.first_sent.time, open.settled_by())
+                            || self.is_claimed_again(open, at)
                     }
                     _ => false,
                 };
@@ -214,7 +222,9 @@ impl Judge {
                 && other.settled_by() + TICK >= from
                 && topic.replacements().any(|at| at <= now && under_way.contains(&at))
         };
+        let of_its_key = |other: &&Sent| terms.same_key(&other.event, &copy.event);
         self.sends.iter().any(outlived_its_window)
+            || self.sends.iter().filter(of_its_key).any(|other| self.is_claimed_again(other, now))
             || self.sends.iter().any(|other| {
                 let unread = other.may_be_unreadable && other.event.place == copy.event.place;
                 (unread || terms.same_key(&other.event, &copy.event))
@@ -222,6 +232,12 @@ impl Judge {
                     && other.settled_by() + STRAYS_EXPECTED_FOR >= from
                     && (troubled(other) || raced(other))
             })
+    }
+
+    /// Whether a restart has lately brought the record's claim back, in doubt: it was open, or its end was lost.
+    fn is_claimed_again(&self, send: &Sent, now: Time) -> bool {
+        let span = send.first_sent.time.max(now - DOUBT_LASTS)..=now;
+        self.recoveries.iter().any(|(at, lossy)| span.contains(at) && (*lossy || !send.went_smoothly()))
     }
 
     fn excuse_duplicate(&self, twin: &Sent) -> Option<Excuse> {

@@ -124,12 +124,22 @@ impl Judge {
             since = since.min(began.unwrap_or(self.runs[send.run]));
         }
         let changes = topic.rules.windows(2).filter(|pair| pair[0].1 != pair[1].1).map(|pair| &pair[1].0);
+        // A ledger ends with its topic, once that is noticed.
+        let changes = changes.chain(topic.met.iter().map(|met| &met.0));
         let mut losses = changes.chain(&self.ledger_losses).chain(&self.store_failed);
         losses.any(|at| (since..=now + NOTICED_WITHIN).contains(at))
             || topic.deleted.iter().any(|at| (since - PROOF_LASTS..=now).contains(at))
             || (self.long_silences && since + PRODUCER_IDLE <= now)
             // Its parts cannot be recognised if a batch that could not be read is split.
             || (send.may_be_unreadable && send.attempts > 1)
+    }
+
+    /// Whether its client has given up a batch on that partition, for which the proxy begins a new ledger.
+    pub(super) fn lane_was_skipped(&self, send: &Sent, now: Time) -> bool {
+        let span = self.untroubled_at(send, 1)..=now;
+        let is_given_up = |other: &&Sent| other.attempts > 0 && other.acknowledged.is_none();
+        let mut given_up = self.sends.iter().filter(is_given_up);
+        given_up.any(|other| other.shares_lane(send) && span.contains(&other.last_sent))
     }
 
     /// Kafka itself reorders batches, and lets librdkafka lose them, where a leader takes a sequence

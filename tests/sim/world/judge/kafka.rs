@@ -170,7 +170,8 @@ impl Judge {
                     .when(send.renumbered)
                     .or(Excuse::SequenceReused.when(send.reused))
                     .or(Excuse::StrayEndTxn.when(send.torn))
-                    .or(Excuse::SequenceOnTrust.when(self.taken_on_trust(send, cluster)));
+                    .or(Excuse::SequenceOnTrust.when(self.taken_on_trust(send, cluster)))
+                    .or(Excuse::LedgerLost.when(self.lane_was_skipped(send, entry.appended_at)));
                 self.weaker(
                     at,
                     excuse,

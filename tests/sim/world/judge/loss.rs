@@ -56,7 +56,17 @@ impl Judge {
 
     /// The terms of each rule with that action that was in force while the record was under way.
     pub(super) fn rules_for(&self, send: &Sent, action: Action) -> impl Iterator<Item = &Terms> + Clone {
-        let until = send.acknowledged.map_or(UNKNOWN, |at| at.time);
+        self.rules_until(send, action, Time(0))
+    }
+
+    /// The same, and those up to a later time.
+    pub(super) fn rules_until(
+        &self,
+        send: &Sent,
+        action: Action,
+        at: Time,
+    ) -> impl Iterator<Item = &Terms> + Clone {
+        let until = send.acknowledged.map_or(UNKNOWN, |at| at.time).max(at);
         let rules = self.topics[send.event.place.topic].in_force(send.first_sent.time, until);
         rules.filter(move |rule| rule.1 == Some(action)).map(|rule| &rule.2)
     }

@@ -73,6 +73,8 @@ pub struct Judge {
     pub replica_silent: Vec<Time>,
     /// When a process was killed.
     pub kills: Vec<Time>,
+    /// When claims were read back from a journal or a store, and whether its end may have been lost.
+    pub recoveries: Vec<(Time, bool)>,
     /// Entries that were appended after their connection had closed, and when it had.
     pub strays: Vec<(Range<usize>, Time)>,
     pub dropped: u64,
@@ -172,6 +174,7 @@ impl Judge {
             store_failed: Vec::new(),
             replica_silent: Vec::new(),
             kills: Vec::new(),
+            recoveries: Vec::new(),
             strays: Vec::new(),
             dropped: 0,
             excused: Excused::default(),

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 
 use kdedup::dedup::{Time, Unsure};
 use kdedup::rules::{Action, WindowFrom};
+use strum::VariantArray;
 
 use super::model::{Event, Terms, last_before};
 use super::{Excuse, Judge, NOTICED_WITHIN, Promise, STRAYS_EXPECTED_FOR, Sent};
@@ -30,7 +31,14 @@ impl Judge {
                 |entry: &Entry| entry.fate == Fate::Truncated && self.send_of(entry).batch == send.batch;
             let lost = send.delivery.acks() != -1 && cluster.entries.iter().any(truncated);
             let (mut point, mut excuse, mut left_on) = (None, Excuse::LeaderOnly.when(lost), None);
-            for terms in self.rules_for(send, Action::Drop).chain(self.rules_for(send, Action::Tag)) {
+            // A late copy of its batch is judged by the rule of that time.
+            let late = turn.start().checked_sub(1).map_or(Time(0), |last| cluster.entries[last].appended_at);
+            let rules = || {
+                [Action::Drop, Action::Tag]
+                    .into_iter()
+                    .flat_map(|action| self.rules_until(send, action, late))
+            };
+            for terms in rules() {
                 let history: Vec<_> = consumed(cluster)
                     .map(|(position, entry)| (position, self.send_of(entry).event))
                     .filter(|(_, event)| terms.same_key(event, &send.event))
@@ -42,10 +50,7 @@ impl Judge {
                 }
             }
             // Under `any` only the key's last record is promised, so the order among drops is free.
-            let in_order = self
-                .rules_for(send, Action::Drop)
-                .chain(self.rules_for(send, Action::Tag))
-                .all(Terms::only_last_counts);
+            let in_order = rules().all(Terms::only_last_counts);
             put_back[at] = point.filter(|_| in_order).unwrap_or(*turn.start());
             if point.is_none() {
                 let how = format!("{:?} is dropped, which leaves its key on {left_on:?}", send.event.record);
@@ -167,13 +172,31 @@ impl Judge {
             let span = original.first_sent.time..=later.appended_at + NOTICED_WITHIN;
             // Of two copies that race, either may be the first to reach the proxy.
             let came_first = at < replay.first_sent.position
-                || (original.shares_lane(replay) && earlier.record.send < later.record.send);
+                || (original.shares_lane(replay)
+                    && original.attempts == 1
+                    && earlier.record.send < later.record.send);
             came_first
                 && self.twins_in_one_window(earlier, later).is_some()
                 && !self.counters.moved(later.place.topic, Unsure::Evicted, span)
+                && !self.passed_for_an_expired_twin(at, later, cluster)
                 && !self.passed_unread(original)
                 && !self.came_before_its_window(original)
         })
+    }
+
+    /// A duplicate that passes unseen stays in the window no longer than its twin.
+    fn passed_for_an_expired_twin(&self, position: usize, later: &Entry, cluster: &Cluster) -> bool {
+        let (entry, send) = (&cluster.entries[position], self.send_of(&cluster.entries[position]));
+        let is_counted = |&reason: &Unsure| {
+            reason != Unsure::BelowFloor
+                && self.counters.moved(entry.place.topic, reason, send.first_sent.time..=send.settled_by())
+        };
+        let has_expired = |first: &Entry| {
+            self.twins_in_one_window(first, entry).is_some()
+                && self.twins_in_one_window(first, later).is_none()
+        };
+        let mut before = consumed(cluster).take_while(|&(first, _)| first < position);
+        before.any(|(_, first)| has_expired(first)) && Unsure::VARIANTS.iter().any(is_counted)
     }
 
     fn passed_unread(&self, send: &Sent) -> bool {
