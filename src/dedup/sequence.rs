@@ -22,6 +22,7 @@ const IN_FLIGHT_MAX: u8 = 5;
 /// A broker forgets idle producers, and then accepts any sequence.
 const CONFIRMATION_LASTS: Duration = Duration::from_secs(60);
 const HOLD_BACK: Stop = Stop::Refuse(Refusal::EarlierBatch);
+const WAIT: Course = Course::Stop(Stop::Wait(Refusal::EarlierBatch, None));
 const OUT_OF_ORDER: Course = Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER));
 
 /// What is to be done with a batch, and with its ledger. Indexes are into the ledger's decisions.
@@ -126,7 +127,9 @@ fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, n
         && offer.access != Access::Unverified;
     match ledger.mode {
         Mode::Lost => start_over(offer),
-        Mode::Renumbering if created_again => start_over(offer),
+        Mode::Renumbering if created_again => {
+            on_new_topic(ledger, offer, fit(ledger, offer, transaction, now), now)
+        }
         Mode::Renumbering => renumbered(ledger, offer, fit(ledger, offer, transaction, now), now),
         Mode::Following if may_drop_now => start_over(offer),
         Mode::Following if created_again => Course::Begin(as_numbered(Mode::Following, offer)),
@@ -166,8 +169,29 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
         Fit::Contradicts => start_over(offer),
         Fit::Stale if has_just_started_over => start_over(offer),
         Fit::Stale => OUT_OF_ORDER,
-        Fit::Ahead if has_just_started_over && !any_failed => start_over(offer),
+        Fit::Ahead if has_just_started_over && (!any_failed || offer.earlier == Earlier::Fine) => {
+            start_over(offer)
+        }
         Fit::Ahead => OUT_OF_ORDER,
+    }
+}
+
+/// The topic has been created again, and the ledger cannot tell which of the two its batches reached.
+fn on_new_topic(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course {
+    let outstanding = ledger.outstanding(ledger.decisions.len());
+    match fit {
+        // The new leader has seen these sequences or none, so the numbering goes on.
+        Fit::Course(Course::Next) if outstanding.iter().all(Decision::is_acknowledged) => {
+            let (upstream, inherited) = (ledger.upstream, ledger.inherited);
+            Course::Begin(Ledger { upstream, inherited, ..as_numbered(Mode::Renumbering, offer) })
+        }
+        Fit::Course(Course::Next) if outstanding.iter().any(|earlier| earlier.is_in_flight(now)) => WAIT,
+        Fit::Course(wait @ Course::Stop(_)) => wait,
+        // Nothing in it rests on the old topic's twins.
+        Fit::Course(Course::Retry(at)) if ledger.decisions[at].kept == ledger.decisions[at].count => {
+            Course::Retry(at)
+        }
+        _ => start_over(offer),
     }
 }
 
@@ -199,7 +223,7 @@ fn fit(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, now: Time
     if repeats_it && same_transaction && (may_be_written || decision.is_in_flight(now)) {
         in_turn(ledger, at, Course::Retry(at), now)
     } else if rest.iter().any(|later| later.is_in_flight(now)) {
-        Fit::Course(Course::Stop(Stop::Wait(Refusal::EarlierBatch, None)))
+        Fit::Course(WAIT)
     } else if starts_it && !may_be_written {
         in_turn(ledger, at, Course::Redo(at), now)
     } else if is_first_part && same_transaction && ledger.decisions.len() < DECISIONS_MAX {
@@ -221,9 +245,7 @@ fn in_turn(ledger: &Ledger, at: usize, course: Course, now: Time) -> Fit {
     match awaited {
         _ if ledger.mode == Mode::Following => Fit::Course(course),
         _ if (broker_knows_it || awaited.is_none()) && at < DECISIONS_MAX => Fit::Course(course),
-        Some(earlier) if earlier.is_in_flight(now) => {
-            Fit::Course(Course::Stop(Stop::Wait(Refusal::EarlierBatch, None)))
-        }
+        Some(earlier) if earlier.is_in_flight(now) => Fit::Course(WAIT),
         _ => Fit::Blocked,
     }
 }

@@ -11,6 +11,7 @@ use crate::wire::error_code::{
 const HOLD_BACK: Stop = Stop::Refuse(Refusal::EarlierBatch);
 const REFUSED: Course = Course::Stop(HOLD_BACK);
 const WAITS: Course = Course::Stop(Stop::Wait(Refusal::EarlierBatch, None));
+const NEW_TOPIC: Access = Access::Confirmed([2; 16]);
 const STARTS_OVER: Course = Course::Stop(Stop::NeedsFreshId);
 const NEEDS_ACCESS: Course = Course::Stop(Stop::NeedsAccess);
 const OUT_OF_ORDER: Course = Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER));
@@ -86,8 +87,12 @@ table! {
         started_over().acked(0).course(batch(38, "yz")) => STARTS_OVER;
     a_stray_first_batch_does_not_stall_the_producer:
         started_over().acked(0).course(batch(50, "yz")) => STARTS_OVER;
-    a_topic_created_again_has_no_sequences:
-        running().course(batch(2, "c").access(Access::Confirmed([2; 16]))) => STARTS_OVER;
+    the_numbering_goes_on_in_a_topic_created_again:
+        matches!(running().course(batch(2, "c").access(NEW_TOPIC)), Course::Begin(ledger) if ledger.upstream == running().state.ledgers.by_epoch[0].upstream) => true;
+    a_retry_that_lost_no_record_may_have_reached_the_new_topic:
+        running().send(batch(2, "c")).in_doubt(1).course(batch(2, "c").access(NEW_TOPIC)) => Course::Retry(1);
+    a_retry_does_not_drop_for_a_deleted_topics_twins:
+        running().send(batch(2, "cD")).in_doubt(1).course(batch(2, "cd").access(NEW_TOPIC)) => STARTS_OVER;
     a_failed_batch_that_a_later_success_has_passed_leaves_no_gap:
         running().send(batch(2, "c")).send(batch(3, "d").backdated()).in_doubt(1).acked(2).course(batch(4, "e").behind(GIVEN_UP))
         => Course::Next;

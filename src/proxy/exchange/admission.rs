@@ -179,7 +179,7 @@ impl Admission {
             Need::Writer => is_writer,
             Need::Access | Need::Hopeless => false,
         };
-        let must_know = !is_shown || was_denied || topic.is_none();
+        let must_know = !is_shown || was_denied || topic.is_none() || !known.is_reported;
         let unchecked =
             Access::Unchecked(if let TopicRef::Id(id) = known.reference { Some(id) } else { None });
         let id = match current.map(|answer| answer.facts) {

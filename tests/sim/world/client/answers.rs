@@ -172,6 +172,7 @@ impl Client {
     fn failed(&mut self, at_lane: usize, at: usize, answer: &PartitionProduceResponse, scene: &mut Scene) {
         let (error, lane) = (answer.error_code, &mut self.run.lanes[at_lane]);
         let batch = &mut lane.batches[at];
+        scene.judge.failed(&batch.records);
         if answer
             .record_errors
             .iter()

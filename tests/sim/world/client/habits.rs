@@ -42,6 +42,11 @@ pub enum Delivery {
     Transactional,
 }
 
+/// Every other producer writes records so old that a broker may expire it at any time.
+pub fn backdates(producer_id: i64) -> bool {
+    producer_id % 2 == 0
+}
+
 impl Habits {
     pub const ALL: &[Self] = &[
         Self::new(Library::Java, 13, 5, Codec::None, AfterFailure::NewEpoch),

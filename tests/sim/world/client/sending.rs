@@ -10,7 +10,7 @@ use kafka_protocol::protocol::Request;
 use kdedup::wire::batch::Numbering;
 use kdedup::wire::codec::Codec;
 
-use super::habits::{Delivery, Habits, Library};
+use super::habits::{Delivery, Habits, Library, backdates};
 use super::{Client, Lane, Scene};
 use crate::kafka::frames::{encode_batch, text};
 use crate::kafka::{NODES, TOPICS, sequence_after};
@@ -130,8 +130,7 @@ impl Client {
             };
             scene.judge.sent(&batch.records, attempt, &scene.cluster, scene.now);
             let transactional = request.transactional_id.is_some();
-            // Every other producer writes records so old that a broker may expire it at any time.
-            let timestamp = if numbering.producer_id % 2 == 0 { 0 } else { 1 << 50 };
+            let timestamp = if backdates(numbering.producer_id) { 0 } else { 1 << 50 };
             let records = encode_batch(&batch.records, habits.codec, numbering, transactional, timestamp);
             let name = TOPICS[lane.place.topic];
             if request

@@ -151,6 +151,7 @@ impl Judge {
                     Delivery::Transactional => {
                         store_failed(open.first_sent.time, open.settled_by())
                             || self.is_claimed_again(open, at)
+                            || open.end_missed
                     }
                     _ => false,
                 };
@@ -240,14 +241,10 @@ impl Judge {
         self.recoveries.iter().any(|(at, lossy)| span.contains(at) && (*lossy || !send.went_smoothly()))
     }
 
-    fn excuse_duplicate(&self, twin: &Sent) -> Option<Excuse> {
-        // A commit goes ahead without the store, and a later abort then lets its identities go.
-        let ending = twin.last_sent..=twin.settled_by() + NOTICED_WITHIN;
-        let missed = twin.delivery == Delivery::Transactional
-            && self.store_failed.iter().any(|at| ending.contains(at));
+    pub(super) fn excuse_duplicate(&self, twin: &Sent) -> Option<Excuse> {
         Excuse::StrayEndTxn
             .when(twin.torn)
-            .or(Excuse::CommitMissed.when(missed))
+            .or(Excuse::CommitMissed.when(self.commit_was_missed(twin)))
             .or(Excuse::TopicUnnoticed.when(self.came_before_its_window(twin)))
     }
 }

@@ -158,6 +158,12 @@ impl Judge {
         send.reused && cluster.swallowed.contains(&(send.numbering, send.event.record.send))
     }
 
+    /// A commit goes ahead without the store. Its records then share the fate of the next transaction's.
+    pub(super) fn commit_was_missed(&self, send: &Sent) -> bool {
+        let ending = send.last_sent..=send.settled_by() + NOTICED_WITHIN;
+        send.delivery == Delivery::Transactional && self.store_failed.iter().any(|at| ending.contains(at))
+    }
+
     /// New records go by a deleted topic's window until one has a twin. Only the log could bring them over.
     pub(super) fn came_before_its_window(&self, send: &Sent) -> bool {
         let topic = &self.topics[send.event.place.topic];

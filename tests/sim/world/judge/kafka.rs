@@ -8,7 +8,7 @@ use crate::kafka::code::{INVALID_PRODUCER_EPOCH, OUT_OF_ORDER_SEQUENCE_NUMBER, U
 use crate::kafka::frames::Record;
 use crate::kafka::partition::{BATCHES_REMEMBERED, Partition};
 use crate::kafka::{Cluster, Entry, Fate, Producer};
-use crate::world::client::habits::Delivery;
+use crate::world::client::habits::{Delivery, backdates};
 
 /// What a client knows to be amiss on a partition when a batch fails.
 pub struct Amiss {
@@ -59,9 +59,10 @@ impl Judge {
             self.send_of(&cluster.entries[first.entries.start]).first_sent.time <= deleted
                 && first.at >= self.untroubled_at(send, 1)
         });
-        // With no dropping rule a retry is the broker's to recognise.
+        // A retry is the broker's to recognise with no dropping rule, and where it may have expired the producer.
         let forgotten = own().skip_while(|stored| stored.numbering != batch).count() > BATCHES_REMEMBERED
-            && topic.in_force(send.first_sent.time, now).any(|rule| rule.1 != Some(Action::Drop));
+            && (backdates(batch.producer_id)
+                || topic.in_force(send.first_sent.time, now).any(|rule| rule.1 != Some(Action::Drop)));
         Excuse::SequenceOnTrust
             .when(self.taken_on_trust(send, cluster))
             .or(Excuse::StrayBatch.when(opened_by_a_stray || began_with_a_stray))

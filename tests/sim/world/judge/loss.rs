@@ -42,13 +42,32 @@ impl Judge {
             Fate::Visible => false,
         };
         let lost = copies().chain(twins().filter(shares_its_fate)).map(|entry| entry.fate).last();
+        let is_lost_twin = |other: &Sent| {
+            let mut rules = self.rules_for(send, action);
+            other.acknowledged.is_some()
+                && other.batch != send.batch
+                && rules.any(|terms| terms.are_twins(&other.event, &send.event))
+                && self.taken_on_trust(other, cluster)
+        };
+        let outlasts_its_window = |entry: &Entry| {
+            let twin = self.send_of(entry);
+            committed(entry)
+                && twin.run == send.run
+                && self.commit_was_missed(twin)
+                && self.rules_for(send, action).any(|terms| terms.are_twins(&twin.event, &send.event))
+        };
         let excuse = match lost {
             Some(Fate::Truncated) if send.delivery.acks() != -1 => Some(Excuse::LeaderOnly),
             Some(Fate::Open | Fate::Aborted(_)) if send.torn => Some(Excuse::StrayEndTxn),
             _ if self.swallowed_by_its_own_fault(send, cluster) => Some(Excuse::SequenceReused),
             // A broker that accepts a gap vouches for the batch in it.
             _ if self.taken_on_trust(send, cluster) => Some(Excuse::SequenceOnTrust),
-            _ => Excuse::TopicReplaced.when(twins().any(committed)),
+            _ if cluster.entries.iter().any(outlasts_its_window) => Some(Excuse::CommitMissed),
+            // The new topic's leader may have taken the twin's sequences on trust, without its records.
+            _ => Excuse::TopicReplaced.when(
+                twins().any(committed)
+                    || (self.met_a_replaced_topic(send) && self.sends.iter().any(is_lost_twin)),
+            ),
         };
         let how = format!("{:?} is acknowledged, and has no twin to {action:?} it for", send.event.record);
         self.broken_unless(excuse, Promise::NoLoss, how);

@@ -111,6 +111,8 @@ struct Sent {
     kept: bool,
     aborted_at: Option<Time>,
     may_be_unreadable: bool,
+    /// An attempt got an error, which librdkafka may have taken for a success later.
+    failed: bool,
     /// Its client gave it other sequences, so Kafka itself may write it twice.
     renumbered: bool,
     /// Its sequences may have been written with other records.
@@ -149,6 +151,7 @@ impl Sent {
         self.attempts == 1
             && self.acknowledged.is_some()
             && ended
+            && !self.failed
             && !self.reused
             && !self.torn
             && !self.end_missed
@@ -237,6 +240,7 @@ impl Judge {
             kept: false,
             aborted_at: None,
             may_be_unreadable: false,
+            failed: false,
             renumbered: false,
             reused: false,
             torn: false,
@@ -265,6 +269,10 @@ impl Judge {
             send.torn |= attempt.torn;
             send.may_be_unreadable |= attempt.may_be_unreadable;
         }
+    }
+
+    pub fn failed(&mut self, records: &[Record]) {
+        records.iter().for_each(|record| self.sends[record.send].failed = true);
     }
 
     pub fn scattered(&mut self, records: &[Record]) {

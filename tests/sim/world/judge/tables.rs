@@ -31,6 +31,7 @@ impl Judge {
                 |entry: &Entry| entry.fate == Fate::Truncated && self.send_of(entry).batch == send.batch;
             let lost = send.delivery.acks() != -1 && cluster.entries.iter().any(truncated);
             let (mut point, mut excuse, mut left_on) = (None, Excuse::LeaderOnly.when(lost), None);
+            excuse = excuse.or(Excuse::SequenceReused.when(self.swallowed_by_its_own_fault(send, cluster)));
             // A late copy of its batch is judged by the rule of that time.
             let late = turn.start().checked_sub(1).map_or(Time(0), |last| cluster.entries[last].appended_at);
             let rules = || {
@@ -131,6 +132,16 @@ impl Judge {
         {
             return Some(Excuse::SharedIdentity);
         }
+        // To another rule it is a record like any other.
+        let tagged_by_another_rule = |entry: &Entry| {
+            let mut rules = self.rules_for(self.send_of(entry), Action::Tag);
+            entry.record.tagged
+                && terms.are_twins(&self.send_of(entry).event, &send.event)
+                && rules.any(|old| (old.identity, old.matching) != (terms.identity, terms.matching))
+        };
+        if cluster.entries[..*turn.end()].iter().any(tagged_by_another_rule) {
+            return Some(Excuse::SentBeforeTheRule);
+        }
         let mut lasts = turn.clone().filter_map(|point| last_before(point, history));
         lasts.find_map(|&(position, _)| self.excuse_last(position, send, terms, cluster))
     }
@@ -180,7 +191,7 @@ impl Judge {
                 && !self.counters.moved(later.place.topic, Unsure::Evicted, span)
                 && !self.passed_for_an_expired_twin(at, later, cluster)
                 && !self.passed_unread(original)
-                && !self.came_before_its_window(original)
+                && self.excuse_duplicate(original).is_none()
         })
     }
 
