@@ -167,7 +167,7 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
         Fit::Done(at) => repeat_acknowledgement(ledger, &ledger.decisions[at], offer),
         Fit::Blocked => Course::Stop(HOLD_BACK),
         Fit::Contradicts => start_over(offer),
-        Fit::Stale if has_just_started_over => start_over(offer),
+        Fit::Stale if has_just_started_over || ledger.inherited > 0 => start_over(offer),
         Fit::Stale => OUT_OF_ORDER,
         Fit::Ahead if has_just_started_over && (!any_failed || offer.earlier == Earlier::Fine) => {
             start_over(offer)
@@ -182,7 +182,7 @@ fn on_new_topic(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Cour
     match fit {
         // The new leader has seen these sequences or none, so the numbering goes on.
         Fit::Course(Course::Next) if outstanding.iter().all(Decision::is_acknowledged) => {
-            let (upstream, inherited) = (ledger.upstream, ledger.inherited);
+            let (upstream, inherited) = (ledger.upstream, IN_FLIGHT_MAX);
             Course::Begin(Ledger { upstream, inherited, ..as_numbered(Mode::Renumbering, offer) })
         }
         Fit::Course(Course::Next) if outstanding.iter().any(|earlier| earlier.is_in_flight(now)) => WAIT,

@@ -1,6 +1,7 @@
 //! Counts a window's identities by date, so that expiry and eviction need not be told of each.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::shard::TICK_MS;
 use crate::dedup::Time;
@@ -43,6 +44,11 @@ impl Census {
     pub fn drop_before(&mut self, cutoff: Time) -> u64 {
         let kept = self.groups.split_off(&cutoff);
         std::mem::replace(&mut self.groups, kept).into_values().sum()
+    }
+
+    /// The most time that a group of a window of this length spans.
+    pub fn group_span(window: Duration) -> Duration {
+        window / (GROUPS / 2) as u32 + Duration::from_millis(TICK_MS)
     }
 
     pub fn total(&self) -> u64 {

@@ -142,6 +142,7 @@ impl Memory {
             windows.is_empty()
         });
         open.state.lock().closed = true;
+        self.count_evictions(&open);
         self.journal.append(&Change::WindowClosed(id), &[]);
     }
 
@@ -285,24 +286,30 @@ impl Memory {
         }
     }
 
+    fn count_evictions(&self, open: &Open) {
+        let evicted = open.state.lock().census.drop_before(self.table.horizon());
+        if evicted > 0 {
+            self.evicted.fetch_add(evicted, Relaxed);
+            self.report.topic(&open.topic).unsure(Unsure::Evicted, evicted);
+        }
+    }
+
     /// Counts what has expired or been evicted, closes unused windows, and reports on the rest.
     pub fn review_windows(&self, now: Time) -> Vec<WindowStatus> {
         let horizon = self.table.horizon();
         let mut by_topic = BTreeMap::new();
         for open in self.all_windows() {
+            // What has both been evicted and expired since the last review may have been missed between.
+            self.count_evictions(&open);
             let mut state = open.state.lock();
             let terms = state.terms(Time(0), now);
-            // What has both been evicted and expired since the last review may have been missed between.
-            let evicted = state.census.drop_before(horizon);
-            state.census.drop_before(terms.oldest);
+            // At the memory limit, the rest of a group that has begun to expire may yet be evicted.
+            let grace = if horizon > Time(0) { Census::group_span(terms.span) } else { Duration::ZERO };
+            state.census.drop_before(terms.oldest - grace);
             let (keys, used_at, warming) =
                 (state.census.total(), state.used_at, state.window.backfill.is_some());
             let is_unused = keys == 0 && state.window.is_unused(used_at, now);
             drop(state);
-            if evicted > 0 {
-                self.evicted.fetch_add(evicted, Relaxed);
-                self.report.topic(&open.topic).unsure(Unsure::Evicted, evicted);
-            }
             if is_unused {
                 self.close_window(open.id);
                 continue;
