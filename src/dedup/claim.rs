@@ -50,7 +50,7 @@ pub enum ClaimState {
 pub enum Probe {
     /// Those without a replicated twin.
     Strict,
-    /// Those without a twin, replicated or not.
+    /// Those without a twin of any kind. So if a twin's write fails, its retry is not one more duplicate.
     Lenient,
     All,
     /// None, and the claim is not opened.

@@ -42,7 +42,7 @@ pub enum Refusal {
     EarlierBatch,
     /// The broker did not issue a new producer id in time.
     NoProducerId,
-    /// Only the proxy can answer the batch, and the broker did not say that the client may write.
+    /// No longer a reason: such a batch goes to the broker. Its label is kept for what reads it.
     Unverified,
     /// The decision could not be saved.
     Store,

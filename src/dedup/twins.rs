@@ -53,7 +53,7 @@ pub struct Judgement {
     pub raising: Vec<u32>,
     /// The indexes of those that neither raise a floor nor may be placed above one, ascending.
     pub placeless: Vec<u32>,
-    /// Identities that are written again, although the window has them.
+    /// Identities that are written again, and that the first look may have left unheld.
     pub written_again: Vec<Fingerprint>,
     /// Under `window_from = "seen"`, those whose twin in the window has justified a drop. Any other twin
     /// may be below its floor, and must not outlast that.
@@ -199,7 +199,10 @@ impl Judge<'_> {
         let superseded =
             case.raised_in_batch || holder.is_some_and(|holder| claims().all(|other| other.id != holder.id));
         if !case.raised_in_batch && case.twins.iter().any(|(_, twin)| *twin == Twin::SameBatch) {
-            return Ok(Verdict::Duplicate(self.now));
+            // The log may yet show a record between the two to be a replay, which raises the floor.
+            let can_be_set_back = case.record.key.is_some() && !case.record.is_only_its_key();
+            let waits = can_be_set_back && self.evidence.findings.coverage.awaits_log && claimant.may_wait();
+            return if waits { Err(Delay::Log) } else { Ok(Verdict::Duplicate(self.now)) };
         }
         let written = case.twins.iter().filter_map(|(_, twin)| claimant.date_of(twin, self.now)).max();
         let dated = written.max(case.key.place_of(case.identity).map(|place| place.date));
@@ -284,7 +287,8 @@ impl Judge<'_> {
 
     fn note_pass(&mut self, case: &Case<'_>, reason: Option<Unsure>) {
         reason.into_iter().for_each(|reason| self.judgement.doubts.add(reason, 1));
-        if case.twins.iter().any(|(_, twin)| matches!(twin, Twin::Written { .. })) {
+        let is_written = case.twins.iter().any(|(_, twin)| matches!(twin, Twin::Written { .. }));
+        if is_written || !self.claimant.rule.enforces() {
             self.judgement.written_again.push(case.identity);
         }
     }

@@ -7,7 +7,7 @@ use crate::dedup::ClaimState::{InDoubt, InFlight, Joined};
 use crate::dedup::floor::{KeyState, Mark, Marking};
 use crate::dedup::twins::{Claimant, Delay, Evidence, Judgement, Latitude, judge};
 use crate::dedup::{Claim, ClaimState, Contents, Coverage, InTransaction, Twin, Unsure, Verdicts, WindowId};
-use crate::rules::{Action, Identified, Match, Rule};
+use crate::rules::{Action, Fingerprint, Identified, Match, Rule, WindowFrom};
 
 #[derive(Debug, PartialEq)]
 enum Fate {
@@ -153,6 +153,12 @@ impl Case {
         self.judged().expect("it need not wait").doubts.0
     }
 
+    /// The identities whose window starts anew under `window_from = "seen"`.
+    fn seen(mut self) -> Vec<Fingerprint> {
+        self.rule.window_from = WindowFrom::Seen;
+        self.judged().expect("it need not wait").seen
+    }
+
     fn delay(&self) -> Option<Delay> {
         self.judged().err()
     }
@@ -184,6 +190,11 @@ table! {
     a_tombstone_leaves_other_keys_alone: batch("j= k=v1").written("v1").fates() => [Raises, Duplicate];
     a_record_after_a_tombstone_in_flight_is_written:
         replay().key(held_by(claim(InFlight))).fates() => [Raises];
+    under_latest_a_write_in_flight_since_before_the_twin_is_counted:
+        replay().latest().key(held_by(Claim { made_at: ago(70), ..claim(InFlight) })).doubts() => [(Unsure::BelowFloor, 1)];
+    a_twin_that_justifies_a_drop_is_seen: replay().seen() => [fingerprint("v1")];
+    a_twin_below_the_floor_is_not_seen_through_a_copy_in_the_batch:
+        batch("k=v1 k=v1").written("v1").key(floor(mark("v2", 10, ago(50)))).seen() => [];
     a_twin_below_the_floor_justifies_no_drop:
         replay().key(floor(mark("v2", 10, ago(50)))).fates() => [Raises];
     a_twin_below_the_floor_is_counted:
@@ -215,6 +226,8 @@ table! {
         Case { holds_doubts: true, ..meets(claim(InDoubt)) }.delay() => Some(Delay::Refuse);
     a_twin_of_an_ended_epoch_is_not_awaited:
         meets(Claim { owner: Some((PRODUCER_ID, 0)), ..claim(InDoubt) }).fates() => [Raises];
+    a_twin_of_an_ended_epoch_is_awaited_while_it_is_in_flight:
+        meets(Claim { owner: Some((PRODUCER_ID, 0)), ..claim(InFlight) }).delay() => Some(Delay::Claim(2));
     a_twin_in_anothers_transaction_justifies_no_drop: meets(joined(5)).in_transaction(6).fates() => [Raises];
     a_twin_in_anothers_transaction_is_counted: meets(joined(5)).doubts() => [(Unsure::OpenTransaction, 1)];
     a_twin_in_flight_in_anothers_transaction_is_awaited:
@@ -234,6 +247,8 @@ table! {
     a_keyed_twin_may_have_a_tombstone_that_was_missed: replay().backfilling(false).fates() => [Raises];
     a_twin_without_a_key_has_no_floor: batch("=v1").written("v1").backfilling(true).fates() => [Duplicate];
     a_record_that_is_not_shown_new_raises_its_floor: batch("k=v1").backfilling(false).fates() => [Raises];
+    the_log_may_put_a_floor_between_twins_of_one_batch:
+        batch("k=v1 k=v2 k=v1").backfilling(true).delay() => Some(Delay::Log);
     a_record_known_by_its_key_cannot_set_it_back: batch("k=k").by_key().backfilling(false).fates() => [New];
 }
 
@@ -245,6 +260,8 @@ table! {
         meets(claim(InFlight)).latitude(Latitude::Unchecked).delay() => Some(Delay::Access);
     a_batch_that_goes_whole_needs_no_confirmation:
         batch("k=v1").latitude(Latitude::Unchecked).fates() => [New];
+    a_twin_below_the_floor_may_be_a_deleted_topics:
+        replay().key(floor(mark("v2", 10, ago(50)))).latitude(Latitude::Unchecked).delay() => Some(Delay::Access);
     no_drop_if_access_cannot_be_confirmed:
         replay().latitude(Latitude::KeepsAll(Unsure::Unverified)).fates() => [Raises];
     a_retry_drops_what_it_dropped_and_keeps_what_it_kept:

@@ -77,7 +77,7 @@ impl Memory {
             }
             for other in spot.claims() {
                 let is_own = other == short(claim.id);
-                holds &= !is_own;
+                holds &= !is_own && probe != Probe::Lenient;
                 // Only the id is known under the shard's lock. The rest is filled in below.
                 found(if is_own { Twin::SameBatch } else { Twin::Claimed(unknown(other, claim)) });
             }

@@ -8,7 +8,7 @@ use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Message, Options};
 use crate::support::process;
 use crate::support::proxy::Proxy;
-use crate::support::raw::{Batch, Record, now_ms};
+use crate::support::raw::{Batch, Record, now_ms, produce_request};
 use crate::support::relay::Fault;
 use crate::support::{unique, wait_until};
 
@@ -126,6 +126,26 @@ fn counters_audit_lines_and_the_log_agree_after_a_mixed_run_with_retries() {
         }
     }
     assert_eq!(audit.len(), 2 * duplicates);
+}
+
+#[test]
+fn two_copies_are_observed_as_one_duplicate_although_the_first_is_turned_down_and_sent_again() {
+    let cluster = Cluster::shared();
+    let topic = cluster.create_topic(&unique("observed"), 1, &[("max.message.bytes", "1000")]);
+    let toml = rule(&topic, "action = 'observe'");
+    let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).config(&toml).started();
+    let (mut first, mut second) = (proxy.connect(&topic, 0), proxy.connect(&topic, 0));
+    let too_large = Batch::of([Record::new("a", "first"), Record::new("b", "x".repeat(5_000))]);
+    let trap = cluster.relay.trap(ApiKey::Produce, &topic.name, Fault::HoldResponse);
+    let doomed = first.send(9, &produce_request(-1, &[(&topic, 0, too_large.encode())])).unwrap();
+    trap.wait();
+    write(&mut second, &topic, &Batch::keys(["a"]));
+    trap.release();
+    assert_ne!(first.receive(doomed).unwrap().responses[0].partition_responses[0].error_code, 0);
+    write(&mut first, &topic, &Batch::keys(["a"]));
+
+    assert_eq!(cluster.keys(&topic), ["a", "a"]);
+    assert_eq!(proxy.metrics().sum("kdedup_records_total", &[("outcome", "observed")]), 1.0);
 }
 
 #[test]

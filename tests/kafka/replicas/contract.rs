@@ -254,7 +254,14 @@ async fn forgetting_replaces_the_window(one: &Desk, other: &Desk) {
     let ends = Ends { topic_id: [1; 16], offsets: [(0, 500)].into() };
     one.store.forget(&one.topic, Some(ends.clone())).await.unwrap();
     let next = Desk::open(&other.store, &one.topic).await;
+    next.write(&keys([3])).await;
+    let drops = async || {
+        let findings = next.store.claim(&next.new_claim(), &keys([3]), Probe::Look, next.now).await.unwrap();
+        findings.coverage.floor <= next.now
+    };
+    assert!(!drops().await, "the write in flight may be a tombstone, and land behind the twin");
     other.settle(&in_flight, REMEMBER).await;
+    assert!(drops().await);
     assert_eq!(next.twins(&keys([1, 2])).await, []);
     assert_eq!(next.info().await.unwrap().forgotten.unwrap().ends, Some(ends));
     assert!(one.store.learn(one.window, &[(keys([1])[0], one.now)], true, one.now).await.is_err());

@@ -38,7 +38,7 @@ local function weigh(index, bucket, key, at)
     holds = probe == 'all' or (probe == 'strict' and best_kind == UNREPLICATED)
   end
   for _, claim in ipairs(claims or {}) do
-    holds = holds and claim ~= stamp
+    holds = holds and claim ~= stamp and probe ~= 'lenient'
     if claim ~= stamp and not numbers[claim] then
       reply[#reply + 1] = descriptions[claim]
       numbers[claim] = #reply - 2

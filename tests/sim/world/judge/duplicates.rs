@@ -152,6 +152,7 @@ impl Judge {
                         store_failed(open.first_sent.time, open.settled_by())
                             || self.is_claimed_again(open, at)
                             || open.end_missed
+                            || (!open.has_ended() && lost_ledger(open, 1))
                     }
                     _ => false,
                 };
@@ -218,9 +219,11 @@ impl Judge {
         };
         // Its window was replaced while it was under way, so all keys are in doubt.
         let outlived_its_window = |other: &Sent| {
-            let under_way = other.first_sent.time..=other.settled_by();
+            let (sent, settled) = (other.first_sent.time, other.settled_by());
+            let is_stuck = self.store_failed.iter().any(|at| (sent..=settled + NOTICED_WITHIN).contains(at));
+            let under_way = sent..=if is_stuck { settled + DOUBT_LASTS } else { settled };
             other.event.place.topic == copy.event.place.topic
-                && other.settled_by() + TICK >= from
+                && *under_way.end() + TICK >= from
                 && topic.replacements().any(|at| at <= now && under_way.contains(&at))
         };
         let of_its_key = |other: &&Sent| terms.same_key(&other.event, &copy.event);

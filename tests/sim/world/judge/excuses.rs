@@ -14,6 +14,9 @@ use crate::world::client::habits::Delivery;
 /// The shortest `producer_idle` that a host sets.
 const PRODUCER_IDLE: Duration = Duration::from_secs(100);
 
+/// For so many batches a new ledger takes any stray for its producer's latest.
+const NEW_LEDGER_BATCHES: usize = 16;
+
 macro_rules! excuses {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,7 +139,7 @@ impl Judge {
 
     /// Whether its client has given up a batch on that partition, for which the proxy begins a new ledger.
     pub(super) fn lane_was_skipped(&self, send: &Sent, now: Time) -> bool {
-        let span = self.untroubled_at(send, 1)..=now;
+        let span = self.untroubled_at(send, NEW_LEDGER_BATCHES)..=now;
         let is_given_up = |other: &&Sent| other.attempts > 0 && other.acknowledged.is_none();
         let mut given_up = self.sends.iter().filter(is_given_up);
         given_up.any(|other| other.shares_lane(send) && span.contains(&other.last_sent))

@@ -145,12 +145,15 @@ impl Sent {
         (self.run, self.event.place) == (other.run, other.event.place)
     }
 
+    fn has_ended(&self) -> bool {
+        self.delivered_at.or(self.aborted_at).is_some()
+    }
+
     /// Whether its only attempt was acknowledged, and its transaction ended as the client asked.
     fn went_smoothly(&self) -> bool {
-        let ended = self.delivered_at.or(self.aborted_at).is_some();
         self.attempts == 1
             && self.acknowledged.is_some()
-            && ended
+            && self.has_ended()
             && !self.failed
             && !self.reused
             && !self.torn
