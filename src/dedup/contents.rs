@@ -132,10 +132,6 @@ impl Contents {
         })
     }
 
-    pub fn identity(&self, index: u32) -> Option<Fingerprint> {
-        self.indexes.binary_search(&index).ok().map(|position| self.identities[position])
-    }
-
     /// How many records have an identity, or may have one.
     pub fn may_have_twins(&self) -> u32 {
         if self.readable { self.identities.len() as u32 } else { self.count }

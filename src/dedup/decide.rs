@@ -111,9 +111,9 @@ impl<'a, S: Store> Decider<'a, S> {
         let course = sequence::classify(state, offer, now);
         match course {
             Course::Stop(stop) => return Ok(Err(stop)),
-            Course::LeftToBroker => {
+            Course::LeftToBroker(numbering) => {
                 self.doubts.add(Unsure::UnknownProducer, offer.contents.may_have_twins());
-                return self.pass_unclaimed(false).await.map(|()| Err(Stop::Pass(offer.numbering)));
+                return self.pass_unclaimed(false).await.map(|()| Err(Stop::Pass(numbering)));
             }
             _ => {}
         }

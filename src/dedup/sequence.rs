@@ -38,8 +38,8 @@ pub enum Course {
     Retry(usize),
     /// It repeats the first records of this decision: Java splits a batch that was too large.
     RetryFirstPart(usize),
-    /// It is out of order, but nothing was ever renumbered here, so the broker can judge for itself.
-    LeftToBroker,
+    /// The ledger cannot place it, but the broker can judge it under this numbering.
+    LeftToBroker(Numbering),
     Stop(Stop),
 }
 
@@ -96,7 +96,7 @@ pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
     };
     match course {
         _ if offer.access.is_unchecked() && !is_ordinary => Course::Stop(Stop::NeedsAccess),
-        Course::Stop(Stop::Reject(_)) if !offer.drop_history.ever_dropped => Course::LeftToBroker,
+        Course::Stop(Stop::Reject(_)) if !offer.drop_history.ever_dropped => Course::LeftToBroker(client),
         course => course,
     }
 }
@@ -179,6 +179,8 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
 /// The topic has been created again, and the ledger cannot tell which of the two its batches reached.
 fn on_new_topic(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course {
     let outstanding = ledger.outstanding(ledger.decisions.len());
+    // A retry of such a batch rests on none of the old topic's twins.
+    let is_whole = |at: usize| ledger.decisions[at].kept == ledger.decisions[at].count;
     match fit {
         // The new leader has seen these sequences or none, so the numbering goes on.
         Fit::Course(Course::Next) if outstanding.iter().all(Decision::is_acknowledged) => {
@@ -187,10 +189,11 @@ fn on_new_topic(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Cour
         }
         Fit::Course(Course::Next) if outstanding.iter().any(|earlier| earlier.is_in_flight(now)) => WAIT,
         Fit::Course(wait @ Course::Stop(_)) => wait,
-        // Nothing in it rests on the old topic's twins.
-        Fit::Course(Course::Retry(at)) if ledger.decisions[at].kept == ledger.decisions[at].count => {
-            Course::Retry(at)
-        }
+        Fit::Course(Course::Retry(at)) if is_whole(at) => Course::Retry(at),
+        Fit::Done(at) if is_whole(at) => Course::LeftToBroker(Numbering {
+            sequence: ledger.decisions[at].broker_sequence,
+            ..ledger.upstream
+        }),
         _ => start_over(offer),
     }
 }

@@ -74,7 +74,7 @@ pub async fn claim_again(
     };
     let kept: Vec<_> = (0..contents.identities.len()).filter(|&position| is_kept(position)).collect();
     // The broker acknowledges a retry without writing it again, so it is as old as its first attempt.
-    let date = if may_be_written { first_date(claimant, &evidence.findings, &kept) } else { Some(now) };
+    let date = if may_be_written { first_date(claimant, &evidence, &kept) } else { Some(now) };
     let claim = Claim { made_at: date.unwrap_or_default(), ..claimant.claim };
     let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
     if date.is_some() {
@@ -92,13 +92,17 @@ pub async fn claim_again(
 }
 
 /// When the identities at these positions were first claimed. `None` if one has left no trace.
-fn first_date(claimant: &Claimant<'_>, findings: &Findings, positions: &[usize]) -> Option<Time> {
+fn first_date(claimant: &Claimant<'_>, evidence: &Evidence, positions: &[usize]) -> Option<Time> {
+    let Evidence { findings, keys, unread_until } = evidence;
+    // An unproven entry may be a later copy's, and would date this batch after a floor that followed it.
+    let mut floors = keys.iter().filter_map(|(_, key)| key.floor);
+    let needs_proof = unread_until.is_some() || floors.any(|floor| floor.unplaced_until > Time(0));
     positions.iter().try_fold(claimant.claim.made_at, |earliest, &position| {
         let start = findings.twins.partition_point(|twin| (twin.0 as usize) < position);
         let twins = findings.twins[start..].iter().take_while(|twin| twin.0 as usize == position);
         let dates = twins.filter_map(|(_, twin)| match twin {
             Twin::Claimed(other) if claimant.is_earlier_attempt(other) => Some(other.made_at),
-            Twin::Written { date, .. } => Some(*date),
+            Twin::Written { date, replicated } if *replicated || !needs_proof => Some(*date),
             _ => None,
         });
         Some(earliest.min(dates.max()?))

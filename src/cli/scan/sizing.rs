@@ -16,6 +16,13 @@ const WINDOWS: [u64; 22] = [
 ];
 const SPANS_MAX: usize = 1 << 14;
 
+/// The `--memory` that holds them. Once floors take a 64th of it, they and the identities get half each.
+pub fn memory_bytes(identities: u64, floors: u64) -> u64 {
+    let (for_identities, for_floors) = (identities * 24, floors * 63);
+    // The floors' maps double as they grow.
+    if for_floors * 64 <= for_identities { for_identities } else { (2 * for_identities).max(4 * for_floors) }
+}
+
 /// The times between duplicates and their first copies.
 #[derive(Default)]
 pub struct Gaps {
@@ -111,6 +118,14 @@ mod tests {
         assert_eq!((gaps.window_ms(99), gaps.window_ms(100)), (Some(MINUTE), Some(2 * HOUR)));
         gaps.add(u64::MAX);
         assert_eq!((gaps.window_ms(99), gaps.window_ms(100)), (Some(2 * HOUR), None));
+    }
+
+    #[test]
+    fn floors_take_half_of_the_memory_unless_they_are_few() {
+        assert_eq!(
+            [0, 5, 100, 1000].map(|floors| memory_bytes(1000, floors)),
+            [24_000, 24_000, 48_000, 252_000]
+        );
     }
 
     #[test]

@@ -7,13 +7,12 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use super::merge::Skipped;
+use super::sizing::memory_bytes;
 use super::tally::{Counts, Duplicate, Tally};
 use crate::cli::output::{count, duration, printable, table};
 use crate::cluster::log::Topic;
 use crate::rules::Rule;
 
-/// What the embedded store takes for an identity.
-const BYTES_PER_IDENTITY: u64 = 24;
 const SHOWN_BYTES_MAX: usize = 200;
 const BAR_WIDTH: u64 = 30;
 
@@ -96,7 +95,7 @@ impl TopicSummary {
                 catches_percent,
                 window_ms,
                 identities,
-                memory_bytes: identities * BYTES_PER_IDENTITY,
+                memory_bytes: memory_bytes(identities, tally.floors(rule.matching, identities)),
             })
         };
         Self {

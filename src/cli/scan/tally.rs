@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::entry::Entry;
 use super::sizing::{Arrivals, Gaps};
 use super::twins::{Twins, Verdict};
-use crate::rules::{Identified, Rule};
+use crate::rules::{Identified, Match, Rule};
 
 /// How many entries wait while their slots are fetched from memory.
 const WAITING_MAX: usize = 32;
@@ -75,6 +75,15 @@ impl Tally {
     /// The share of all identities that were followed to the end.
     pub fn followed(&self) -> f64 {
         self.twins.followed()
+    }
+
+    /// How many keys have a floor while a window holds so many identities.
+    pub fn floors(&self, matching: Match, identities: u64) -> u64 {
+        let Counts { records, tombstones, below_floor, .. } = self.counts;
+        match matching {
+            Match::Latest => identities.min(self.twins.keys()),
+            Match::Any => (identities as f64 * (tombstones + below_floor) as f64 / records as f64) as u64,
+        }
     }
 
     /// The duplicates of the identities that were followed, scaled up to all.

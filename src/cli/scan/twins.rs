@@ -20,6 +20,8 @@ pub struct Twins {
     floors: Shards,
     /// Counts the records of all partitions, since a twin can be in any.
     position: u64,
+    /// How many keys `written` has taken in.
+    keys: u64,
     bytes_max: usize,
 }
 
@@ -39,7 +41,7 @@ pub enum Verdict {
 impl Twins {
     pub fn new(rule: &Rule, bytes_max: usize) -> Self {
         let by_key = !rule.can_leave_a_key_stale();
-        Self { by_key, written: Shards::new(), floors: Shards::new(), position: 0, bytes_max }
+        Self { by_key, written: Shards::new(), floors: Shards::new(), position: 0, keys: 0, bytes_max }
     }
 
     /// Starts fetching what `decide` will need for this entry.
@@ -71,6 +73,11 @@ impl Twins {
         self.written.share() * self.floors.share()
     }
 
+    /// An upper estimate, where only a key's last record is a twin.
+    pub fn keys(&self) -> u64 {
+        (self.keys as f64 / self.written.share()) as u64
+    }
+
     #[inline]
     fn against_last_record(&mut self, entry: &Entry) -> Option<Verdict> {
         let key = entry.identified.key?;
@@ -84,7 +91,8 @@ impl Twins {
             Some(twin) if twin.mark == mark => {
                 Some(Verdict::Duplicate { twin, weight: 1.0 / self.written.share() })
             }
-            _ => {
+            last => {
+                self.keys += u64::from(last.is_none());
                 self.written.put(key, entry.kept(mark));
                 None
             }

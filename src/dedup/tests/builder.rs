@@ -159,7 +159,7 @@ impl Scene {
     /// Returns what the store is told to save.
     pub fn attempt(&mut self, batch: Batch) -> Changed {
         let (course, id) = (self.course(batch), self.attempts.len() as u64);
-        assert!(!matches!(course, Course::Stop(_) | Course::LeftToBroker), "not sent: {course:?}");
+        assert!(!matches!(course, Course::Stop(_) | Course::LeftToBroker(_)), "not sent: {course:?}");
         let (applied, changed) = batch.offer(|offer| {
             let (retried, changed) = apply::course(&mut self.state, offer, course, 1000 + id);
             let capitals = (0..).zip(batch.records.chars()).filter(|(_, record)| record.is_uppercase());

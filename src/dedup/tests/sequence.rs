@@ -91,6 +91,9 @@ table! {
         matches!(running().course(batch(2, "c").access(NEW_TOPIC)), Course::Begin(ledger) if ledger.upstream == running().state.ledgers.by_epoch[0].upstream) => true;
     a_retry_that_lost_no_record_may_have_reached_the_new_topic:
         running().send(batch(2, "c")).in_doubt(1).course(batch(2, "c").access(NEW_TOPIC)) => Course::Retry(1);
+    a_deleted_topics_acknowledgement_is_not_repeated:
+        running().send(batch(2, "c")).acked(1).course(batch(2, "c").access(NEW_TOPIC))
+        => Course::LeftToBroker(Numbering { sequence: running().state.ledgers.by_epoch[0].upstream.sequence, ..numbered(0) });
     a_retry_does_not_drop_for_a_deleted_topics_twins:
         running().send(batch(2, "cD")).in_doubt(1).course(batch(2, "cd").access(NEW_TOPIC)) => STARTS_OVER;
     a_failed_batch_that_a_later_success_has_passed_leaves_no_gap:
@@ -188,7 +191,7 @@ table! {
     a_followed_gap_reaches_the_broker_as_it_is:
         begins(followed().course(batch(9, "c").never_dropped())) => Some((Mode::Following, numbered(9)));
     a_followed_producer_is_fenced_by_the_broker:
-        followed().issue(1, 1, None).course(batch(2, "c").never_dropped()) => Course::LeftToBroker;
+        followed().issue(1, 1, None).course(batch(2, "c").never_dropped()) => Course::LeftToBroker(numbered(2));
     a_followed_producer_starts_over_once_the_rule_drops:
         followed().acked(0).course(batch(2, "c")) => STARTS_OVER;
 }

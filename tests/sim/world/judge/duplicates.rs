@@ -219,9 +219,7 @@ impl Judge {
         };
         // Its window was replaced while it was under way, so all keys are in doubt.
         let outlived_its_window = |other: &Sent| {
-            let (sent, settled) = (other.first_sent.time, other.settled_by());
-            let is_stuck = self.store_failed.iter().any(|at| (sent..=settled + NOTICED_WITHIN).contains(at));
-            let under_way = sent..=if is_stuck { settled + DOUBT_LASTS } else { settled };
+            let under_way = other.first_sent.time..=self.claimed_until(other);
             other.event.place.topic == copy.event.place.topic
                 && *under_way.end() + TICK >= from
                 && topic.replacements().any(|at| at <= now && under_way.contains(&at))
@@ -233,9 +231,16 @@ impl Judge {
                 let unread = other.may_be_unreadable && other.event.place == copy.event.place;
                 (unread || terms.same_key(&other.event, &copy.event))
                     && other.first_sent.time <= now
-                    && other.settled_by() + STRAYS_EXPECTED_FOR >= from
+                    && self.claimed_until(other) + STRAYS_EXPECTED_FOR >= from
                     && (troubled(other) || raced(other))
             })
+    }
+
+    /// A claim that the store has failed to end lasts until its lease runs out.
+    fn claimed_until(&self, send: &Sent) -> Time {
+        let span = send.first_sent.time..=send.settled_by() + NOTICED_WITHIN;
+        let is_stuck = send.went_smoothly() && self.store_failed.iter().any(|at| span.contains(at));
+        if is_stuck { send.settled_by() + DOUBT_LASTS } else { send.settled_by() }
     }
 
     /// Whether a restart has lately brought the record's claim back, in doubt: it was open, or its end was lost.

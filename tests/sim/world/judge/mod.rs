@@ -29,7 +29,7 @@ use self::model::Event;
 use super::client::habits::Delivery;
 use super::plan::Plan;
 use crate::kafka::frames::Record;
-use crate::kafka::{Cluster, Entry, TOPICS};
+use crate::kafka::{Cluster, Entry, TOPICS, sequence_after};
 
 /// How long the proxy may go by a topic's id, or by a client's right to write it.
 pub const PROOF_LASTS: Duration = Duration::from_secs(1);
@@ -255,11 +255,15 @@ impl Judge {
 
     pub fn sent(&mut self, records: &[Record], attempt: Attempt, cluster: &Cluster, now: Time) {
         let moment = Moment { time: now, position: cluster.entries.len() };
-        for record in records {
+        let numbering_of =
+            |batch: Numbering, index| Numbering { sequence: sequence_after(batch.sequence, index), ..batch };
+        for (index, record) in records.iter().enumerate() {
             // Nobody can tell a batch that reuses a sequence for the same contents from a retry.
             let alike = self.sends.iter().filter(|other| {
                 attempt.reused
-                    && other.numbering == attempt.numbering
+                    && other.attempts > 0
+                    && numbering_of(other.numbering, other.event.record.send - other.batch)
+                        == numbering_of(attempt.numbering, index)
                     && other.shares_lane(&self.sends[record.send])
                     && other.event.record.has_contents_of(record)
             });
