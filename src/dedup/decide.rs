@@ -113,6 +113,10 @@ impl<'a, S: Store> Decider<'a, S> {
             Course::Stop(stop) => return Ok(Err(stop)),
             Course::LeftToBroker(numbering) => {
                 self.doubts.add(Unsure::UnknownProducer, offer.contents.may_have_twins());
+                if let Some(rule) = offer.rule {
+                    // Its marks belong in the window of the topic that it reaches.
+                    self.window(rule).await?;
+                }
                 return self.pass_unclaimed(false).await.map(|()| Err(Stop::Pass(numbering)));
             }
             _ => {}

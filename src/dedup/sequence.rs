@@ -178,18 +178,23 @@ fn renumbered(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course
 
 /// The topic has been created again, and the ledger cannot tell which of the two its batches reached.
 fn on_new_topic(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Course {
-    let outstanding = ledger.outstanding(ledger.decisions.len());
+    // The new leader may have no state for the producer, and would then accept a gap.
+    let alone = |at: usize, course: Course| match ledger.outstanding(at) {
+        earlier if earlier.iter().all(Decision::is_acknowledged) => course,
+        earlier if earlier.iter().any(|earlier| earlier.is_in_flight(now)) => WAIT,
+        _ => start_over(offer),
+    };
     // A retry of such a batch rests on none of the old topic's twins.
     let is_whole = |at: usize| ledger.decisions[at].kept == ledger.decisions[at].count;
     match fit {
         // The new leader has seen these sequences or none, so the numbering goes on.
-        Fit::Course(Course::Next) if outstanding.iter().all(Decision::is_acknowledged) => {
+        Fit::Course(Course::Next) => {
             let (upstream, inherited) = (ledger.upstream, IN_FLIGHT_MAX);
-            Course::Begin(Ledger { upstream, inherited, ..as_numbered(Mode::Renumbering, offer) })
+            let ledger_anew = Ledger { upstream, inherited, ..as_numbered(Mode::Renumbering, offer) };
+            alone(ledger.decisions.len(), Course::Begin(ledger_anew))
         }
-        Fit::Course(Course::Next) if outstanding.iter().any(|earlier| earlier.is_in_flight(now)) => WAIT,
         Fit::Course(wait @ Course::Stop(_)) => wait,
-        Fit::Course(Course::Retry(at)) if is_whole(at) => Course::Retry(at),
+        Fit::Course(Course::Retry(at)) if is_whole(at) => alone(at, Course::Retry(at)),
         Fit::Done(at) if is_whole(at) => Course::LeftToBroker(Numbering {
             sequence: ledger.decisions[at].broker_sequence,
             ..ledger.upstream

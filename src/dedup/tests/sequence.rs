@@ -29,6 +29,10 @@ fn sent() -> Scene {
     running().send(batch(2, "cDe"))
 }
 
+fn two_in_doubt() -> Scene {
+    running().send(batch(2, "c")).send(batch(3, "d")).in_doubt(1).in_doubt(2)
+}
+
 fn followed() -> Scene {
     issued().send(batch(0, "ab").never_dropped())
 }
@@ -91,6 +95,10 @@ table! {
         matches!(running().course(batch(2, "c").access(NEW_TOPIC)), Course::Begin(ledger) if ledger.upstream == running().state.ledgers.by_epoch[0].upstream) => true;
     a_retry_that_lost_no_record_may_have_reached_the_new_topic:
         running().send(batch(2, "c")).in_doubt(1).course(batch(2, "c").access(NEW_TOPIC)) => Course::Retry(1);
+    a_retry_does_not_overtake_a_batch_in_flight_to_the_new_topic:
+        two_in_doubt().send(batch(2, "c")).course(batch(3, "d").access(NEW_TOPIC)) => WAITS;
+    a_retry_leaves_no_gap_in_the_new_topic:
+        two_in_doubt().course(batch(3, "d").access(NEW_TOPIC)) => STARTS_OVER;
     a_deleted_topics_acknowledgement_is_not_repeated:
         running().send(batch(2, "c")).acked(1).course(batch(2, "c").access(NEW_TOPIC))
         => Course::LeftToBroker(Numbering { sequence: running().state.ledgers.by_epoch[0].upstream.sequence, ..numbered(0) });
