@@ -25,7 +25,7 @@ pub struct Found {
     /// Of each identity that is committed, if its age is known.
     dates: HashMap<Fingerprint, Time>,
     markings: Vec<Marking>,
-    /// The keys whose floors rise by those.
+    /// The keys whose floors rise by those, to a record that may be the claims' own.
     raised: HashSet<Fingerprint>,
     /// The read began before the writes, and reached the very end of what the leader has.
     complete: bool,
@@ -128,7 +128,10 @@ impl<L: Source> Search<'_, L> {
             |seen: &Seen, raises| seen.marking(self.partition, dating.date(seen.timestamp), raises, now);
         for (&key, seen) in self.keys.iter().filter_map(|(key, seen)| Some((key, seen.as_ref()?))) {
             found.markings.extend(marking(seen, true));
-            found.raised.insert(key);
+            // After another's record, what was found may be an older copy, with the write still to land.
+            if seen.record.identity.is_none_or(|identity| self.identities.contains_key(&identity)) {
+                found.raised.insert(key);
+            }
         }
         for (&identity, seen) in
             self.identities.iter().filter_map(|(identity, seen)| Some((identity, seen.as_ref()?)))
