@@ -170,7 +170,8 @@ impl Judge {
     /// New records go by a deleted topic's window until one has a twin. Only the log could bring them over.
     pub(super) fn came_before_its_window(&self, send: &Sent) -> bool {
         let topic = &self.topics[send.event.place.topic];
-        !self.reads_log
+        // A simulated `forget` never gets the log's ends, so the log brings nothing back after one.
+        (!self.reads_log || topic.forgotten.iter().any(|&at| at <= send.first_sent.time))
             && topic.deleted.iter().any(|&at| at <= send.settled_by())
             && topic.met.iter().skip(1).any(|met| met.0 >= send.first_sent.time)
     }

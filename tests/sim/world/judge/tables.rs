@@ -203,8 +203,11 @@ impl Judge {
                 && self.counters.moved(entry.place.topic, reason, send.first_sent.time..=send.settled_by())
         };
         let has_expired = |first: &Entry| {
-            self.twins_in_one_window(first, entry).is_some()
-                && self.twins_in_one_window(first, later).is_none()
+            let terms = self.twins_in_one_window(entry, later);
+            terms.is_some_and(|terms| {
+                terms.are_twins(&self.send_of(first).event, &send.event)
+                    && first.appended_at + terms.window >= send.first_sent.time
+            }) && self.twins_in_one_window(first, later).is_none()
         };
         let mut before = consumed(cluster).take_while(|&(first, _)| first < position);
         before.any(|(_, first)| has_expired(first)) && Unsure::VARIANTS.iter().any(is_counted)
