@@ -169,7 +169,8 @@ impl Scene {
                 digests: offer.contents.digests.clone(),
             };
             let decided = retried.map_or(Decided::Now(id, verdicts), Decided::Earlier);
-            apply::attempt(&mut self.state, offer, (decided, Some((id, TOPIC_ID))), changed, self.now)
+            let claim = Some((id, offer.access.topic_id().unwrap_or(TOPIC_ID)));
+            apply::attempt(&mut self.state, offer, (decided, claim), changed, self.now)
         });
         self.attempts.push(Attempt {
             partition: partition(),

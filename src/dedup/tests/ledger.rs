@@ -53,7 +53,7 @@ table! {
             .upstream(batch(1, "c")) => (2, vec![]);
 }
 
-const NO_ID: crate::dedup::Access = crate::dedup::Access::Unchecked(None);
+const NO_ID: crate::dedup::Access = crate::dedup::Access::Confirmed([0; 16]);
 
 // Acknowledgements.
 table! {
