@@ -159,7 +159,8 @@ impl TopicWatch {
     pub fn note_gone(&self, topic: &str) {
         let mut checks = self.checks.lock();
         let watched = checks.watched(topic);
-        (watched.last, watched.went_back) = (None, true);
+        watched.last.take_if(|last| matches!(last, Outcome::Passed { .. }));
+        watched.went_back = true;
     }
 
     pub fn set_log_readable(&self, readable: bool) {

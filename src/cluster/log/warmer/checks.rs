@@ -43,16 +43,23 @@ impl Warmer {
         for _ in 0..BACKFILL_POLLS {
             let Some(window) = self.store.window_without_id(topic).await? else { return Ok(true) };
             if *went_back {
-                return self.start_over(&window).await.map(|()| true);
+                self.start_over(&window).await?;
+                return self.confirm_exists(topic).await;
             }
             // Positions stand still during a backfill, and so do not cover what is written meanwhile.
             if window.backfill.is_none() && !self.filling.lock().contains(&window.id) {
                 let _turn = turns.acquire().await;
-                return self.start_over_if_replaced(&window).await.map(|_| true);
+                let is_kept = !self.start_over_if_replaced(&window).await?;
+                return Ok(is_kept || self.confirm_exists(topic).await?);
             }
             sleep(BACKFILL_POLL).await;
         }
         Ok(false)
+    }
+
+    /// A missing topic fails its check. Its new window's backfill would void a pass, and ask for the next check at once.
+    async fn confirm_exists(&self, topic: &str) -> Result<bool, LogError> {
+        self.log.topic(topic).await.map(|_| true)
     }
 
     /// Returns whether it did. The log is asked after the positions were read, so it cannot merely lag.

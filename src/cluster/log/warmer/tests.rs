@@ -165,7 +165,8 @@ async fn a_topic_is_confirmed_with_its_window_only_while_no_partition_has_gone_b
         let running = Running::with_topic(&[5, 7]).await;
         let window = running.warm_window("t").await;
         running.topics.lock().insert("t", ends.clone());
-        assert_eq!(running.confirm().await, Confirmation::Confirmed, "{ends:?}");
+        let answer = if ends.is_empty() { Confirmation::Impossible } else { Confirmation::Confirmed };
+        assert_eq!(running.confirm().await, answer, "{ends:?}");
         assert_eq!(running.still_has(&window).await, is_kept, "{ends:?}");
     }
 }
