@@ -25,8 +25,8 @@ pub struct Found {
     /// Of each identity that is committed, if its age is known.
     dates: HashMap<Fingerprint, Time>,
     markings: Vec<Marking>,
-    /// The keys whose floors rise by those, to a record that may be the claims' own.
-    raised: HashSet<Fingerprint>,
+    /// The identity of each key's last record, if that has one.
+    last_of: HashMap<Fingerprint, Fingerprint>,
     /// The read began before the writes, and reached the very end of what the leader has.
     complete: bool,
 }
@@ -40,6 +40,7 @@ struct Search<'a, L> {
     /// Those that the claims hold, and those of the records found, each with the last record that raises its floor.
     keys: HashMap<Fingerprint, Option<Seen>>,
     held: HashSet<Fingerprint>,
+    last_of: HashMap<Fingerprint, Fingerprint>,
     met_unreadable: bool,
 }
 
@@ -52,7 +53,9 @@ pub async fn look_up(source: &impl Source, window: &Window, claims: &[Expired]) 
     let identities =
         claims.iter().flat_map(|expired| &expired.identities).map(|&identity| (identity, None)).collect();
     let keys = held.iter().map(|&key| (key, None)).collect();
-    let mut search = Search { source, window, partition, identities, keys, held, met_unreadable: false };
+    let last_of = HashMap::default();
+    let mut search =
+        Search { source, window, partition, identities, keys, held, last_of, met_unreadable: false };
     // Positions only advance, so the lowest offset and the earliest time belong together.
     let known =
         claims.iter().map(|expired| expired.look_from.map(|from| (from.offset, from.at))).min().flatten();
@@ -116,6 +119,10 @@ impl<L: Source> Search<'_, L> {
         let Some(key) = seen.record.key.filter(|key| is_wanted || self.keys.contains_key(key)) else {
             return;
         };
+        match seen.record.identity {
+            Some(identity) => self.last_of.insert(key, identity),
+            None => self.last_of.remove(&key),
+        };
         let raises = seen.record.always_raises_floor(self.window.rule.matching)
             || (is_wanted && self.held.contains(&key));
         let last = self.keys.entry(key).or_default();
@@ -123,15 +130,11 @@ impl<L: Source> Search<'_, L> {
     }
 
     fn conclude(self, dating: Dating) -> Found {
-        let (mut found, now) = (Found::default(), dating.now);
+        let (mut found, now) = (Found { last_of: self.last_of, ..Found::default() }, dating.now);
         let marking =
             |seen: &Seen, raises| seen.marking(self.partition, dating.date(seen.timestamp), raises, now);
-        for (&key, seen) in self.keys.iter().filter_map(|(key, seen)| Some((key, seen.as_ref()?))) {
+        for seen in self.keys.values().flatten() {
             found.markings.extend(marking(seen, true));
-            // After another's record, what was found may be an older copy, with the write still to land.
-            if seen.record.identity.is_none_or(|identity| self.identities.contains_key(&identity)) {
-                found.raised.insert(key);
-            }
         }
         for (&identity, seen) in
             self.identities.iter().filter_map(|(identity, seen)| Some((identity, seen.as_ref()?)))
@@ -168,10 +171,13 @@ impl Found {
                 .iter()
                 .filter_map(|identity| Some((*identity, *self.dates.get(identity)?)))
                 .collect();
+            // Any other record may be an earlier one, such as a like tombstone, with this write still to land.
+            let own: HashSet<_> = identities.iter().collect();
+            let ends_on_own = |key| self.last_of.get(key).is_some_and(|last| own.contains(last));
             let has_landed = identities.len() + keys.len() > 0
                 && self.complete
                 && found.len() == identities.len()
-                && keys.iter().all(|key| self.raised.contains(key));
+                && keys.iter().all(ends_on_own);
             let settling = async {
                 // A transaction's own copy may be aborted, although another is committed.
                 if has_landed && claim.transaction == InTransaction::No {
