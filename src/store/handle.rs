@@ -239,15 +239,6 @@ impl Store {
         Ok(())
     }
 
-    /// The topic's next write opens another.
-    pub async fn close_window(&self, window: WindowId) -> Result<(), StoreError> {
-        match &self.backend {
-            Backend::Valkey(store) => store.close_window(window).await?,
-            Backend::Embedded(store) => store.memory.close_window(window),
-        }
-        Ok(())
-    }
-
     /// No log will be read by this process, so every backfill is skipped, now and later.
     pub async fn do_without_log(&self) -> Result<(), StoreError> {
         match &self.backend {

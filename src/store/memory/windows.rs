@@ -135,7 +135,7 @@ impl Memory {
     }
 
     /// Its entries stay in the table until they expire, under a salt that nothing uses again.
-    pub fn close_window(&self, id: WindowId) {
+    pub(super) fn close_window(&self, id: WindowId) {
         let Some((_, open)) = self.by_id.remove(&id) else { return };
         self.by_topic.remove_if_mut(&open.topic, |_, windows| {
             windows.retain(|other| other.id != id);

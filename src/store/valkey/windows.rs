@@ -255,14 +255,6 @@ impl Valkey {
         .await
     }
 
-    pub async fn close_window(&self, id: WindowId) -> Result<(), Fault> {
-        self.amend(|catalog| {
-            catalog.close_window(id);
-            Ok(())
-        })
-        .await
-    }
-
     pub async fn do_without_log(&self) -> Result<(), Fault> {
         self.reads_log.store(false, Relaxed);
         self.amend(|_| Ok(())).await

@@ -248,14 +248,10 @@ impl Warmer {
     }
 
     async fn backfill_failed(&self, id: WindowId, topic: &str, error: &LogError, is_first: bool) {
-        if error.is_lack_of_access() || matches!(error, LogError::Missing(_) | LogError::Replaced(_)) {
+        // A deleted topic's window stays incomplete, so that its next write asks which topic it is.
+        if error.is_lack_of_access() || matches!(error, LogError::Missing(_)) {
             self.note(error);
-            let ended = match error {
-                // Taken for complete, it would let the new topic's duplicates pass for new records.
-                LogError::Replaced(_) => self.store.close_window(id).await,
-                _ => self.store.skip_backfill(id).await,
-            };
-            if ended.is_ok() {
+            if self.store.skip_backfill(id).await.is_ok() {
                 return;
             }
         } else if is_first {

@@ -180,7 +180,6 @@ impl Reader {
                     filled.borrow_mut().push((window, fill.positions()));
                     fill.follow_transactions(&*memory, &turns).await.ok();
                 }
-                Err(LogError::Replaced(_)) => memory.close_window(window.id),
                 Err(error) => note!("warming fails: {error}"),
             }
         }
