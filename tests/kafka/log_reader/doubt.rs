@@ -34,9 +34,13 @@ impl Scene {
 
     /// Returns once the fault has struck, between the proxy and the broker.
     fn write_into(&self, fault: Fault, keys: &[&str]) -> (Arc<Trap>, Connection) {
+        self.send_into(fault, &Batch::keys(keys))
+    }
+
+    fn send_into(&self, fault: Fault, batch: &Batch) -> (Arc<Trap>, Connection) {
         let trap = self.cluster.relay.trap(ApiKey::Produce, &self.topic.name, fault);
         let mut connection = self.proxy.connect(&self.topic, 0);
-        connection.send(9, &produce_request(-1, &[(&self.topic, 0, Batch::keys(keys).encode())])).unwrap();
+        connection.send(9, &produce_request(-1, &[(&self.topic, 0, batch.encode())])).unwrap();
         trap.wait();
         (trap, connection)
     }
@@ -93,6 +97,19 @@ fn a_copy_from_before_a_tombstone_is_not_taken_for_the_write() {
         scene.write_and_lose(fault, &["a"]);
         assert_eq!(scene.passed(&["a"]), expected);
     }
+}
+
+#[test]
+fn an_earlier_tombstone_is_not_taken_for_one_that_may_yet_land() {
+    let (scene, tombstone) = (Scene::new(&[]), Batch::of([Record::tombstone("a")]));
+    scene.write(&Batch::keys(["other"]));
+    // Past the proxy, so that its position stays behind and the look-up reads this copy.
+    write(&scene.cluster.bootstrap(), &scene.topic, 0, &tombstone);
+    scene.send_into(Fault::LoseRequest, &tombstone).1.assert_closed();
+    // The claim has been looked up by then, so it no longer holds the key.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert_eq!(scene.passed(&["a"]), ["a"]);
+    assert_eq!(scene.passed(&["a"]), ["a"], "the tombstone may land between the two");
 }
 
 #[test]
