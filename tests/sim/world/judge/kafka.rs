@@ -54,10 +54,17 @@ impl Judge {
         let own = || batches.iter().filter(|stored| stored.numbering.producer_id == batch.producer_id);
         let opened_by_a_stray = own().any(|stored| openings.contains(&stored.numbering));
         // A topic that is created again takes the producer's sequence from whatever arrives first.
-        let first = own().find(|stored| !stored.entries.is_empty());
-        let began_with_a_stray = first.zip(topic.deleted.last()).is_some_and(|(first, &deleted)| {
-            self.send_of(&cluster.entries[first.entries.start]).first_sent.time <= deleted
-                && first.at >= self.untroubled_at(send, 1)
+        // It may have been created once more before the client heard.
+        let began_with_a_stray = topic.deleted.iter().enumerate().any(|(ended, &deleted)| {
+            let next_ended = topic.deleted.get(ended + 1);
+            let is_own = |entry: &&Entry| {
+                (entry.place, entry.incarnation, entry.producer_id) == (place, ended + 1, batch.producer_id)
+            };
+            next_ended.is_none_or(|&at| at >= send.last_sent)
+                && cluster.entries.iter().find(is_own).is_some_and(|first| {
+                    self.send_of(first).first_sent.time <= deleted
+                        && first.appended_at >= self.untroubled_at(send, 1)
+                })
         });
         // A retry is the broker's to recognise with no dropping rule, and where it may have expired the producer.
         let forgotten = own().skip_while(|stored| stored.numbering != batch).count() > BATCHES_REMEMBERED
