@@ -96,7 +96,7 @@ impl Contents {
         Ok(if contents.count <= count_max { contents } else { Self::unread(contents.count) })
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, identifier: &mut Identifier<'_>, record: &Record<'_>) {
         let (index, identified) = (self.keys.len() as u32, identifier.identify(record));
         if let Some(identity) = identified.identity {

@@ -116,7 +116,7 @@ pub trait Windows {
 
     fn is_open(&self, window: WindowId) -> bool;
 
-    /// False only if no key of the window has a mark or is held, which spares most batches a look.
+    /// False only if no key of the window has a floor or is held, which spares most batches a look.
     fn may_have_floors(&self, window: WindowId) -> bool;
 
     /// The state of each pair of a key and an identity. A key's holders are read before its marks.

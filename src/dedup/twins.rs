@@ -121,8 +121,13 @@ fn judge_records(
     let is_whole = coverage.lacks.is_none() || coverage.awaits_log;
     // For each key whose floor the batch has raised so far, that record; and what has followed it.
     let (mut floors, mut above_floor) = (HashMap::default(), HashSet::default());
+    let takes_for_new = coverage.lacks.is_none() && !matches!(claimant.latitude, Latitude::Decided(..));
     for (index, position, record, always_raises) in contents.records() {
         let count = twins.iter().take_while(|twin| Some(twin.0) == position).count();
+        // Most records: shown new, with no floor to raise or to be above.
+        if count == 0 && takes_for_new && !always_raises && floors.is_empty() {
+            continue;
+        }
         let own_twins = twins.split_off(..count).unwrap_or_default();
         let key = keys.next_if(|(at, _)| *at == index).map_or(&no_floor, |(_, key)| key);
         let floor = record.key.and_then(|key| floors.get(&key).copied());

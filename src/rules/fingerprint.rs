@@ -24,9 +24,8 @@ impl Fingerprint {
 
     #[inline]
     pub fn bits(self) -> u128 {
-        let mut bytes = [0; 16];
-        bytes[..Self::LEN].copy_from_slice(&self.0);
-        u128::from_le_bytes(bytes)
+        let [low @ .., a, b, c, d] = self.0;
+        u128::from(u64::from_le_bytes(low)) | u128::from(u32::from_le_bytes([a, b, c, d])) << 64
     }
 
     /// Moves the identity into a space of its own, such as one topic's or one partition's.

@@ -70,7 +70,7 @@ impl<'r> Identifier<'r> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn identify(&mut self, record: &Record) -> Identified {
         let (seed, salt, parts) = (self.seed, self.salt, self.parts);
         let fingerprint = |bytes| Fingerprint::of(bytes, seed).salted(salt);

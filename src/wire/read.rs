@@ -61,22 +61,22 @@ impl<'a> Reader<'a> {
     }
 
     /// Like the broker, takes at most five bytes and ignores bits beyond the 32nd.
-    #[inline]
+    #[inline(always)]
     pub fn uvarint(&mut self) -> Result<u32, WireError> {
         self.base128::<5>().map(|value| value as u32)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn varint(&mut self) -> Result<i32, WireError> {
         self.uvarint().map(|zigzag| (zigzag >> 1) as i32 ^ -((zigzag & 1) as i32))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn varlong(&mut self) -> Result<i64, WireError> {
         self.base128::<10>().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
-    #[inline]
+    #[inline(always)]
     fn base128<const BYTES_MAX: u32>(&mut self) -> Result<u64, WireError> {
         let mut value = 0;
         for position in 0..BYTES_MAX {
@@ -101,7 +101,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The nullable bytes of a record's key, value or header.
-    #[inline]
+    #[inline(always)]
     pub fn varint_bytes(&mut self) -> Result<Option<&'a [u8]>, WireError> {
         let len = self.varint()?;
         self.nullable(len.into())
@@ -134,7 +134,7 @@ impl<'a> Reader<'a> {
         Ok(if self.flexible { i64::from(self.uvarint()?) - 1 } else { self.i32()?.into() })
     }
 
-    #[inline]
+    #[inline(always)]
     fn nullable(&mut self, len: i64) -> Result<Option<&'a [u8]>, WireError> {
         usize::try_from(len).ok().map(|len| self.take(len)).transpose()
     }

@@ -19,7 +19,8 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    #[inline]
+    // Left to itself the compiler calls this and the varints, and passes each record through memory.
+    #[inline(always)]
     fn read(records: &mut Reader<'a>) -> Result<Self, WireError> {
         let body = records.varint_bytes()?.ok_or(WireError::Invalid("a record's length is negative"))?;
         let mut fields = Reader::new(body, false);
@@ -59,7 +60,7 @@ impl<'a> Record<'a> {
     }
 
     /// Appends the record with another offset delta.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset_delta: i32, out: &mut Vec<u8>) {
         self.write_start(offset_delta, self.content.len(), out);
         out.extend_from_slice(self.content);
@@ -80,7 +81,7 @@ impl<'a> Record<'a> {
         out.append(&mut content);
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_start(&self, offset_delta: i32, content_len: usize, out: &mut Vec<u8>) {
         put_varint(out, (self.lead.len() + varint_len(offset_delta) + content_len) as i32);
         out.extend_from_slice(self.lead);
@@ -106,7 +107,7 @@ impl<'a> Records<'a> {
 impl<'a> Iterator for Records<'a> {
     type Item = Result<Record<'a>, WireError>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         if self.0.rest().is_empty() {
             return None;

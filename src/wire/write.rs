@@ -57,7 +57,7 @@ pub fn put_uvarint(out: &mut Vec<u8>, mut value: u32) {
     out.push(value as u8);
 }
 
-#[inline]
+#[inline(always)]
 pub fn put_varint(out: &mut Vec<u8>, value: i32) {
     put_uvarint(out, zigzag(value));
 }

@@ -86,7 +86,9 @@ impl Memory {
                 for (&at, &mark) in
                     fingerprints.iter().zip(marks).filter(|(_, mark)| mark.date() >= terms.oldest)
                 {
-                    open.floors.get_or_init(Floors::default).merge(at, mark.into());
+                    let floors = open.floors.get_or_init(Floors::default);
+                    floors.expect_floors();
+                    floors.merge(at, mark.into());
                 }
             }
             Fact::Erased { date, .. } if date >= terms.oldest => {

@@ -41,6 +41,9 @@ impl Memory {
         for Marking { key, at, mark, needs_floor } in markings {
             let floors = open.floors.get_or_init(Floors::default);
             if !needs_floor || floors.marks.contains_key(&key) {
+                if at == key || mark.place.is_none() {
+                    floors.expect_floors();
+                }
                 floors.merge(at, mark);
                 addresses.push(at);
                 marks.push(mark.into());

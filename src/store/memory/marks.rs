@@ -1,7 +1,7 @@
 //! Each window's marks, and the claims that hold its keys. Most windows have neither.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use dashmap::Entry;
 use smallvec::SmallVec;
@@ -17,6 +17,8 @@ const SHARDS: usize = 64;
 
 pub struct Floors {
     swept_before: AtomicU64,
+    /// A backfill leaves places behind, which mean nothing until some key has a floor or is held.
+    has_only_places: AtomicBool,
     pub marks: Map<Fingerprint, PackedMark>,
     pub holders: Map<Fingerprint, SmallVec<[ClaimId; 2]>>,
 }
@@ -25,6 +27,7 @@ impl Default for Floors {
     fn default() -> Self {
         Self {
             swept_before: AtomicU64::new(0),
+            has_only_places: AtomicBool::new(true),
             marks: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
             holders: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
         }
@@ -34,6 +37,7 @@ impl Default for Floors {
 impl Floors {
     /// Returns whether the claim did not hold it yet.
     pub fn hold(&self, key: Fingerprint, claim: ClaimId) -> bool {
+        self.expect_floors();
         let mut holders = self.holders.entry(key).or_default();
         let is_new = !holders.contains(&claim);
         holders.extend(is_new.then_some(claim));
@@ -45,6 +49,17 @@ impl Floors {
             holders.retain(|holder| *holder != claim);
             holders.is_empty()
         });
+    }
+
+    pub fn has_only_places(&self) -> bool {
+        self.has_only_places.load(SeqCst)
+    }
+
+    /// Comes before the first mark that may be more than a place.
+    pub fn expect_floors(&self) {
+        if self.has_only_places() {
+            self.has_only_places.store(false, SeqCst);
+        }
     }
 
     pub fn merge(&self, at: Fingerprint, mark: Mark) {

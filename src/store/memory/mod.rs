@@ -284,7 +284,9 @@ impl Windows for Memory {
     }
 
     fn may_have_floors(&self, window: WindowId) -> bool {
-        self.by_id.get(&window).is_none_or(|open| open.floors.get().is_some())
+        self.by_id
+            .get(&window)
+            .is_none_or(|open| open.floors.get().is_some_and(|floors| !floors.has_only_places()))
     }
 
     async fn key_states(
