@@ -89,15 +89,18 @@ impl<S: Store> Exchange<S> {
     /// are ready may still be sent.
     pub async fn advance(&mut self, now: Time) -> Result<(), ExchangeError> {
         self.context.begin(now);
-        let worked = async {
-            self.take_responses().await?;
-            while self.take_next_request().await? {}
-            Ok(())
-        };
-        let worked = worked.await;
+        let worked = self.work().await;
         // Nothing leaves the process unless the decisions behind it would survive the process.
         let saved = self.context.save().inspect_err(|_| (self.upstream, self.replies) = Default::default());
         saved.and(worked)
+    }
+
+    async fn work(&mut self) -> Result<(), ExchangeError> {
+        if !self.responses.is_empty() {
+            self.take_responses().await?;
+        }
+        while self.take_next_request().await? {}
+        Ok(())
     }
 
     /// Returns whether anything moved, so that another call may do more.
@@ -111,9 +114,14 @@ impl<S: Store> Exchange<S> {
             upstream.relay(end.header, end.frame.clone(), replies.reserve(), Note::End(end));
             return Ok(true);
         }
-        let dispatched = writes.dispatch(context, login, admission, upstream).await;
-        writes.reply(context, replies).await;
-        if !dispatched? || upstream.awaits_raw_handshake() {
+        if !writes.is_empty() {
+            let dispatched = writes.dispatch(context, login, admission, upstream).await;
+            writes.reply(context, replies).await;
+            if !dispatched? {
+                return Ok(false);
+            }
+        }
+        if upstream.awaits_raw_handshake() {
             return Ok(false);
         }
         admission.trim();
@@ -167,7 +175,9 @@ impl<S: Store> Exchange<S> {
     async fn take_responses(&mut self) -> Result<(), ExchangeError> {
         while let Some(frame) = self.responses.pop_front() {
             self.take_response(frame).await?;
-            self.writes.reply(&self.context, &mut self.replies).await;
+            if !self.writes.is_empty() {
+                self.writes.reply(&self.context, &mut self.replies).await;
+            }
         }
         Ok(())
     }
