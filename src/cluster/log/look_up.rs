@@ -16,6 +16,9 @@ use crate::rules::Fingerprint;
 const SETTLING_MAX: Duration = Duration::from_secs(2);
 /// A broker may still be working on a request whose connection is gone.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);
+/// Positions are renewed more often than this, but stand still during a backfill. A longer read
+/// could take a twin of any age for the write.
+const READ_BEFORE_MAX: Duration = Duration::from_secs(15);
 /// How far back to look when the window does not yet know where the partition ended.
 const BLIND_OFFSETS: i64 = 1 << 18;
 
@@ -27,7 +30,7 @@ pub struct Found {
     markings: Vec<Marking>,
     /// The identity of each key's last record, if that has one.
     last_of: HashMap<Fingerprint, Fingerprint>,
-    /// The read began before the writes, and reached the very end of what the leader has.
+    /// The read began shortly before the writes, and reached the very end of what the leader has.
     complete: bool,
 }
 
@@ -85,7 +88,8 @@ pub async fn look_up(source: &impl Source, window: &Window, claims: &[Expired]) 
     }
     tracing::debug!(topic = ?window.topic, partition, from, stable, complete, "looked for writes in doubt");
     let dating = Dating { not_before: known.map(|(_, at)| at), ..Dating::new(source, Duration::ZERO) };
-    Ok(Found { complete: complete && known.is_some(), ..search.conclude(dating) })
+    let is_recent = |(_, at)| claims.iter().all(|expired| expired.claim.made_at.since(at) <= READ_BEFORE_MAX);
+    Ok(Found { complete: complete && known.is_some_and(is_recent), ..search.conclude(dating) })
 }
 
 impl<L: Source> Search<'_, L> {

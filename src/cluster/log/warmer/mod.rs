@@ -248,7 +248,7 @@ impl Warmer {
     }
 
     async fn backfill_failed(&self, id: WindowId, topic: &str, error: &LogError, is_first: bool) {
-        // A deleted topic's window stays incomplete, so that its next write asks which topic it is.
+        // A deleted topic's window stays incomplete, so that what passes until it is replaced is counted.
         if error.is_lack_of_access() || matches!(error, LogError::Missing(_)) {
             self.note(error);
             if self.store.skip_backfill(id).await.is_ok() {
