@@ -2,6 +2,9 @@
 //! for an excuse.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -26,19 +29,35 @@ pub struct Schedule<'a> {
     tally: Mutex<BTreeMap<&'static str, u64>>,
     /// The number of faults before the last lull. A fault holds this to read, and a lull to write.
     last_lull: RwLock<u64>,
+    /// One stream of faults has failed, so the other need not go on.
+    has_failed: AtomicBool,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(settings: &'a Settings, workload: &'a Workload, watch: &'a Watch) -> Self {
-        Self { settings, workload, watch, tally: Mutex::default(), last_lull: 0.into() }
+        Self {
+            settings,
+            workload,
+            watch,
+            tally: Mutex::default(),
+            last_lull: 0.into(),
+            has_failed: false.into(),
+        }
     }
 
     /// Injects faults in shuffled rounds of every kind, with records flowing between any two.
-    pub fn torment(&self, victim: &mut dyn Victim, mut rng: Rng) {
+    pub fn torment(&self, victim: &mut dyn Victim, rng: Rng) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.inject_rounds(victim, rng))) {
+            self.has_failed.store(true, SeqCst);
+            resume_unwind(panic);
+        }
+    }
+
+    fn inject_rounds(&self, victim: &mut dyn Victim, mut rng: Rng) {
         let Self { settings, workload, .. } = self;
         let (start, mut done, mut lasting) = (Instant::now(), 0, victim.lasting_fault());
         let is_late = |faults: u64| start.elapsed().as_secs() * settings.faults >= settings.seconds * faults;
-        loop {
+        while !self.has_failed.load(SeqCst) {
             let mut round = victim.faults();
             rng.shuffle(&mut round);
             for &fault in &round {

@@ -265,6 +265,9 @@ impl State {
             }
         }
         if link.open_directions.fetch_sub(1, SeqCst) == 1 {
+            // Their responses will never come, as when the broker is killed, so they await other requests.
+            let unsprung = std::mem::take(&mut *link.awaited.lock());
+            self.traps.lock().extend(unsprung.into_values());
             self.links.lock().retain(|other| !Arc::ptr_eq(other, link));
         }
     }
