@@ -8,6 +8,7 @@ use crate::support::driver::{Driver, Options};
 use crate::support::log::Isolation;
 use crate::support::raw::{Batch, Codec, Connection, Record, produce_request};
 use crate::support::relay::Fault;
+use crate::support::{unique, wait_until};
 
 #[test]
 fn the_log_reader_shows_duplicates_in_every_codec_across_a_leader_move() {
@@ -45,6 +46,39 @@ fn the_relay_loses_what_it_is_told_to_and_knows_who_called() {
     }
     assert_eq!(cluster.keys(&topic), ["unanswered"]);
     assert!(cluster.relay.connections_from(std::process::id()) >= 4);
+}
+
+#[test]
+fn plain_librdkafka_reorders_across_a_leader_move_with_one_request_in_flight() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("two-leaders", 1);
+    let options = Options { idempotent: Some(false), acks: Some(-1), ..Options::default() }
+        .property("max.in.flight.requests.per.connection", "1")
+        .property("topic.metadata.refresh.interval.ms", "100");
+    let mut driver = Driver::producer(Librdkafka, &cluster.bootstrap_of(RELAYED), &options);
+    // It asks for Metadata on a connection that is free, so it must have one to the next leader.
+    for key in ["a", "b", "c"] {
+        driver.produce(&topic, [key]);
+        cluster.move_leader(&topic, 0);
+    }
+    driver.produce(&topic, ["d"]);
+
+    let first = unique("first");
+    let trap = cluster.relay.trap(ApiKey::Produce, &first, Fault::HoldRequest);
+    driver.send_keys(&topic, [&first]);
+    driver.submit();
+    trap.wait();
+    cluster.move_leader(&topic, 0);
+    wait_until("a later record to be written", || {
+        driver.send_keys(&topic, ["later"]);
+        driver.submit();
+        cluster.keys(&topic).len() > 4
+    });
+    trap.release();
+    driver.deliver();
+    let log = cluster.keys(&topic);
+    assert_eq!(log[4], "later");
+    assert!(log[5..].contains(&first), "{log:?}");
 }
 
 #[test]

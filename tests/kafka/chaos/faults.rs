@@ -32,6 +32,9 @@ pub trait Victim {
     fn recover(&mut self, _: &mut Rng) {}
 }
 
+/// Each can move a partition's leader.
+pub const OF_BROKERS: [&str; 3] = ["kill broker", "pause broker", "move leaders"];
+
 /// One broker at a time, so that Kafka itself loses nothing.
 pub struct Brokers<'a> {
     pub cluster: &'a Cluster,
@@ -40,7 +43,7 @@ pub struct Brokers<'a> {
 
 impl Victim for Brokers<'_> {
     fn faults(&self) -> Vec<Named> {
-        ["kill broker", "pause broker", "move leaders"].map(|fault| (fault, Effect::Writes)).into()
+        OF_BROKERS.map(|fault| (fault, Effect::Writes)).into()
     }
 
     fn inject(&mut self, fault: &str, rng: &mut Rng) {

@@ -100,7 +100,7 @@ impl Checker<'_> {
         // Under `any`, a record leaves the floor alone only if it is looked up and not found.
         let raises_floor = |record: &Record| match (self.rule.identity, self.rule.matching) {
             _ if record.identity.is_none() => true,
-            (Identity::Key, _) => false,
+            (Identity::Key, Match::Any) => false,
             (_, Match::Latest) => true,
             (_, Match::Any) => {
                 follows_twin(record) || record.fault.is_some_and(|(effect, _)| effect >= Effect::Window)

@@ -48,6 +48,7 @@ pub enum Excuse {
     // For a record behind later ones of its producer.
     Retry,
     LateRequest,
+    TwoLeaders,
     // For a key that holds another record than the last one sent, under `any`.
     NewerRecordKept,
     ReplayBeganOutsideWindow,

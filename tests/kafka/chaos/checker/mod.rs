@@ -155,16 +155,26 @@ impl<'a> Checker<'a> {
             };
             let copies = log.iter().filter(|other| other.record.is(&record) || other.record.is_twin(&record));
             let is_retry = record.kind == Kind::Plain && copies.count() > 1;
+            let late = (given_up || is_retry && record.fault.is_some()).then_some(Excuse::LateRequest);
+            let overtaken = ahead.send.round == round && self.may_write_to_two_leaders(&record);
             if is_retry && ahead.send.round == round {
                 findings.excuse(Excuse::Retry);
-            } else if given_up || is_retry && record.fault.is_some() {
-                findings.excuse(Excuse::LateRequest);
+            } else if let Some(excuse) = late.or(overtaken.then_some(Excuse::TwoLeaders)) {
+                findings.excuse(excuse);
                 keys[key].log[at].place = usize::MAX;
                 landed_late.entry(lane).or_default().push((key, at));
             } else {
                 findings.note(Violation::Reordered, || self.describe(&keys[key], &record));
             }
         }
+    }
+
+    /// Without idempotence, librdkafka writes to a new leader while a batch is still at the old one.
+    fn may_write_to_two_leaders(&self, record: &Record) -> bool {
+        let mut outages = self.timeline.outages.iter().filter(|it| it.span.overlaps(record.send.round));
+        record.kind == Kind::Plain
+            && self.histories[record.producer].name.ends_with("Librdkafka")
+            && outages.any(|outage| super::faults::OF_BROKERS.contains(&outage.fault))
     }
 
     /// Each acknowledged record is where its producer was told, or has a twin inside the window.

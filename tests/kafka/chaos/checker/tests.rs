@@ -15,6 +15,7 @@ const ACKNOWLEDGED: Fate = Fate::Acknowledged { offset: -1 };
 struct Case {
     rule: Rule,
     kind: Kind,
+    name: &'static str,
     /// With the producer of each.
     sends: Vec<(usize, Send)>,
     timeline: Timeline,
@@ -47,6 +48,7 @@ fn case(matching: Match, sends: &str) -> Case {
     Case {
         rule: Rule { topic, identity: Identity::Header, matching, window, traffic: Traffic::Changelog },
         kind: Kind::Idempotent,
+        name: "test",
         sends: sends.split(' ').enumerate().map(send).collect(),
         timeline: Timeline::default(),
         unsure: [("below_floor".into(), 1_000)].into(),
@@ -84,7 +86,7 @@ impl Case {
         let history = |producer| {
             let own = |&(by, send): &(usize, Send)| Send { topic: usize::from(by != producer), ..send };
             let sends = self.sends.iter().map(own).collect();
-            History { name: "test".into(), kind: self.kind, sends, errors: BTreeMap::new() }
+            History { name: self.name.into(), kind: self.kind, sends, errors: BTreeMap::new() }
         };
         let entry = |(offset, sequence): (i64, usize)| {
             let (producer, key) = self.sends.get(sequence).map_or((0, 0), |(by, send)| (*by, send.event.key));
@@ -154,6 +156,18 @@ fn only_a_plain_producer_writes_a_send_twice() {
     latest("a1 a2").gives(&[0, 1, 0, 1], &[WrittenTwice], &[]);
     latest("a1 a2").retrying().gives(&[0, 1, 0, 1], &[], &[Retry]);
     latest("a1 a2").retrying().gives(&[0, 1, 0], &[WrongLastRecord], &[Retry]);
+}
+
+#[test]
+fn only_plain_librdkafka_is_overtaken_and_only_at_a_fault_of_the_brokers() {
+    let case = |name, kind, fault| {
+        let case = latest("a1 b1").retrying().fault_at(0, Effect::Writes);
+        case.with(|case| (case.name, case.kind, case.timeline.outages[0].fault) = (name, kind, fault))
+    };
+    case("Librdkafka", Kind::Plain, "move leaders").gives(&[1, 0], &[], &[TwoLeaders]);
+    case("Librdkafka", Kind::Plain, "kill proxy").gives(&[1, 0], &[Reordered], &[]);
+    case("Librdkafka", Kind::Idempotent, "move leaders").gives(&[1, 0], &[Reordered], &[]);
+    case("Java", Kind::Plain, "move leaders").gives(&[1, 0], &[Reordered], &[]);
 }
 
 #[test]
