@@ -110,7 +110,7 @@ impl Checker<'_> {
         if since_twin[1..].iter().any(|written| raises_floor(&written.record)) {
             return Some(Excuse::FloorInLog);
         }
-        let mut raisers = key.sends.iter().filter(|other| !other.is(record) && raises_floor(other));
+        let raisers = key.sends.iter().filter(|other| !other.is(record) && raises_floor(other));
         if raisers.clone().any(|other| !other.is_acknowledged() && other.send.round.overlaps(between)) {
             return Some(Excuse::FloorOfFailedWrite);
         }
@@ -118,7 +118,16 @@ impl Checker<'_> {
             let round = other.send.round;
             other.fault.is_some() && Span { to: round.to + MAY_STILL_LAND, ..round }.overlaps(between)
         };
-        raisers.any(may_land_between).then_some(Excuse::FloorInDoubt)
+        // Under the `key` identity only a second copy raises the floor, and only its doubt matters.
+        let is_copy = |other: &&Record| {
+            self.rule.identity == Identity::Key
+                && !other.is(record)
+                && key
+                    .log
+                    .iter()
+                    .any(|it| it.record.is_twin(other) && !it.record.is(other) && !it.record.is(record))
+        };
+        raisers.chain(key.sends.iter().filter(is_copy)).any(may_land_between).then_some(Excuse::FloorInDoubt)
     }
 
     /// Whether the twin can have expired or been evicted by the time that the record was looked up.

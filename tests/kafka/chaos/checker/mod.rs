@@ -19,6 +19,7 @@ use super::rules::{Rule, Traffic};
 const CLOCK_SLACK: Duration = Duration::from_millis(500);
 /// On a starved machine, brokers lose their partitions and calls time out with no fault injected.
 const STALL: Duration = Duration::from_secs(2);
+const ABORT_MAY_LINGER: Duration = Duration::from_secs(30);
 
 pub struct Checker<'a> {
     pub rule: &'a Rule,
@@ -84,13 +85,15 @@ impl<'a> Checker<'a> {
     fn sends_by_key(&self) -> Vec<Key<'a>> {
         let mut keys: Vec<Key> = Vec::new();
         for (producer, history) in self.histories.iter().enumerate() {
-            let mut faults = (None, None);
+            let (mut faults, aborts) = ((None, None), self.aborts_that_may_linger(history));
             for (sequence, send) in history.sends.iter().enumerate() {
                 if send.topic != self.topic {
                     continue;
                 }
                 if faults.0 != Some(send.round) {
-                    faults = (Some(send.round), self.fault_during(history, send.round));
+                    let lingers = aborts.iter().any(|abort| abort.overlaps(send.round));
+                    let abort = lingers.then_some((Effect::Writes, "unanswered abort"));
+                    faults = (Some(send.round), self.fault_during(history, send.round).or(abort));
                 }
                 let (identity, key) = (self.rule.identify(send.event), send.event.key as usize);
                 keys.resize_with(keys.len().max(key + 1), Key::default);
@@ -100,6 +103,16 @@ impl<'a> Checker<'a> {
             }
         }
         keys
+    }
+
+    /// librdkafka keeps its epoch, so an abort whose answer was lost may yet end a later transaction.
+    fn aborts_that_may_linger(&self, history: &History) -> Vec<Span> {
+        let keeps_epoch = history.name.ends_with("Librdkafka");
+        let aborted = history.sends.iter().filter(|send| keeps_epoch && send.fate == Fate::Aborted);
+        let mut rounds: Vec<_> = aborted.map(|send| send.round).collect();
+        rounds.dedup();
+        rounds.retain(|&round| self.fault_during(history, round).is_some());
+        rounds.into_iter().map(|round| Span { from: round.to, to: round.to + ABORT_MAY_LINGER }).collect()
     }
 
     fn fault_during(&self, history: &History, round: Span) -> Option<(Effect, &'static str)> {

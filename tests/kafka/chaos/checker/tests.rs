@@ -159,6 +159,20 @@ fn only_a_plain_producer_writes_a_send_twice() {
 }
 
 #[test]
+fn an_abort_lingers_for_30_s_if_it_met_a_fault_and_its_producer_keeps_its_epoch() {
+    let case = |name, sends| any(sends).with(|case| (case.name, case.kind) = (name, Kind::Transactional));
+    let lingering = FaultAtRecord("unanswered abort");
+    case("Librdkafka", "b1! a1 a1").fault_at(0, Effect::Writes).gives(&[1, 2], &[], &[lingering]);
+    case("Librdkafka", "b1! a1 a1").gives(&[1, 2], &[Duplicated], &[]);
+    case("Java", "b1! a1 a1").fault_at(0, Effect::Writes).gives(&[1, 2], &[Duplicated], &[]);
+    case("Librdkafka", "b1! c1 d1 e1 a1 a1").fault_at(0, Effect::Writes).gives(
+        &[1, 2, 3, 4, 5],
+        &[Duplicated],
+        &[],
+    );
+}
+
+#[test]
 fn only_plain_librdkafka_is_overtaken_and_only_at_a_fault_of_the_brokers() {
     let case = |name, kind, fault| {
         let case = latest("a1 b1").retrying().fault_at(0, Effect::Writes);
