@@ -118,14 +118,13 @@ impl Checker<'_> {
             let round = other.send.round;
             other.fault.is_some() && Span { to: round.to + MAY_STILL_LAND, ..round }.overlaps(between)
         };
-        // Under the `key` identity only a second copy raises the floor, and only its doubt matters.
+        // A plain producer's retry may be a second copy, even if the first never landed. Under the `key`
+        // identity only a second copy raises the floor, and only its doubt matters.
         let is_copy = |other: &&Record| {
-            self.rule.identity == Identity::Key
-                && !other.is(record)
-                && key
-                    .log
-                    .iter()
-                    .any(|it| it.record.is_twin(other) && !it.record.is(other) && !it.record.is(record))
+            let is_third = |it: &Record| it.is_twin(other) && !it.is(other) && !it.is(record);
+            let repeats =
+                self.rule.identity == Identity::Key && key.log.iter().any(|it| is_third(&it.record));
+            !other.is(record) && (other.kind == Kind::Plain || repeats)
         };
         raisers.chain(key.sends.iter().filter(is_copy)).any(may_land_between).then_some(Excuse::FloorInDoubt)
     }
