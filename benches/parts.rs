@@ -3,6 +3,9 @@
 #[path = "../tests/state/support.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod drive;
+#[path = "../tests/fields/oracle.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod oracle;
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -11,7 +14,8 @@ use std::time::Duration;
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
 use kdedup::dedup::{Catalog as _, Contents, RuleHistory, Time, producer};
 use kdedup::report::Report;
-use kdedup::rules::Rule;
+use kdedup::rules::value::NoRegistry;
+use kdedup::rules::{Identifier, Rule};
 use kdedup::store::memory::{Memory, MemoryLimits};
 use kdedup::store::{Clock, Store, StoreSettings};
 use kdedup::wire::batch::{self, Batch, Edit, Numbering};
@@ -44,7 +48,8 @@ fn json_batch(value_bytes: usize, codec: Codec) -> (Vec<u8>, u64) {
 fn read(bytes: &[u8], rule: &Rule) -> Contents {
     let batch = Batch::parse(bytes).unwrap();
     assert!(batch.crc_matches());
-    Contents::read(&batch, &batch.plain(1 << 20).unwrap(), Some(rule), 0, 1).unwrap()
+    Contents::read(&batch, &batch.plain(1 << 20).unwrap(), Some(Identifier::new(rule, &NoRegistry, 0, 1)), 1)
+        .unwrap()
 }
 
 fn walk(criterion: &mut Criterion) {
@@ -64,6 +69,51 @@ fn walk(criterion: &mut Criterion) {
             bencher.iter(|| read(black_box(&bytes), &rule))
         });
     }
+}
+
+/// The last field of a 1 KiB record, beside the libraries' decoding of all of it. A record has 40 fields: texts of
+/// 48 bytes and numbers, in turn.
+fn one_field(criterion: &mut Criterion) {
+    let is_text = |field: &u8| field % 2 == 1;
+    let (mut avro_fields, mut proto) = (Vec::new(), "syntax = 'proto3'; message R {".to_owned());
+    let (mut avro, mut protobuf) = (Vec::new(), Vec::new());
+    for field in 0..40 {
+        let (avro_type, proto_type) = if is_text(&field) { ("string", "string") } else { ("long", "int64") };
+        avro_fields.push(serde_json::json!({"name": format!("field{field}"), "type": avro_type}));
+        proto += &format!("{proto_type} field{field} = {};", field + 1);
+        let (number, text) = (70_000 + i64::from(field), format!("{field:048}"));
+        if is_text(&field) {
+            avro.extend([&[2 * 48], text.as_bytes()].concat());
+            prost::encoding::string::encode(u32::from(field) + 1, &text, &mut protobuf);
+        } else {
+            prost::encoding::encode_varint(2 * number as u64, &mut avro);
+            prost::encoding::int64::encode(u32::from(field) + 1, &number, &mut protobuf);
+        }
+    }
+    let avsc = serde_json::json!({"type": "record", "name": "R", "fields": avro_fields}).to_string();
+    let proto: &str = (proto + "}").leak();
+
+    let mut group = criterion.benchmark_group("one field");
+    for (name, text, value) in [("r.avsc", &*avsc, &avro), ("r.proto", proto, &protobuf)] {
+        let schema = Some(oracle::file(&[(name, text)], None));
+        let rule = Rule { identity: "field:/field39".parse().unwrap(), schema, ..Rule::default() };
+        let (mut bytes, mut identifier) = (Vec::new(), Identifier::new(&rule, &NoRegistry, 0, 1));
+        record::encode(0, None, Some(value), &[], &mut bytes);
+        let record = record::Records::new(&bytes).next().unwrap().unwrap();
+        group.bench_function(format!("kdedup, {name}, {} B", value.len()), |bencher| {
+            bencher.iter(|| identifier.identify(black_box(&record)).identity.unwrap())
+        });
+    }
+    let (schema, message) = (apache_avro::Schema::parse_str(&avsc).unwrap(), oracle::descriptor(proto, "R"));
+    let reader = apache_avro::reader::datum::GenericDatumReader::builder(&schema).build().unwrap();
+    group.bench_function("apache-avro", |bencher| {
+        bencher.iter(|| reader.read_value(&mut black_box(&avro[..])).unwrap())
+    });
+    group.bench_function("prost-reflect", |bencher| {
+        bencher.iter(|| {
+            prost_reflect::DynamicMessage::decode(message.clone(), black_box(&protobuf[..])).unwrap()
+        })
+    });
 }
 
 fn rewrite(criterion: &mut Criterion) {
@@ -132,5 +182,5 @@ fn store(criterion: &mut Criterion) {
     store.flush().unwrap();
 }
 
-criterion_group!(parts, walk, rewrite, window, store);
+criterion_group!(parts, walk, one_field, rewrite, window, store);
 criterion_main!(parts);

@@ -168,6 +168,15 @@ fn mistakes_in_a_file_are_named() {
         ("[listen]\naddress = 'localhost:9092'", "is the proxy's own address"),
         ("[state]\nmemory = 512", ":4: state.memory: 512 is 512 bytes"),
         ("[state]\non_outage = 'wait'", ":4: state.on_outage: \"wait\" is not one of forward, refuse"),
+        ("[schema_registry]\nurl = 'host:8081'", ":4: schema_registry.url: expected a URL such as http://"),
+        ("[schema_registry]\nurl = 'http://h/apis/registry/v2'", "as in https://HOST/apis/ccompat/v7"),
+        ("[schema_registry]\nurl = 'http://h'\nusername = 'u'", "`password_file` is missing"),
+        (
+            "[schema_registry]\nurl = 'http://h'\nca = 'ca.pem'",
+            ":5: schema_registry.ca: the URL asks for no TLS",
+        ),
+        ("[[rule]]\ntopics = ['a']\nschema = 'gone.avsc'", ":5: rule.schema: cannot read gone.avsc"),
+        ("[[rule]]\ntopics = ['a']\nmessage = 'Order'", ":5: rule.message: it needs `schema`"),
         ("[audit]\nrecord = true", ":3: audit: `file` is missing"),
         ("[limits]\nconnections = -1", ":4: limits.connections: \"-1\" is not a whole number"),
         ("[limits]\nframe = '1GiB'", "at least twice limits.frame"),
@@ -195,9 +204,25 @@ fn mistakes_in_flags_and_variables_are_named() {
 }
 
 #[test]
+fn a_schema_file_is_read_with_its_imports_and_its_mistakes_are_named() {
+    let order = "\u{feff}syntax = 'proto3';\r\nimport 'common/money.proto';\r\nimport 'google/type/date.proto';\r\n\
+                 message Order { Money price = 1; }\r\nmessage Refund {}\r\n";
+    let folder =
+        Folder::new().with("protos/shop/order.proto", order).with("bad.proto", "message A {\n int32 = 1; }");
+    let check = "check --offline --json --upstream a:1 --topic a --identity field:/price --schema";
+    folder.run(&format!("{check} bad.proto")).assert_fails(2, "bad.proto:2:");
+    let check = format!("{check} protos/shop/order.proto");
+    folder.run(&check).assert_fails(2, "order.proto imports common/money.proto, which is not in its folder");
+    let folder = folder.with("protos/common/money.proto", "syntax = 'proto3'; message Money {}");
+    folder.run(&check).assert_fails(2, "set `message` to the one that the values are: it has Order, Refund");
+    assert_eq!(folder.run(&format!("{check} --message Order")).json()["warnings"], json!([]));
+}
+
+#[test]
 fn secrets_are_not_shown() {
     let folder = Folder::new().with("k.toml", "[state]\nvalkey = \"redis://:hunter2@host\nmemory = 1");
-    let variables = "KDEDUP_VALKEY=redis://:hunter2@host KDEDUP_ADMIN_TOKEN=hunter2é";
+    let variables = "KDEDUP_VALKEY=redis://:hunter2@host KDEDUP_ADMIN_TOKEN=hunter2é \
+                     KDEDUP_SCHEMA_REGISTRY=htp://me:hunter2@host";
     for command in ["run --help", "check --offline --upstream a:1", "check --config k.toml"] {
         let Outcome { stdout, stderr, .. } = folder.run(&format!("{variables} {command}"));
         let said = stdout + &stderr;

@@ -6,7 +6,8 @@
 use bytes::Bytes;
 use kafka_protocol::records::{Record, RecordBatchDecoder};
 use kdedup::dedup::Contents;
-use kdedup::rules::Rule;
+use kdedup::rules::value::NoRegistry;
+use kdedup::rules::{Identifier, Rule};
 use kdedup::wire::batch::{self, Batch, Edit, Numbering, TAG_HEADER};
 use kdedup::wire::codec::Codec;
 use kdedup::wire::record::{self, Records};
@@ -36,7 +37,8 @@ pub fn check(input: &[u8]) {
     assert!(batch.crc_matches());
     let Ok(plain) = batch.plain(LIMIT) else { return };
     assert!(plain.len() <= LIMIT.max(bytes.len()));
-    let Ok(contents) = Contents::read(&batch, &plain, Some(&Rule::default()), 0, 0) else { return };
+    let rule = Rule::default();
+    let Ok(contents) = Contents::read(&batch, &plain, Some(Identifier::new(&rule, &NoRegistry, 0, 0)), 0) else { return };
     let edit = if mode & TAG == 0 { Edit::Remove } else { Edit::Tag };
     let is_edited = |index: u32| mask >> (index % 8) & 1 == 1;
     let survives = |index: u32| edit == Edit::Tag || !is_edited(index);

@@ -1,5 +1,6 @@
 //! JSON identities against serde_json. An input is a rule's identity, a line break, and a value.
 
+use kdedup::rules::value::NoRegistry;
 use kdedup::rules::{Identifier, Identity, Rule};
 use kdedup::wire::record::{self, Records};
 use serde_json::Value;
@@ -10,7 +11,7 @@ pub fn check(input: &[u8]) {
     let Ok(identity) = form.parse::<Identity>() else { return };
     assert_eq!(identity.to_string().parse().ok().as_ref(), Some(&identity));
     let rule = Rule { identity, ..Rule::default() };
-    let mut identifier = Identifier::new(&rule, 0, 0);
+    let mut identifier = Identifier::new(&rule, &NoRegistry, 0, 0);
     let mut identify = |value: &[u8]| {
         let mut bytes = Vec::new();
         record::encode(0, Some(b"key"), Some(value), &[], &mut bytes);

@@ -8,11 +8,15 @@ pub mod kafka;
 #[path = "../../tests/sim/world/mod.rs"]
 pub mod world;
 
+#[path = "../../tests/fields/oracle.rs"]
+pub mod oracle;
+
 pub mod batches;
 pub mod events;
 pub mod json;
 pub mod requests;
 pub mod responses;
+pub mod schemas;
 pub mod state;
 
 /// Writes a target's seeds into the corpus that `KDEDUP_FUZZ_CORPUS` names.

@@ -18,5 +18,11 @@ pub fn meaning(reason: Unsure) -> &'static str {
         Unsure::Evicted => "the identity was forgotten early, at the memory limit",
         Unsure::Warming => "the window was still being restored or read from the log",
         Unsure::StoreAway => "the shared store, or another replica, could not be reached",
+        Unsure::RegistryAway => "the schema registry was down or slow, or refused the login",
+        Unsure::UnknownSchema => {
+            "the schema registry does not have the value's schema, or no registry is set"
+        }
+        Unsure::UnusableSchema => "the value's schema cannot be parsed, or is too large",
+        Unsure::SchemaMismatch => "the value does not match its schema",
     }
 }

@@ -3,6 +3,7 @@
 mod admin_client;
 mod check;
 mod compaction;
+mod fields;
 mod forget;
 pub mod logging;
 pub mod output;

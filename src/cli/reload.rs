@@ -1,4 +1,4 @@
-//! SIGHUP: rules, certificates, the audit file and the admin token change at once or not at all.
+//! SIGHUP: rules, certificates, the schema registry, the audit file and the admin token change at once or not at all.
 
 use anyhow::Context;
 use tokio::sync::watch;
@@ -7,6 +7,7 @@ use tracing::{error, info, warn};
 use super::output::{duration, printable};
 use super::settings::{Flags, Settings};
 use crate::admin::Admin;
+use crate::cluster::{Api, SchemaRegistry};
 use crate::proxy::Proxy;
 use crate::report::{Audit, AuditSettings, Report};
 use crate::rules::Rules;
@@ -19,6 +20,7 @@ pub struct Reloader<'a> {
     pub audit: Option<AuditSettings>,
     pub proxy: &'a Proxy,
     pub store: &'a Store,
+    pub registry: &'a SchemaRegistry,
     pub admin: &'a Admin,
     pub report: &'a Report,
     /// For the warning about compacted topics.
@@ -46,8 +48,10 @@ impl Reloader<'_> {
         let new = Settings::load(self.flags)?;
         let certificates = self.proxy.load_certificates(&new.listen, &new.upstream)?;
         let audit = open_audit(new.audit.as_ref(), self.report)?;
+        let registry = new.registry.as_ref().map(Api::new).transpose()?;
         // The last step that can fail is the first that changes anything.
         self.store.set_rules(new.rules.clone()).await.context("cannot save the rules")?;
+        self.registry.use_api(registry);
         self.proxy.use_certificates(certificates);
         self.report.set_audit(audit);
         self.audit = new.audit.clone();

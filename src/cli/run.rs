@@ -11,8 +11,8 @@ use super::reload::{Reloader, announce, open_audit};
 use super::settings::{Flags, Settings};
 use super::{compaction, logging, shared_store};
 use crate::admin::Admin;
-use crate::cluster::Dialer;
 use crate::cluster::log::Warmer;
+use crate::cluster::{Api, Dialer};
 use crate::proxy::exchange::{ExchangeLimits, Shared};
 use crate::proxy::{Proxy, upkeep};
 use crate::report::Report;
@@ -25,10 +25,11 @@ Examples:
   kdedup run --upstream localhost:9092 --topic orders --action observe
   kdedup run --upstream localhost:9092 --topic 'payments.*' --identity header:event-id --window 24h
   kdedup run --upstream localhost:9092 --topic prices --identity value --match latest
+  kdedup run --upstream localhost:9092 --topic orders --identity field:/event_id --schema-registry http://localhost:8081
   kdedup run --upstream kafka:9092 --listen 0.0.0.0:19092 --advertise kdedup.example.com --topic orders
   kdedup run --config kdedup.toml
 
-SIGHUP reloads rules and certificates, and reopens the audit file. SIGTERM lets requests in flight finish.";
+SIGHUP reloads rules, certificates and the registry's login, and reopens the audit file. SIGTERM lets requests in flight finish.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -70,12 +71,15 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
             store.clone(),
             settings.warm.enabled.then_some(settings.warm.lookback),
         );
+        let registry = warmer.registry();
+        registry.use_api(settings.registry.as_ref().map(Api::new).transpose()?);
         let admin =
             Admin::start(&settings.admin, &settings.rules, store.clone(), report.clone(), warmer.clone())
                 .await?;
         let limits = ExchangeLimits { decompressed_bytes: settings.limits.decompressed_bytes };
-        let shared =
-            Arc::new(Shared::new(store.clone(), report.clone(), limits).with_topics(warmer.topics()));
+        let shared = Arc::new(
+            Shared::new(store.clone(), report.clone(), limits).sharing(warmer.topics(), registry.clone()),
+        );
         let _warming = warmer.start().await;
         tokio::spawn(upkeep::run(shared.clone(), warmer));
         let proxy =
@@ -94,6 +98,7 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
             audit,
             proxy: &proxy,
             store: &store,
+            registry: &registry,
             admin: &admin,
             report: &report,
             rules,

@@ -1,4 +1,4 @@
-//! Talking to brokers: where they are, TLS, and reading the log.
+//! Talking to brokers and the schema registry: where they are, TLS, and reading the log.
 
 mod address;
 mod client;
@@ -7,6 +7,7 @@ mod dial;
 mod directory;
 mod error;
 pub mod log;
+mod registry;
 mod sasl;
 mod stream;
 pub mod tls;
@@ -17,6 +18,9 @@ pub use client::{Client, cluster_id};
 pub use dial::{Dialer, Upstream};
 pub use directory::Directory;
 pub use error::ClusterError;
+pub use registry::{
+    Api, RegistryError, RegistryLogin, RegistrySettings, RegistryUrl, SCHEMA_WAIT, SchemaRegistry,
+};
 pub use sasl::Sasl;
 pub use stream::{Stream, tune};
 pub use topics::{Check, Confirmation, TopicWatch};

@@ -37,7 +37,7 @@ pub struct ListenTls {
 pub enum TlsError {
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: String },
-    #[error("this system has no root certificates; install them, or set upstream.tls.ca")]
+    #[error("this system has no root certificates; install them, or set `ca`")]
     NoSystemRoots,
     #[error("TLS cannot be set up: {0}")]
     Setup(#[from] rustls::Error),
@@ -48,7 +48,7 @@ fn unusable(path: &Path, problem: impl ToString) -> TlsError {
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds with only a C compiler")]
-fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
@@ -104,6 +104,12 @@ impl KeyPairFiles {
             }
         })
     }
+}
+
+/// For a client that takes certificates, not a store of them.
+pub(super) fn root_certificates(ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    ca.map_or_else(system_roots, read_roots)?;
+    ca.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), read_certificates)
 }
 
 fn system_roots() -> Result<RootCertStore, TlsError> {

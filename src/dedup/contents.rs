@@ -1,8 +1,11 @@
 //! What the decisions need to know about a batch's records.
 
+use std::time::Duration;
+
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Time;
+use crate::rules::value::Fault;
 use crate::rules::{Fingerprint, Identified, Identifier, Match, Rule};
 use crate::wire::batch::Batch;
 use crate::wire::record::{Record, Records};
@@ -19,7 +22,11 @@ pub struct Contents {
     pub keys: Vec<Option<Fingerprint>>,
     /// The indexes of the tombstones, ascending.
     pub tombstones: Vec<u32>,
+    /// The records whose values could not be read by their schemas, ascending.
+    pub faults: Vec<(u32, Fault)>,
+    /// The rule's.
     pub matching: Match,
+    pub window: Duration,
     /// For an idempotent batch, a hash of each record's key, value and headers. A retry is
     /// recognised by these: clients encode it anew, and a reload may change the identity.
     pub digests: Vec<u64>,
@@ -37,21 +44,21 @@ impl Contents {
     pub fn read(
         batch: &Batch<'_>,
         plain: &[u8],
-        rule: Option<&Rule>,
-        partition: i32,
+        mut identifier: Option<Identifier<'_>>,
         seed: u64,
     ) -> Result<Self, WireError> {
         let count = batch.header.count as u32;
         // No record is shorter than seven bytes.
         let capacity = (count as usize).min(plain.len() / 7);
         let idempotent = batch.header.numbering.producer_id >= 0;
-        let mut identifier = rule.map(|rule| Identifier::new(rule, partition, seed));
+        let rule = identifier.as_ref().map(Identifier::rule);
         let mut contents = Self {
             count,
             identities: Vec::with_capacity(capacity),
             indexes: Vec::with_capacity(capacity),
             keys: Vec::with_capacity(capacity),
             matching: rule.map_or(Match::Any, |rule| rule.matching),
+            window: rule.map_or(Duration::ZERO, |rule| rule.window),
             digests: Vec::with_capacity(if idempotent { capacity } else { 0 }),
             readable: true,
             newest: newest_in(batch),
@@ -81,12 +88,11 @@ impl Contents {
     /// `limit` bounds decompression, and `count_max` the number of records.
     pub fn read_message_set(
         set: &[u8],
-        (rule, partition, seed): (&Rule, i32, u64),
+        mut identifier: Identifier<'_>,
         (limit, count_max): (usize, u32),
     ) -> Result<Self, WireError> {
-        let mut identifier = Identifier::new(rule, partition, seed);
-        let mut contents =
-            Self { matching: rule.matching, readable: true, old_format: true, ..Self::default() };
+        let Rule { matching, window, .. } = *identifier.rule();
+        let mut contents = Self { matching, window, readable: true, old_format: true, ..Self::default() };
         message_set::visit(set, limit, |record| {
             contents.count += 1;
             if contents.count <= count_max {
@@ -106,6 +112,9 @@ impl Contents {
         if identified.tombstone {
             self.tombstones.push(index);
         }
+        if let Some(fault) = identified.fault {
+            self.faults.push((index, fault));
+        }
         self.keys.push(identified.key);
     }
 
@@ -124,12 +133,19 @@ impl Contents {
     pub fn records(&self) -> impl Iterator<Item = (u32, Option<u32>, Identified, bool)> {
         let mut identities = (0..).zip(&self.indexes).peekable();
         let mut tombstones = self.tombstones.iter().peekable();
+        let mut faults = self.faults.iter().peekable();
         (0..).zip(&self.keys).map(move |(index, &key)| {
             let position = identities.next_if(|&(_, &at)| at == index).map(|(position, _)| position);
             let identity = position.map(|position: u32| self.identities[position as usize]);
-            let record = Identified { identity, key, tombstone: tombstones.next_if_eq(&&index).is_some() };
+            let tombstone = tombstones.next_if_eq(&&index).is_some();
+            let fault = faults.next_if(|(at, _)| *at == index).map(|&(_, fault)| fault);
+            let record = Identified { identity, key, tombstone, fault };
             (index, position, record, record.always_raises_floor(self.matching))
         })
+    }
+
+    pub fn awaits_schema(&self) -> bool {
+        self.faults.iter().any(|&(_, fault)| fault == Fault::Awaited)
     }
 
     /// How many records have an identity, or may have one.

@@ -12,7 +12,8 @@ use std::cmp::Ordering;
 use std::time::Duration;
 
 use super::{Claim, Time};
-use crate::rules::{Fingerprint, Identified};
+use crate::rules::value::Fault;
+use crate::rules::{Fingerprint, Identified, Match};
 
 /// How long a request that nobody has answered may still reach the log.
 pub const WRITE_MAY_LINGER: Duration = Duration::from_secs(30);
@@ -140,6 +141,20 @@ impl Marking {
     /// Raises a floor for a record that may be written anywhere, up to `until`.
     pub fn unplaced(key: Fingerprint, until: Time) -> Self {
         Self::floor(key, Mark::unplaced(until))
+    }
+
+    /// For a record that passes while its schema is not to be had. The window does not learn it, so a
+    /// replay of it would look new and raise no floor. Its key therefore has no drops for as long as that
+    /// replay would lie inside the window. `latest` takes no record for new, and needs none of this.
+    #[inline]
+    pub fn unidentified(
+        record: &Identified,
+        (matching, window): (Match, Duration),
+        date: Time,
+    ) -> Option<Self> {
+        let key =
+            record.key.filter(|_| record.fault.is_some_and(Fault::may_end) && matching == Match::Any)?;
+        Some(Self::floor(key, Mark { unplaced_until: date + window, ..Mark::unplaced(date) }))
     }
 
     /// For a duplicate that is tagged or observed.

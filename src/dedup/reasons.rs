@@ -2,6 +2,8 @@
 
 use strum::{IntoStaticStr, VariantArray};
 
+use crate::rules::value::Fault;
+
 /// A way in which a duplicate can pass. Each is counted in records, as an upper bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
@@ -31,6 +33,24 @@ pub enum Unsure {
     Warming,
     /// The shared store could not be reached.
     StoreAway,
+    /// The record's schema was not known yet, and the registry did not give it in time.
+    RegistryAway,
+    /// The registry does not have the record's schema, or none is set.
+    UnknownSchema,
+    UnusableSchema,
+    /// The value is not what its schema describes, or exceeds a limit.
+    SchemaMismatch,
+}
+
+impl From<Fault> for Unsure {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Awaited | Fault::RegistryAway => Self::RegistryAway,
+            Fault::NoRegistry | Fault::UnknownSchema => Self::UnknownSchema,
+            Fault::UnusableSchema => Self::UnusableSchema,
+            Fault::Mismatch => Self::SchemaMismatch,
+        }
+    }
 }
 
 /// Why the proxy told a producer to retry a batch.

@@ -159,6 +159,8 @@ fn judge_records(
                 }
             }
         }
+        let terms = (contents.matching, contents.window);
+        judge.judgement.markings.extend(Marking::unidentified(&record, terms, now + WRITE_MAY_LINGER));
         if let Some(key) = record.key.filter(|_| raises) {
             floors.insert(key, index);
             judge.judgement.raising.push(index);

@@ -3,8 +3,8 @@
 use super::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
 use super::twins::{self, Claimant, Delay, Evidence, Judgement};
 use super::{
-    Attempt, Claim, Contents, Durability, Expired, Findings, Probe, Settlement, StoreError, Time, TopicId,
-    TopicPartition, Treatment, Twin, Unclaimed, Unsure, Verdicts, Windows,
+    Attempt, Claim, Contents, Durability, Expired, Findings, Probe, Settlement, Store, StoreError, Time,
+    TopicId, TopicPartition, Treatment, Twin, Unclaimed, Unsure, Verdicts, Windows,
 };
 use crate::rules::Fingerprint;
 
@@ -14,6 +14,8 @@ pub struct Claimed {
     pub claim: Claim,
     /// Of the window's topic.
     pub topic_id: TopicId,
+    /// Of the rule by which the batch was read.
+    pub twins_digest: u64,
     /// Whether no earlier attempt can have written the batch.
     pub is_first: bool,
     /// The indexes of the records that raise their key's floor, ascending.
@@ -53,8 +55,7 @@ pub async fn claim(
         store.extend(claim.window, &judgement.seen, now).await?;
     }
     let claimed =
-        raise_floors(store, (*claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now)
-            .await?;
+        raise_floors(store, (*claim, claimant), contents, &evidence.findings, &mut judgement, now).await?;
     Ok(Ok((claimed, judgement)))
 }
 
@@ -86,8 +87,7 @@ pub async fn claim_again(
         judgement.doubts.add(Unsure::Retried, kept.len() as u32);
     }
     let claimed =
-        raise_floors(store, (claim, claimant.topic_id), contents, &evidence.findings, &mut judgement, now)
-            .await?;
+        raise_floors(store, (claim, claimant), contents, &evidence.findings, &mut judgement, now).await?;
     Ok((Claimed { is_first: !may_be_written, ..claimed }, judgement))
 }
 
@@ -144,7 +144,7 @@ async fn gather(
 
 async fn raise_floors(
     store: &impl Windows,
-    (claim, topic_id): (Claim, TopicId),
+    (claim, claimant): (Claim, &Claimant<'_>),
     contents: &Contents,
     findings: &Findings,
     judgement: &mut Judgement,
@@ -167,7 +167,8 @@ async fn raise_floors(
     let placeless = std::mem::take(&mut judgement.placeless);
     Ok(Claimed {
         claim,
-        topic_id,
+        topic_id: claimant.topic_id,
+        twins_digest: claimant.rule.twins_digest(),
         is_first: true,
         raising,
         placeless,
@@ -178,7 +179,7 @@ async fn raise_floors(
 /// Gives an acknowledged batch's records their places, and returns whether the floors that it raises
 /// have theirs.
 pub async fn place(
-    store: &impl Windows,
+    store: &impl Store,
     (attempt, contents): (&Attempt, &Contents),
     (base_offset, durability): (Option<i64>, Durability),
     now: Time,
@@ -194,17 +195,20 @@ pub async fn place(
 
 /// For a batch that may be written up to `until`, and whose keys no claim holds in the topic's window.
 pub async fn raise_unheld(
-    store: &impl Windows,
+    store: &impl Store,
     (attempt, contents): (&Attempt, &Contents),
     until: Time,
     now: Time,
 ) {
     let TopicPartition { topic, partition } = &attempt.partition;
+    let digest = || store.history().rules().find(topic).map(|rule| rule.twins_digest());
     let batch = match &attempt.claimed {
         // Its floors rose before it was sent, but perhaps not as far as its answer took.
         None => unclaimed(*partition, contents, until),
         Some(claimed) if store.is_open(claimed.claim.window) => return,
-        // Another window has taken the place of its own, perhaps with other ideas of a key.
+        // Another window has taken the place of its own, as when a store has lost it.
+        Some(claimed) if Some(claimed.twins_digest) == digest() => unclaimed(*partition, contents, until),
+        // That one has other ideas of a key, so all of them are meant.
         Some(_) => unclaimed(*partition, &Contents::unread(0), until),
     };
     if !batch.markings.is_empty() {
@@ -227,6 +231,8 @@ async fn mark_places(
     let (partition, mut offset) = (base_offset.map(|_| claim.partition), base_offset.unwrap_or(0));
     let mut markings = Vec::new();
     for (index, _, record, _) in contents.records() {
+        // A retry repeats its drops, even of a record that it reads differently and takes to raise a floor.
+        let raises = raising.next_if_eq(&&index).is_some();
         if duplicates.next_if_eq(&index).is_some() {
             offset += i64::from(verdicts.treatment != Treatment::Drop);
             continue;
@@ -236,8 +242,7 @@ async fn mark_places(
         if claimed.placeless.binary_search(&index).is_ok() {
             continue;
         }
-        if let Some(mut marking) = Marking::placed(&record, place, raising.next_if_eq(&&index).is_some(), now)
-        {
+        if let Some(mut marking) = Marking::placed(&record, place, raises, now) {
             marking.needs_floor &= !places_all;
             // The leader may lose it, and give its offset to another record.
             marking.mark.unplaced_until = if replicated { Time(0) } else { now };
@@ -267,7 +272,8 @@ fn unclaimed(partition: i32, contents: &Contents, until: Time) -> Unclaimed {
     for (_, _, record, always_raises) in contents.records() {
         let may_be_old = record.identity.is_some() && !record.is_only_its_key();
         if let Some(key) = record.key.filter(|_| always_raises || may_be_old) {
-            batch.markings.push(Marking::unplaced(key, until));
+            let unidentified = Marking::unidentified(&record, (contents.matching, contents.window), until);
+            batch.markings.push(unidentified.unwrap_or(Marking::unplaced(key, until)));
             batch.identities.extend(record.identity);
         }
     }

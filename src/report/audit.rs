@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
 use super::audit_file::{AuditFile, AuditLines};
+use crate::rules::value::Registry;
 use crate::rules::{Action, Fingerprint, Identifier, Match, Rule};
 use crate::wire::record::Record;
 
@@ -31,7 +32,7 @@ pub struct Audit {
     file: AuditFile,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct AuditEntry<'a> {
     pub topic: &'a str,
     pub partition: i32,
@@ -43,6 +44,7 @@ pub struct AuditEntry<'a> {
     pub timestamp: i64,
     pub record: &'a Record<'a>,
     pub rule: &'a Rule,
+    pub registry: &'a dyn Registry,
 }
 
 impl Audit {
@@ -101,7 +103,7 @@ enum Field {
 impl<'a> Line<'a> {
     fn new(entry: &AuditEntry<'a>, settings: &AuditSettings, now: SystemTime) -> Self {
         let AuditEntry { topic, partition, client_id, action, timestamp, record, .. } = *entry;
-        let identity = || Identifier::new(entry.rule, partition, 0).identity_bytes(record);
+        let identity = || Identifier::new(entry.rule, entry.registry, partition, 0).identity_bytes(record);
         Self {
             version: FORMAT_VERSION,
             time: humantime::format_rfc3339_millis(now.max(SystemTime::UNIX_EPOCH)).to_string(),
@@ -154,6 +156,7 @@ mod tests {
             timestamp: 7,
             record: &Records::new(&bytes).next().unwrap().unwrap(),
             rule: &Rule::default(),
+            registry: &crate::rules::value::NoRegistry,
         };
         let line =
             |settings| serde_json::to_string(&Line::new(&entry, &settings, SystemTime::UNIX_EPOCH)).unwrap();

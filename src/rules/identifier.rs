@@ -1,7 +1,7 @@
 //! Finds a record's identity and hashes it.
 
 use super::identity::Part;
-use super::json::Canonicalizer;
+use super::value::{Fault, Registry, Selection, Values};
 use super::{Fingerprint, Match, Rule, Scope, schema_headers};
 use crate::wire::record::Record;
 
@@ -19,6 +19,8 @@ pub struct Identified {
     /// The key as compaction compares it: its bytes alone.
     pub key: Option<Fingerprint>,
     pub tombstone: bool,
+    /// Why its identity is unknown, if it may have one.
+    pub fault: Option<Fault>,
 }
 
 impl Identified {
@@ -37,12 +39,14 @@ impl Identified {
     /// Whether it raises its key's floor even if the window has never seen it.
     #[inline]
     pub fn always_raises_floor(&self, matching: Match) -> bool {
-        self.key.is_some() && (matching == Match::Latest || (self.tombstone && self.identity.is_none()))
+        let is_unidentified = (self.tombstone && self.identity.is_none()) || self.fault.is_some();
+        self.key.is_some() && (matching == Match::Latest || is_unidentified)
     }
 }
 
 /// Applies one rule to the records of one partition. Make one for each batch.
 pub struct Identifier<'r> {
+    rule: &'r Rule,
     parts: &'r [Part],
     /// A header names the event, so a tombstone that carries one can be a duplicate.
     tombstones_are_events: bool,
@@ -50,24 +54,29 @@ pub struct Identifier<'r> {
     seed: u64,
     salt: u128,
     joined: Vec<u8>,
-    json: Canonicalizer,
+    values: Values<'r>,
 }
 
 impl<'r> Identifier<'r> {
-    pub fn new(rule: &'r Rule, partition: i32, seed: u64) -> Self {
+    pub fn new(rule: &'r Rule, registry: &'r dyn Registry, partition: i32, seed: u64) -> Self {
         let salt = match rule.scope {
             Scope::Topic => 0,
             Scope::Partition => Fingerprint::of(&partition.to_be_bytes(), !seed).bits(),
         };
         Self {
+            rule,
             parts: rule.identity.parts(),
             tombstones_are_events: rule.identity.has_header(),
             matching: rule.matching,
             seed,
             salt,
             joined: Vec::new(),
-            json: Canonicalizer::default(),
+            values: Values::new(rule.schema.as_ref(), registry),
         }
+    }
+
+    pub fn rule(&self) -> &'r Rule {
+        self.rule
     }
 
     #[inline(always)]
@@ -75,12 +84,13 @@ impl<'r> Identifier<'r> {
         let (seed, salt, parts) = (self.seed, self.salt, self.parts);
         let fingerprint = |bytes| Fingerprint::of(bytes, seed).salted(salt);
         let (key, tombstone) = (record.key.map(fingerprint), record.value.is_none());
+        let mut fault = None;
         let identity = match parts {
             _ if tombstone && !self.tombstones_are_events => None,
             [Part::Key] => filled(record.key).and(key),
             [Part::Value] => filled(record.value).map(fingerprint),
             [Part::Header(name)] => last_header(record, name).map(fingerprint),
-            _ => self.join(record).map(fingerprint),
+            _ => self.join(record).map_err(|cause| fault = cause).ok().map(fingerprint),
         };
         let identity = match identity {
             Some(identity) if record.has_headers() => Some(self.with_schemas(identity, record)),
@@ -94,7 +104,7 @@ impl<'r> Identifier<'r> {
             _ => identity,
         };
         let key = key.map(|key| if is_key { Identified::key_of(key) } else { key.salted(OTHER_KEY_SALT) });
-        Identified { identity, key, tombstone }
+        Identified { identity, key, tombstone, fault }
     }
 
     /// Moves the identity into a space of its own for the schemas that headers name, if they name any.
@@ -112,7 +122,7 @@ impl<'r> Identifier<'r> {
         if named.is_empty() { identity } else { identity.salted(Fingerprint::of(named, !self.seed).bits()) }
     }
 
-    /// The identity for people to read: JSON in canonical form, each part followed by the headers
+    /// The identity for people to read: fields in canonical form, each part followed by the headers
     /// that name its schema, and ` + ` between parts.
     pub fn identity_bytes(&mut self, record: &Record) -> Option<Vec<u8>> {
         let mut shown = Vec::new();
@@ -120,38 +130,48 @@ impl<'r> Identifier<'r> {
             if index > 0 {
                 shown.extend_from_slice(b" + ");
             }
-            append_part(part, record, &mut self.json, &mut shown)?;
+            append_part(part, record, &mut self.values, &mut shown).ok()?;
             if let Some(names) = part.schema_headers() {
-                schema_headers::visit(record, names, |name, value| {
-                    shown.extend_from_slice(format!(" {name}={}", value.escape_ascii()).as_bytes());
-                });
+                schema_headers::show(record, names, &mut shown);
             }
         }
         Some(shown)
     }
 
     /// Each part is followed by its length, so that no bytes can move from one part to the next.
-    fn join(&mut self, record: &Record) -> Option<&[u8]> {
+    fn join(&mut self, record: &Record) -> Result<&[u8], Option<Fault>> {
         self.joined.clear();
         for part in self.parts {
             let start = self.joined.len();
-            append_part(part, record, &mut self.json, &mut self.joined)?;
+            append_part(part, record, &mut self.values, &mut self.joined)?;
             let len = (self.joined.len() - start) as u64;
             self.joined.extend_from_slice(&len.to_le_bytes());
         }
-        Some(&self.joined)
+        Ok(&self.joined)
     }
 }
 
-fn append_part(part: &Part, record: &Record, json: &mut Canonicalizer, out: &mut Vec<u8>) -> Option<()> {
-    match part {
-        Part::Key => out.extend_from_slice(filled(record.key)?),
-        Part::Value => out.extend_from_slice(filled(record.value)?),
-        Part::Header(name) => out.extend_from_slice(last_header(record, name)?),
-        Part::Json(pointer) => json.write(record.value?, &pointer.0, &[], out).ok()?,
-        Part::JsonExcept(pointers) => json.write(record.value?, &[], pointers, out).ok()?,
-    }
-    Some(())
+fn append_part(
+    part: &Part,
+    record: &Record,
+    values: &mut Values,
+    out: &mut Vec<u8>,
+) -> Result<(), Option<Fault>> {
+    let selection = match part {
+        Part::Json(pointer) | Part::Field(pointer) => Selection { path: &pointer.0, except: &[] },
+        Part::JsonExcept(except) | Part::FieldExcept(except) => Selection { path: &[], except },
+        _ => Selection::default(),
+    };
+    let appended = match part {
+        Part::Key => filled(record.key).map(|key| out.extend_from_slice(key)),
+        Part::Value => filled(record.value).map(|value| out.extend_from_slice(value)),
+        Part::Header(name) => last_header(record, name).map(|value| out.extend_from_slice(value)),
+        Part::Json(_) | Part::JsonExcept(_) => {
+            record.value.and_then(|value| values.write_json(value, selection, out))
+        }
+        Part::Field(_) | Part::FieldExcept(_) => return values.write(record, selection, out).map(drop),
+    };
+    appended.ok_or(None)
 }
 
 #[inline]

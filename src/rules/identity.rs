@@ -18,6 +18,9 @@ pub(super) enum Part {
     Json(Pointer),
     /// Sorted, so that listing the same fields in another order keeps the window.
     JsonExcept(Vec<Pointer>),
+    /// As those two, but the value may also be Avro or Protobuf.
+    Field(Pointer),
+    FieldExcept(Vec<Pointer>),
 }
 
 impl Identity {
@@ -44,7 +47,11 @@ impl Identity {
     }
 
     pub fn parses_value(&self) -> bool {
-        self.0.iter().any(|part| matches!(part, Part::Json(_) | Part::JsonExcept(_)))
+        self.uses_schemas() || self.0.iter().any(|part| matches!(part, Part::Json(_) | Part::JsonExcept(_)))
+    }
+
+    pub fn uses_schemas(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Field(_) | Part::FieldExcept(_)))
     }
 
     pub(super) fn parts(&self) -> &[Part] {
@@ -61,6 +68,8 @@ impl Part {
             Self::Value | Self::JsonExcept(_) => Some(schema_headers::OF_VALUE),
             Self::Json(pointer) if pointer.0.is_empty() => Some(schema_headers::OF_VALUE),
             Self::Json(_) | Self::Header(_) => None,
+            // Their reading takes in a record's type, which stays when its schema evolves.
+            Self::Field(_) | Self::FieldExcept(_) => None,
         }
     }
 }
@@ -102,20 +111,20 @@ impl FromStr for Part {
             ("header", None | Some("")) => Err(IdentityError::NoHeaderName),
             ("header", Some(name)) => Ok(Self::Header(name.to_owned())),
             ("json", Some(pointer)) => Ok(Self::Json(pointer.parse()?)),
-            ("json-except", list) => {
-                let fields = list.unwrap_or_default().split(',').map(str::trim).filter(|f| !f.is_empty());
-                let mut pointers = fields.map(str::parse).collect::<Result<Vec<Pointer>, _>>()?;
-                pointers.sort();
-                pointers.dedup();
-                if pointers.is_empty() {
-                    Err(IdentityError::NoFields)
-                } else {
-                    Ok(Self::JsonExcept(pointers))
-                }
-            }
+            ("json-except", list) => Ok(Self::JsonExcept(pointers("json-except", list)?)),
+            ("field", Some(pointer)) => Ok(Self::Field(pointer.parse()?)),
+            ("field-except", list) => Ok(Self::FieldExcept(pointers("field-except", list)?)),
             _ => Err(IdentityError::Unknown(text.to_owned())),
         }
     }
+}
+
+fn pointers(form: &'static str, list: Option<&str>) -> Result<Vec<Pointer>, IdentityError> {
+    let fields = list.unwrap_or_default().split(',').map(str::trim).filter(|field| !field.is_empty());
+    let mut pointers = fields.map(str::parse).collect::<Result<Vec<Pointer>, _>>()?;
+    pointers.sort();
+    pointers.dedup();
+    if pointers.is_empty() { Err(IdentityError::NoFields(form)) } else { Ok(pointers) }
 }
 
 impl fmt::Display for Identity {
@@ -127,18 +136,15 @@ impl fmt::Display for Identity {
 
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |pointers: &[Pointer]| Vec::from_iter(pointers.iter().map(Pointer::to_string)).join(",");
         match self {
             Self::Key => f.write_str("key"),
             Self::Value => f.write_str("value"),
             Self::Header(name) => write!(f, "header:{name}"),
             Self::Json(pointer) => write!(f, "json:{pointer}"),
-            Self::JsonExcept(pointers) => {
-                write!(
-                    f,
-                    "json-except:{}",
-                    pointers.iter().map(Pointer::to_string).collect::<Vec<_>>().join(",")
-                )
-            }
+            Self::JsonExcept(pointers) => write!(f, "json-except:{}", list(pointers)),
+            Self::Field(pointer) => write!(f, "field:{pointer}"),
+            Self::FieldExcept(pointers) => write!(f, "field-except:{}", list(pointers)),
         }
     }
 }
@@ -155,6 +161,8 @@ mod tests {
             ("header:ce:id", "header:ce:id"),
             ("json:/a~1b/~0/0", "json:/a~1b/~0/0"),
             ("json:", "json:"),
+            ("key+Field: /a", "key+field:/a"),
+            ("field-except:/b, /a", "field-except:/a,/b"),
             ("json-except:/b, /a,/b", "json-except:/a,/b"),
             (r"header:a\+b\c", r"header:a\+b\\c"),
         ] {
@@ -171,7 +179,8 @@ mod tests {
             ("keys", IdentityError::Unknown("keys".into())),
             ("key+", IdentityError::Unknown(String::new())),
             ("header:", IdentityError::NoHeaderName),
-            ("json-except:", IdentityError::NoFields),
+            ("json-except:", IdentityError::NoFields("json-except")),
+            ("field-except", IdentityError::NoFields("field-except")),
             ("json:$.order.id", IdentityError::NoSlash { likely: "/order/id".into() }),
             ("json-except:/a,b", IdentityError::NoSlash { likely: "/b".into() }),
             ("json:/a~b", IdentityError::Tilde),

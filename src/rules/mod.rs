@@ -4,7 +4,6 @@ mod error;
 mod fingerprint;
 mod identifier;
 mod identity;
-mod json;
 mod pattern;
 mod pointer;
 mod rule;
@@ -13,6 +12,7 @@ mod schema_headers;
 mod stored_tests;
 #[cfg(test)]
 mod tests;
+pub mod value;
 
 pub use error::IdentityError;
 pub use fingerprint::Fingerprint;

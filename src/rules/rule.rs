@@ -1,10 +1,12 @@
 //! A rule, and the ordered list of them.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
 use strum::{IntoStaticStr, VariantArray};
 
+use super::value::SchemaFile;
 use super::{Identity, Pattern};
 
 /// The first rule that matches a topic wins.
@@ -44,6 +46,8 @@ pub struct Rule {
     pub scope: Scope,
     pub action: Action,
     pub offsets: Offsets,
+    /// Of values that name none themselves. An identity is a field's value, so another schema keeps the window.
+    pub schema: Option<SchemaFile>,
 }
 
 impl Rule {
@@ -52,6 +56,11 @@ impl Rule {
     /// Whether a window that was filled under one means the same under the other.
     pub fn has_same_twins_as(&self, other: &Self) -> bool {
         (&self.identity, self.matching, self.scope) == (&other.identity, other.matching, other.scope)
+    }
+
+    /// Equal for rules that have the same twins. It is never stored.
+    pub fn twins_digest(&self) -> u64 {
+        foldhash::quality::FixedState::default().hash_one((&self.identity, self.matching, self.scope))
     }
 
     /// Under the `key` identity all values of a key are twins, so only a tombstone raises its floor.
@@ -83,6 +92,7 @@ impl Default for Rule {
             scope: Scope::Topic,
             action: Action::Drop,
             offsets: Offsets::Exact,
+            schema: None,
         }
     }
 }

@@ -32,7 +32,7 @@ pub const OF_VALUE: &Names = &names!("value");
 
 /// Calls `visit` for each of `names` that the record has, in the order of `names`. As for a
 /// deserializer, the last header of a name counts. One that is null or empty names nothing.
-pub fn visit(record: &Record, names: &Names, mut visit: impl FnMut(&str, &[u8])) {
+pub fn visit<'a>(record: &Record<'a>, names: &Names, mut visit: impl FnMut(&str, &'a [u8])) {
     let may_name_a_schema = |name: &[u8]| name.starts_with(b"__") || name.starts_with(b"apicurio.");
     let mut values = None;
     for (name, value) in record.headers().filter(|(name, _)| may_name_a_schema(name)) {
@@ -46,4 +46,11 @@ pub fn visit(record: &Record, names: &Names, mut visit: impl FnMut(&str, &[u8]))
             visit(name, value);
         }
     }
+}
+
+/// Appends those headers as text.
+pub fn show(record: &Record, names: &Names, out: &mut Vec<u8>) {
+    visit(record, names, |name, value| {
+        out.extend_from_slice(format!(" {name}={}", value.escape_ascii()).as_bytes());
+    });
 }

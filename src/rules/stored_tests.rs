@@ -1,6 +1,7 @@
 //! Fingerprints are a stored format. If one changes, windows on disk and in Valkey no longer match it.
 
 use super::tests::{Field, identify_with};
+use super::value::NoRegistry;
 use super::*;
 
 const SCHEMAS: [(&[u8], Field); 3] = [
@@ -14,7 +15,7 @@ fn fingerprints(identity: &str, matching: Match, scope: Scope, more: &[(&[u8], F
     let rule = Rule { identity: identity.parse().unwrap(), matching, scope, ..Rule::default() };
     let value = b"\0\0\0\0\x09{\"id\": \"e1\", \"at\": 5, \"n\": [1.0, null]}";
     let headers = [&[(&b"id"[..], Some(&b"h1"[..]))], more].concat();
-    let mut identifier = Identifier::new(&rule, 3, 0x0123_4567_89ab_cdef);
+    let mut identifier = Identifier::new(&rule, &NoRegistry, 3, 0x0123_4567_89ab_cdef);
     let found = identify_with(&mut identifier, Some(b"k1"), Some(value), &headers);
     [found.identity, found.key].map(|fingerprint| fingerprint.unwrap().to_string())
 }
@@ -35,6 +36,12 @@ const UNDER_ANY: &[(&str, Scope, &str)] = &[
     ("json-except:/at", Scope::Partition, "ae034bfde8e47fd4775b1c06"),
     ("key+header:id+json:/id", Scope::Topic, "1ab8c84361075882e31a462f"),
     ("key+header:id+json:/id", Scope::Partition, "da66935c4e7090cc4fb0f14f"),
+];
+
+/// Under `any`. tests/fields pins the text that is hashed for each type of Avro and Protobuf.
+const FIELDS: &[(&str, Scope, &str)] = &[
+    ("field:/id", Scope::Topic, "d0c55f65bc1208a5f49c75b1"),
+    ("field-except:/at", Scope::Topic, "721730731da08a4a4cb64033"),
 ];
 
 /// The same records under `latest`.
@@ -76,6 +83,7 @@ const KEYS: &[(&str, Scope, &str)] = &[
 fn identities_keep_their_fingerprints() {
     for (pinned, matching, headers) in [
         (UNDER_ANY, Match::Any, &[][..]),
+        (FIELDS, Match::Any, &[]),
         (UNDER_LATEST, Match::Latest, &[]),
         (WITH_SCHEMA_HEADERS, Match::Any, &SCHEMAS),
     ] {

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use strum::VariantArray;
 
+use super::value::NoRegistry;
 use super::*;
 use crate::wire::record::{Records, encode};
 
@@ -20,7 +21,7 @@ fn under(
     headers: &[(&[u8], Field)],
 ) -> Identified {
     let rule = Rule { identity: identity.parse().unwrap(), matching, ..Rule::default() };
-    identify_with(&mut Identifier::new(&rule, 0, 7), key, value, headers)
+    identify_with(&mut Identifier::new(&rule, &NoRegistry, 0, 7), key, value, headers)
 }
 
 pub(super) fn identify_with(
@@ -159,7 +160,7 @@ fn what_is_not_json_or_is_empty_has_no_identity() {
         b" 1",
         br#"{"id":1} x"#,
         br#"{"id":1}{"id":2}"#,
-        br#"{"id":1,}"#,
+        br#"{"id":1,,}"#,
         br#"{"id":1,"x":"#,
         br#"{"id":01}"#,
         br#"{"id":NaN}"#,
@@ -186,6 +187,36 @@ fn what_is_not_json_or_is_empty_has_no_identity() {
     }
 }
 
+#[test]
+fn a_flaw_outside_what_is_compared_costs_nothing_unless_it_puts_the_field_in_doubt() {
+    let with = |flaw: &[u8]| [&br#"{"x":"#[..], flaw, br#","id":"e1"}"#].concat();
+    let harmless: [&[u8]; 10] = [
+        br#""cut \ud83d""#,
+        br#""\udc00 \u12 \x41 C:\dir\\""#,
+        b"\"caf\xe9\"",
+        b"\"two\nlines\t\0\"",
+        b"NaN",
+        b"-Infinity",
+        b"007",
+        b"[1.,+2,.5,]",
+        br#"{"\ud83d":undefined,}"#,
+        br#""\",\"id\":\"e2""#,
+    ];
+    let doubtful: [&[u8]; 7] =
+        [br#""say "hi"""#, br#""C:\""#, br#"1,"id":"e2""#, b"[1}", b"{'a':1}", b"1 /* , */", b""];
+    for identity in ["json:/id", "json-except:/x", "field:/id", "field-except:/x"] {
+        let clean = of_value(identity, with(b"0")).unwrap();
+        for flaw in harmless {
+            assert_eq!(of_value(identity, with(flaw)), Some(clean), "{identity}: {}", flaw.escape_ascii());
+        }
+        assert_eq!(of_value(identity, "{\"id\":\"e1\",}\n\0"), Some(clean));
+        for flaw in doubtful {
+            assert_ne!(of_value(identity, with(flaw)), Some(clean), "{identity}: {}", flaw.escape_ascii());
+        }
+    }
+    assert_eq!(of_value("json:/id", br#"{"\ud83d":1,"id":"e1"}"#), of_value("json:/id", with(b"0")));
+}
+
 fn random_json(rng: &mut fastrand::Rng, depth: u8) -> Value {
     let text =
         |rng: &mut fastrand::Rng| rng.choice(["a", "b", "a\":\"b", "\\", "1", ","]).unwrap().to_owned();
@@ -201,7 +232,7 @@ fn random_json(rng: &mut fastrand::Rng, depth: u8) -> Value {
 #[test]
 fn the_canonical_form_reads_back_as_the_same_value() {
     let rule = Rule { identity: "json-except:/x".parse().unwrap(), ..Rule::default() };
-    let (mut identifier, mut rng) = (Identifier::new(&rule, 0, 7), fastrand::Rng::with_seed(1));
+    let (mut identifier, mut rng) = (Identifier::new(&rule, &NoRegistry, 0, 7), fastrand::Rng::with_seed(1));
     for _ in 0..2000 {
         let [z, x, a] = [(); 3].map(|()| random_json(&mut rng, 3));
         let text = format!(r#"{{"z":{z:#},"x":{x},"a":{a}}}"#);
@@ -255,7 +286,7 @@ fn a_tombstone_has_an_identity_only_by_a_header_and_always_has_its_key() {
             let key = record(identity, Some(b"v")).key;
             assert_eq!(
                 record(identity, None),
-                Identified { identity: None, key, tombstone: true },
+                Identified { identity: None, key, tombstone: true, fault: None },
                 "{identity}"
             );
             assert!(record(identity, None).always_raises_floor(matching), "{identity}");
@@ -339,8 +370,9 @@ fn of_schema_headers_the_last_of_each_name_counts_in_any_order() {
 fn only_partition_scope_tells_partitions_apart() {
     for (scope, is_same) in [(Scope::Topic, true), (Scope::Partition, false)] {
         let rule = Rule { scope, ..Rule::default() };
-        let on =
-            |partition| identify_with(&mut Identifier::new(&rule, partition, 7), Some(b"k"), Some(b"v"), &[]);
+        let on = |partition| {
+            identify_with(&mut Identifier::new(&rule, &NoRegistry, partition, 7), Some(b"k"), Some(b"v"), &[])
+        };
         assert_eq!(on(0) == on(1), is_same);
     }
 }

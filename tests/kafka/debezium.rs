@@ -18,6 +18,7 @@ use crate::support::postgres::Postgres;
 use crate::support::process::{self, Process, Signal};
 use crate::support::proxy::Proxy;
 use crate::support::relay::{Fault, Relay};
+use crate::support::scan::through_the_suggested_rule;
 use crate::support::{unique, wait_until};
 
 /// The state of a row in the middle of changes.sql.
@@ -63,6 +64,15 @@ fn the_topic_equals_the_table_after_two_kills_of_connect() {
     for feed in &feeds {
         let direct = feeds.iter().find(|other| (other.form, other.route) == (feed.form, Route::Direct));
         judge(feed, &direct.unwrap().events(), &table);
+    }
+    for feed in feeds.iter().filter(|feed| feed.route == Route::Direct) {
+        let (found, log) = through_the_suggested_rule(&feed.topic, &[]);
+        let (log, direct) = (Vec::from_iter(log.iter().map(|record| feed.parse(record))), feed.events());
+        assert!(wrong_rows(&log, &table) == 0 && distinct(&log) == distinct(&direct), "{feed}: {found}");
+        assert_eq!(found["suggestions"][0]["identity"], feed.form.identity());
+        let mut suggested =
+            found["suggestions"].as_array().unwrap().iter().map(|one| one["identity"].as_str());
+        assert!(suggested.all(|identity| identity.unwrap().starts_with("key+")), "{feed}: {found}");
     }
 }
 
@@ -156,16 +166,21 @@ struct Event {
     state: Option<String>,
 }
 
+impl Form {
+    fn identity(self) -> &'static str {
+        match self {
+            Self::Envelope => "key+json:/source/lsn+json:/op",
+            Self::Unwrapped => "key+header:__lsn+header:__op",
+        }
+    }
+}
+
 impl Feed {
     fn new(form: Form, route: Route) -> Self {
         let (cluster, name) = (Cluster::shared(), unique("shop").replace('-', "_"));
         let topic =
             cluster.create_topic(&format!("{name}.public.items"), 1, &[("cleanup.policy", "compact")]);
-        let identity = match (route, form) {
-            (Route::LsnAlone, _) => "json:/source/lsn",
-            (_, Form::Envelope) => "key+json:/source/lsn+json:/op",
-            (_, Form::Unwrapped) => "key+header:__lsn+header:__op",
-        };
+        let identity = if route == Route::LsnAlone { "json:/source/lsn" } else { form.identity() };
         let matching = if route == Route::Latest { "latest" } else { "any" };
         let rule = ["--topic", &topic.name, "--identity", identity, "--match", matching, "--window", "1h"];
         let proxy = (route != Route::Direct)

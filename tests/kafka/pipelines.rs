@@ -7,11 +7,15 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
+use apache_avro::reader::datum::GenericDatumReader;
+
 use crate::support::admin::Topic;
+use crate::support::apicurio::Apicurio;
 use crate::support::cluster::Cluster;
-use crate::support::log::Isolation;
+use crate::support::log::{Isolation, Logged};
 use crate::support::process::{self, Process};
 use crate::support::proxy::Proxy;
+use crate::support::scan::through_the_suggested_rule;
 
 const ORDERS: usize = 3000;
 const FLINK_IDENTITY: &str = "json:/order_id";
@@ -82,6 +86,21 @@ fn an_outbox_relay_killed_before_marking_its_rows() {
     });
 }
 
+#[test]
+fn an_avro_publisher_killed_before_noting_its_position() {
+    compare("payments", "field:/event_id", 1000, |run| {
+        let mut publish = |flags: &[&str]| {
+            let mut publisher = python("payments.py");
+            publisher
+                .args([&run.bootstrap, &run.output.name, &Apicurio::shared().url(), "position"])
+                .args(flags);
+            run.finish(publisher)
+        };
+        assert_eq!(publish(&["--crash"]).signal(), Some(KILLED));
+        assert!(publish(&[]).success());
+    });
+}
+
 struct Run {
     bootstrap: String,
     input: Topic,
@@ -92,27 +111,45 @@ struct Run {
     ended: Vec<Process>,
 }
 
-/// The two runs differ in nothing but the bootstrap address.
+/// The two runs differ in nothing but the bootstrap address. What the first wrote must also lead
+/// `scan --suggest` to a rule that drops its duplicates and nothing else.
 fn compare(name: &str, identity: &str, duplicates_without: usize, pipeline: impl Fn(&mut Run)) {
     let cluster = Cluster::shared();
+    let registry = identity.starts_with("field:").then(|| Apicurio::shared().url());
+    let flags = Vec::from_iter(registry.iter().flat_map(|url| ["--schema-registry", url]));
     for (through_proxy, expected) in [(false, duplicates_without), (true, 0)] {
         let output = cluster.topic(name, 3);
         let rule = ["--topic", &output.name, "--identity", identity, "--window", "1h"];
-        let proxy = through_proxy.then(|| Proxy::to(&cluster.bootstrap()).args(&rule).started());
+        let proxy = through_proxy.then(|| Proxy::to(&cluster.bootstrap()).args(&rule).args(&flags).started());
         let bootstrap = proxy.as_ref().map_or(cluster.bootstrap(), Proxy::bootstrap);
         let (input, dir) = (cluster.topic("orders", 1), process::scratch(name));
         let mut run = Run { bootstrap, input, output, dir, proxy, ended: Vec::new() };
         pipeline(&mut run);
 
-        let log = cluster.log(&run.output);
-        let order =
-            |value| serde_json::from_str::<serde_json::Value>(value).unwrap()["order_id"].as_u64().unwrap();
-        let orders: BTreeSet<_> = log.iter().map(|record| order(record.value())).collect();
-        let duplicates = log.len() - orders.len();
-        println!("{name}: through kdedup {through_proxy}, {} orders, {duplicates} duplicates", orders.len());
-        assert!(orders.into_iter().eq(0..ORDERS as u64), "orders are missing");
+        let duplicates = duplicates_among_all_orders(&cluster.log(&run.output));
+        println!("{name}: through kdedup {through_proxy}, {ORDERS} orders, {duplicates} duplicates");
         assert_eq!(duplicates, expected);
+        if !through_proxy {
+            let (found, log) = through_the_suggested_rule(&run.output, &flags);
+            assert_eq!(
+                (duplicates_among_all_orders(&log), &found["conclusive"]),
+                (0, &(expected > 0).into())
+            );
+        }
     }
+}
+
+fn duplicates_among_all_orders(log: &[Logged]) -> usize {
+    let payment = std::fs::read_to_string(process::checkout("examples/services/payment.avsc")).unwrap();
+    let payment = apache_avro::Schema::parse_str(&payment).unwrap();
+    let avro = GenericDatumReader::builder(&payment).build().unwrap();
+    let event = |record: &Logged| match record.value.as_deref().unwrap() {
+        [0, _, _, _, _, payload @ ..] => avro.read_value(&mut &payload[..]).unwrap().try_into().unwrap(),
+        text => serde_json::from_slice::<serde_json::Value>(text).unwrap(),
+    };
+    let orders: BTreeSet<_> = log.iter().map(|record| event(record)["order_id"].as_u64().unwrap()).collect();
+    assert!(orders.into_iter().eq(0..ORDERS as u64), "orders are missing");
+    log.len() - ORDERS
 }
 
 impl Run {

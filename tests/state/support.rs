@@ -9,7 +9,8 @@ use kdedup::dedup::{
     self, Access, Attempt, Contents, Durability, Earlier, FreshId, Offer, Outcome, Patience, Step, Store,
     Time, TopicPartition,
 };
-use kdedup::rules::{Rule, Rules};
+use kdedup::rules::value::NoRegistry;
+use kdedup::rules::{Identifier, Rule, Rules};
 use kdedup::wire::batch::{self, Batch, Numbering};
 use kdedup::wire::codec::Codec;
 use kdedup::wire::record;
@@ -51,7 +52,8 @@ pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>,
     let batch = Batch::parse(batch).unwrap();
     let history = store.history();
     let rule = history.rules().find(TOPIC).map(Arc::as_ref);
-    let contents = Contents::read(&batch, batch.payload(), rule, 0, store.seed()).unwrap();
+    let identifier = rule.map(|rule| Identifier::new(rule, &NoRegistry, 0, store.seed()));
+    let contents = Contents::read(&batch, batch.payload(), identifier, store.seed()).unwrap();
     let offer = Offer {
         partition: &TopicPartition { topic: TOPIC.into(), partition: 0 },
         access: Access::Confirmed(TOPIC_ID),

@@ -7,8 +7,9 @@ use std::time::Duration;
 use kdedup::dedup::{Backfill, RuleHistory, Time, Unsure};
 use kdedup::report::Report;
 use kdedup::store::memory::{Memory, MemoryLimits};
+use kdedup::wire::batch::Numbering;
 
-use crate::support::{TOPIC, rules, write};
+use crate::support::{TOPIC, acknowledge, attempt, offer, rules, write};
 
 const START: Time = Time(1_800_000_000_000);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -122,4 +123,20 @@ fn reading_back_by_timestamps_does_not_vouch_for_entries_that_may_have_missed_a_
         memory.advance(window.id, &BTreeMap::new(), true);
     }
     assert_eq!(write(&memory, &["a"], later), ["a"]);
+}
+
+#[test]
+fn a_write_that_outlives_its_window_raises_its_own_keys_floors_unless_the_rule_has_changed() {
+    for (identity, written_again) in [("key", &["b"][..]), ("key+value", &["a", "b"])] {
+        let (memory, _) = memory(1 << 20, DAY);
+        let in_flight = attempt(offer(&memory, &["-b"], Numbering::NONE, None, START));
+        memory.start_over(memory.windows()[0].id, START);
+        let mut history = RuleHistory::clone(&kdedup::dedup::Catalog::history(&memory));
+        history.advance(rules(identity, DAY));
+        memory.set_history(history, START);
+        let after = |seconds| START + Duration::from_secs(seconds);
+        assert_eq!(write(&memory, &["a", "b"], after(1)), ["a", "b"]);
+        acknowledge(&memory, &in_flight, after(2));
+        assert_eq!(write(&memory, &["a", "b"], after(3)), written_again, "{identity}");
+    }
 }

@@ -9,11 +9,11 @@ use kafka_protocol::messages::MetadataRequest;
 use kafka_protocol::messages::metadata_response::{MetadataResponseBroker, MetadataResponseTopic};
 use serde::Serialize;
 
-use super::{Findings, topics};
+use super::{Findings, records, topics};
 use crate::cli::output::table;
 use crate::cli::settings::Settings;
 use crate::cluster::log::{At, Log, LogError, NEEDS_THE_LOG};
-use crate::cluster::{Address, ClusterError, Dialer, cluster_id};
+use crate::cluster::{Address, Api, ClusterError, Dialer, SchemaRegistry, cluster_id};
 use crate::rules::{Pattern, Rules};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -34,8 +34,10 @@ pub struct Broker {
 }
 
 pub async fn check(settings: &Settings, findings: &mut Findings) {
+    let api = settings.registry.as_ref().and_then(|registry| Api::new(registry).ok());
+    findings.errors.extend(api.as_ref().and_then(|api| api.check().err()).map(|error| error.to_string()));
     let outcome = match Dialer::new(settings.upstream.clone()) {
-        Ok(dialer) => check_with(&Arc::new(dialer), settings, findings).await,
+        Ok(dialer) => check_with(&Arc::new(dialer), &SchemaRegistry::new(api), settings, findings).await,
         Err(error) => return findings.errors.push(error.to_string()),
     };
     match outcome {
@@ -50,6 +52,7 @@ pub async fn check(settings: &Settings, findings: &mut Findings) {
 
 async fn check_with(
     dialer: &Arc<Dialer>,
+    registry: &SchemaRegistry,
     settings: &Settings,
     findings: &mut Findings,
 ) -> Result<(), ClusterError> {
@@ -70,13 +73,16 @@ async fn check_with(
         findings.warnings.append(&mut broker.warnings);
         findings.errors.append(&mut broker.errors);
     }
+    let log = Arc::new(Log::new(dialer.clone(), PATIENCE));
     let is_listed = |topic: &&MetadataResponseTopic| topic.error_code == 0;
     if client.predates_topic_ids()
         || metadata.topics.iter().filter(is_listed).any(|topic| topic.topic_id.is_nil())
     {
-        check_offsets(&Log::new(dialer.clone(), PATIENCE), &metadata.topics, &settings.rules, findings).await;
+        check_offsets(&log, &metadata.topics, &settings.rules, findings).await;
     }
-    topics::check(&mut client, &metadata.topics, &settings.rules, findings).await
+    topics::check(&mut client, &metadata.topics, &settings.rules, findings).await?;
+    records::check(&log, registry, &settings.rules, findings).await;
+    Ok(())
 }
 
 /// Without topic ids, only its offsets show that a topic was deleted and created again.

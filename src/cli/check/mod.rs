@@ -1,6 +1,7 @@
 //! `kdedup check`: what would go wrong, or surprise, if these settings were run.
 
 mod cluster;
+mod records;
 mod topics;
 
 use std::path::Path;

@@ -20,6 +20,10 @@ pub struct Topic {
 }
 
 impl Topic {
+    pub fn name(&self) -> &str {
+        &self.topic
+    }
+
     pub fn row(&self) -> [String; 3] {
         let rule = self.rule.as_ref().map(|RuleStatus { number, action, identity, matching, .. }| {
             format!("{number}: {} by {identity}, match {}", action.into_str(), matching.into_str())

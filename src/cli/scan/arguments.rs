@@ -1,15 +1,17 @@
 //! The flags of `scan`, and what they come to.
 
+use std::ops::Bound;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 
-use crate::cli::settings::{self, ConfigFlag, SettingsError, UpstreamFlags, apply, values};
-use crate::cluster::Upstream;
+use crate::cli::settings::{self, ConfigFlag, SchemaFlags, SettingsError, UpstreamFlags, apply, values};
+use crate::cluster::{RegistrySettings, Upstream};
 use crate::rules::Rules;
 
 const EXAMPLES: &str = "\
 Examples:
+  kdedup scan --upstream localhost:9092 --topic orders --suggest
   kdedup scan --upstream localhost:9092 --topic orders
   kdedup scan --upstream localhost:9092 --topic 'payments.*' --identity header:event-id --since 7d
   kdedup scan --upstream localhost:9092 --topic prices --identity value --match latest
@@ -25,8 +27,8 @@ pub struct Arguments {
     /// A topic or * pattern to scan; repeatable. Replaces the file's rules
     #[arg(long, env = "KDEDUP_TOPIC", value_name = "PATTERN")]
     topic: Vec<String>,
-    /// What makes two records the same: key, value, header:NAME, json:/pointer, json-except:/a,/b,
-    /// or several joined by + [default: key]
+    /// What makes two records the same: key, value, header:NAME, json:/pointer, json-except:/a,/b;
+    /// for Avro and Protobuf too, field:/pointer, field-except:/a,/b; or several joined by + [default: key]
     #[arg(long, env = "KDEDUP_IDENTITY")]
     identity: Option<String>,
     /// Which twins count. any: one anywhere in the window. latest: only the last record of the same key,
@@ -36,6 +38,12 @@ pub struct Arguments {
     /// Where a record's twin may be: topic or partition [default: topic]
     #[arg(long, env = "KDEDUP_SCOPE")]
     scope: Option<String>,
+    /// Propose identities from the latest records, and print a rule to paste
+    #[arg(long, conflicts_with = "fail_on_duplicates")]
+    suggest: bool,
+    /// How many records --suggest reads of each topic [default: 100000]
+    #[arg(long, value_name = "COUNT", requires = "suggest", value_parser = values::count)]
+    sample: Option<usize>,
     /// Only records with this timestamp or a later one: an age such as 24h, a date, or an RFC 3339 time
     #[arg(long, value_name = "TIME", value_parser = moment)]
     since: Option<i64>,
@@ -45,7 +53,7 @@ pub struct Arguments {
     /// The limit for identities. Beyond it a sample of them is followed, and the result is partial
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::memory)]
     memory: usize,
-    /// Print the place and the identity of the first duplicates. An identity is record contents
+    /// Print the places and the identity of the first duplicates. An identity is record contents
     #[arg(long, value_name = "COUNT", default_value_t = 0, value_parser = clap::value_parser!(u16).range(..=1000))]
     show: u16,
     /// Exit with status 1 if there are duplicates, or if the result is partial
@@ -54,6 +62,8 @@ pub struct Arguments {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    schemas: SchemaFlags,
 }
 
 pub struct Plan {
@@ -64,12 +74,25 @@ pub struct Plan {
     pub until: Option<i64>,
     pub memory_bytes: usize,
     pub samples: usize,
+    pub registry: Option<RegistrySettings>,
+    /// With `--suggest`, how many records to read.
+    pub suggest_from: Option<usize>,
+}
+
+impl Plan {
+    pub fn times(&self) -> (Bound<i64>, Bound<i64>) {
+        (
+            self.since.map_or(Bound::Unbounded, Bound::Included),
+            self.until.map_or(Bound::Unbounded, Bound::Excluded),
+        )
+    }
 }
 
 impl Arguments {
     pub fn plan(&self) -> Result<Plan, SettingsError> {
         let mut sources = self.config.sources()?;
         self.upstream.apply(&mut sources);
+        self.schemas.apply(&mut sources);
         let topics = (!self.topic.is_empty()).then(|| self.topic.join(","));
         for (flag, name, value) in [
             ("topic", "topics", &topics),
@@ -81,6 +104,7 @@ impl Arguments {
         }
         let upstream = settings::network::upstream(&mut sources);
         let rules = settings::rules::read(&mut sources, &mut Vec::new());
+        let registry = settings::schemas::registry(&mut sources);
         let upstream = sources.finish(upstream)?;
         if rules.is_empty() {
             return Err(SettingsError::new(
@@ -91,7 +115,8 @@ impl Arguments {
             return Err(SettingsError::new("--since must be earlier than --until"));
         }
         let Self { since, until, memory: memory_bytes, show, .. } = *self;
-        Ok(Plan { upstream, rules, since, until, memory_bytes, samples: show.into() })
+        let suggest_from = self.suggest.then(|| self.sample.unwrap_or(100_000));
+        Ok(Plan { upstream, rules, since, until, memory_bytes, samples: show.into(), registry, suggest_from })
     }
 }
 

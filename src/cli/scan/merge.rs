@@ -5,16 +5,15 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
 
 use indicatif::ProgressBar;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::SEED;
 use super::arguments::Plan;
 use super::entry::Entry;
-use crate::cluster::log::{Isolation, Log, LogError, Reader, Topic, Unreadable, joined};
-use crate::rules::{Identifier, Rule};
+use super::{SEED, Source};
+use crate::cluster::log::{Isolation, LogError, Reader, Unreadable, joined};
+use crate::rules::Identifier;
 use crate::wire::WireError;
 
 /// The share of `--memory` that one page of every partition may take. A partition has two pages
@@ -38,7 +37,6 @@ pub struct Skipped {
 }
 
 struct Feed {
-    partition: i32,
     entries: Vec<Entry>,
     taken: usize,
     decoding: AbortOnDropHandle<Result<Option<Decoded>, LogError>>,
@@ -46,7 +44,7 @@ struct Feed {
 
 struct Decoder {
     reader: Reader,
-    rule: Arc<Rule>,
+    source: Source,
     partition: i32,
     times: (Bound<i64>, Bound<i64>),
 }
@@ -60,23 +58,18 @@ struct Decoded {
 
 impl Merge {
     pub async fn start(
-        log: &Arc<Log>,
-        topic: &Arc<Topic>,
-        rule: &Arc<Rule>,
+        source: &Source,
         ranges: Vec<(i32, Range<i64>)>,
         plan: &Plan,
         bar: &ProgressBar,
     ) -> Result<Self, LogError> {
         let page_bytes = plan.memory_bytes / PAGES_SHARE / ranges.len().max(1);
-        let times = (
-            plan.since.map_or(Bound::Unbounded, Bound::Included),
-            plan.until.map_or(Bound::Unbounded, Bound::Excluded),
-        );
+        let (Source { log, topic, .. }, times) = (source, plan.times());
         let feed = |(partition, offsets)| {
             let reader =
                 Reader::new(log, topic, partition, offsets, Isolation::Committed).with_page_bytes(page_bytes);
-            let decoding = Decoder { reader, rule: rule.clone(), partition, times }.spawn();
-            Feed { partition, entries: Vec::new(), taken: 0, decoding }
+            let decoding = Decoder { reader, source: source.clone(), partition, times }.spawn();
+            Feed { entries: Vec::new(), taken: 0, decoding }
         };
         let mut merge = Self {
             feeds: ranges.into_iter().map(feed).collect(),
@@ -92,7 +85,7 @@ impl Merge {
     }
 
     /// The next entries that all come from one partition.
-    pub async fn next_run(&mut self) -> Result<Option<(i32, &[Entry])>, LogError> {
+    pub async fn next_run(&mut self) -> Result<Option<&[Entry]>, LogError> {
         if let Some(index) = self.current.take() {
             self.queue(index).await?;
         }
@@ -106,7 +99,7 @@ impl Merge {
             .take_while(|entry| rival.is_none_or(|rival| (entry.timestamp, index) < rival))
             .count();
         feed.taken += len;
-        Ok(Some((feed.partition, &rest[..len])))
+        Ok(Some(&rest[..len]))
     }
 
     /// Puts the feed in line, unless it has ended.
@@ -135,13 +128,15 @@ impl Decoder {
     /// A scan serves no clients, so this may keep one of the runtime's threads busy.
     async fn decode_page(mut self) -> Result<Option<Decoded>, LogError> {
         let Some(page) = self.reader.next().await? else { return Ok(None) };
-        let mut identifier = Identifier::new(&self.rule, self.partition, SEED);
+        let registry = self.source.registry.patient();
+        let mut identifier = Identifier::new(&self.source.rule, &registry, self.partition, SEED);
         let mut entries = Vec::new();
         let unreadable = page.visit(|logged| {
             if self.times.contains(&logged.timestamp) {
-                entries.push(Entry::new(logged, identifier.identify(&logged.record)));
+                entries.push(Entry::new(self.partition, logged, identifier.identify(&logged.record)));
             }
         });
+        registry.outcome()?;
         Ok(Some(Decoded { decoder: self, entries, unreadable, offsets: page.offset_count() }))
     }
 }

@@ -1,9 +1,11 @@
 //! `kdedup scan`: reads topics and reports the duplicates already in them.
 
 mod arguments;
+mod copies;
 mod entry;
 mod merge;
 mod sizing;
+mod suggest;
 mod summary;
 mod table;
 mod tally;
@@ -19,17 +21,26 @@ use arguments::Plan;
 use indicatif::{ProgressBar, ProgressStyle};
 use merge::Merge;
 use summary::{Sample, Summary, TopicSummary};
-use tally::{Duplicate, Tally};
+use tally::Tally;
 
 use super::output;
-use crate::cluster::Dialer;
-use crate::cluster::log::{At, Isolation, Log, LogError, Reader, Topic};
-use crate::rules::{Identifier, Rule};
+use crate::cluster::log::{At, Log, LogError, Topic};
+use crate::cluster::{Api, Dialer, SchemaRegistry};
+use crate::rules::Rule;
 
 /// Long enough for a cluster to replace a dead leader.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Fixed, so that a scan that runs out of memory samples the same identities each time.
 const SEED: u64 = 0;
+
+/// One topic, and all that it takes to read it.
+#[derive(Clone)]
+struct Source {
+    log: Arc<Log>,
+    registry: Arc<SchemaRegistry>,
+    topic: Arc<Topic>,
+    rule: Arc<Rule>,
+}
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let plan = arguments.plan()?;
@@ -53,10 +64,13 @@ pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
 
 async fn scan(plan: &Plan) -> anyhow::Result<Summary> {
     let log = Arc::new(Log::new(Arc::new(Dialer::new(plan.upstream.clone())?), PATIENCE));
+    let registry = Arc::new(SchemaRegistry::new(plan.registry.as_ref().map(Api::new).transpose()?));
     let mut topics = Vec::new();
     for (topic, rule) in matching_topics(&log, plan).await? {
-        let scanned = scan_topic(&log, &topic, &rule, plan).await;
-        topics.push(scanned.with_context(|| format!("cannot scan {}", topic.name))?);
+        let source = Source { log: log.clone(), registry: registry.clone(), topic, rule };
+        topics.push(
+            scan_topic(&source, plan).await.with_context(|| format!("cannot scan {}", source.topic.name))?,
+        );
     }
     Ok(Summary { topics })
 }
@@ -78,56 +92,47 @@ async fn matching_topics(log: &Log, plan: &Plan) -> anyhow::Result<Vec<(Arc<Topi
     Ok(matching)
 }
 
-async fn scan_topic(
-    log: &Arc<Log>,
-    topic: &Arc<Topic>,
-    rule: &Arc<Rule>,
-    plan: &Plan,
-) -> Result<TopicSummary, LogError> {
+async fn scan_topic(source: &Source, plan: &Plan) -> Result<TopicSummary, LogError> {
+    let Source { log, topic, rule, .. } = source;
     // Asked in this order, records that arrive in between do not look as if they were held back.
     let watermarks = log.offsets(topic, At::HighWatermark).await?;
     let ends = log.offsets(topic, At::LastStable).await?;
     let held_back = ends.iter().map(|(partition, end)| (watermarks[partition] - end).max(0) as u64).sum();
     let starts = log.offsets(topic, plan.since.map_or(At::Start, At::Timestamp)).await?;
-    let ranges: Vec<(i32, Range<i64>)> = starts
+    let mut ranges: Vec<(i32, Range<i64>)> = starts
         .iter()
         .filter_map(|(&partition, &start)| Some((partition, start..*ends.get(&partition)?)))
         .collect();
+    let mut advice = None;
+    if let Some(records) = plan.suggest_from {
+        if let Some(until) = plan.until {
+            let ends = log.offsets(topic, At::Timestamp(until)).await?;
+            for (partition, range) in &mut ranges {
+                range.end = ends.get(partition).map_or(range.end, |&end| end.min(range.end));
+            }
+        }
+        suggest::narrow(&mut ranges, records);
+        advice = Some(suggest::advise(source, &ranges, plan).await?);
+    }
 
     let bar = progress_bar(
         &topic.name,
         ranges.iter().map(|(_, range)| (range.end - range.start).max(0) as u64).sum(),
     );
-    let mut merge = Merge::start(log, topic, rule, ranges, plan, &bar).await?;
+    let mut merge = Merge::start(source, ranges, plan, &bar).await?;
     let mut tally = Tally::new(rule, plan.memory_bytes / 4 * 3, plan.samples);
-    while let Some((partition, entries)) = merge.next_run().await? {
-        entries.iter().for_each(|entry| tally.add(partition, entry));
+    while let Some(entries) = merge.next_run().await? {
+        entries.iter().for_each(|entry| tally.add(entry));
     }
     tally.flush();
     bar.finish_and_clear();
 
-    let mut samples = Vec::new();
-    for duplicate in &tally.samples {
-        samples.push(sample(log, topic, rule, duplicate).await?);
-    }
-    Ok(TopicSummary::new(topic, rule, &tally, &merge.unreadable, held_back, samples))
-}
-
-/// Reads the record again, so that the scan itself holds no contents.
-async fn sample(
-    log: &Arc<Log>,
-    topic: &Arc<Topic>,
-    rule: &Rule,
-    duplicate: &Duplicate,
-) -> Result<Sample, LogError> {
-    let Duplicate { partition, offset, .. } = *duplicate;
-    let mut identity = None;
-    if let Some(page) =
-        Reader::new(log, topic, partition, offset..offset + 1, Isolation::Committed).next().await?
-    {
-        page.visit(|logged| identity = Identifier::new(rule, partition, SEED).identity_bytes(&logged.record));
-    }
-    Ok(Sample::new(*duplicate, identity))
+    let mut identities = copies::identities(source, &tally.samples).await?;
+    let samples =
+        tally.samples.iter().map(|found| Sample::new(*found, identities.remove(&found.place))).collect();
+    let differences = copies::differences(source, &tally.conflicts).await?;
+    let summary = TopicSummary::new(source, &tally, (&merge.unreadable, held_back), samples, differences);
+    Ok(summary.with_advice(advice))
 }
 
 /// Drawn on standard error, and only if that is a terminal.

@@ -23,6 +23,11 @@ pub fn memory_bytes(identities: u64, floors: u64) -> u64 {
     if for_floors * 64 <= for_identities { for_identities } else { (2 * for_identities).max(4 * for_floors) }
 }
 
+/// The shortest round window that is as long, or else the longest.
+pub fn round_window_ms(at_least_ms: u64) -> u64 {
+    WINDOWS[WINDOWS.partition_point(|&window| window < at_least_ms).min(WINDOWS.len() - 1)]
+}
+
 /// The times between duplicates and their first copies.
 #[derive(Default)]
 pub struct Gaps {

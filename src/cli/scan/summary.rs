@@ -1,20 +1,23 @@
 //! The result of a scan, as JSON and as text.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Serialize;
 
+use super::Source;
+use super::copies::Differences;
 use super::merge::Skipped;
 use super::sizing::memory_bytes;
+use super::suggest::Advice;
 use super::tally::{Counts, Duplicate, Tally};
 use crate::cli::output::{count, duration, printable, table};
-use crate::cluster::log::Topic;
-use crate::rules::Rule;
 
 const SHOWN_BYTES_MAX: usize = 200;
 const BAR_WIDTH: u64 = 30;
+const FIELDS_SHOWN: usize = 12;
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -39,8 +42,14 @@ pub struct TopicSummary {
     gaps: Vec<Bucket>,
     longest_gap_ms: Option<u64>,
     windows: Vec<Window>,
+    /// Between conflicts and their first copies, the most often first.
+    differing_fields: Vec<String>,
+    conflicts_compared: u64,
+    conflicts_by_field: BTreeMap<String, u64>,
     samples: Vec<Sample>,
     notes: Vec<String>,
+    #[serde(flatten)]
+    advice: Option<Advice>,
 }
 
 #[derive(Serialize)]
@@ -81,12 +90,11 @@ impl Sample {
 
 impl TopicSummary {
     pub fn new(
-        topic: &Topic,
-        rule: &Rule,
+        Source { topic, rule, .. }: &Source,
         tally: &Tally,
-        unreadable: &Skipped,
-        held_back: u64,
+        (unreadable, held_back): (&Skipped, u64),
         samples: Vec<Sample>,
+        differences: Differences,
     ) -> Self {
         let window = |catches_percent| {
             let window_ms = tally.gaps.window_ms(catches_percent)?;
@@ -104,7 +112,9 @@ impl TopicSummary {
             matching: rule.matching.into_str(),
             scope: rule.scope.into_str(),
             counts: tally.counts,
-            partial: tally.followed() < 1.0 || unreadable.batches > 0,
+            partial: tally.followed() < 1.0
+                || unreadable.batches > 0
+                || tally.faults.keys().any(|fault| fault.may_end()),
             identities_followed: tally.followed(),
             estimated_duplicates: tally.estimated_duplicates(),
             unreadable_batches: unreadable.batches,
@@ -116,9 +126,17 @@ impl TopicSummary {
                 .collect(),
             longest_gap_ms: (tally.counts.duplicates > 0).then_some(tally.gaps.longest_ms),
             windows: [99, 100].into_iter().filter_map(window).collect(),
+            differing_fields: differences.fields.iter().map(|(name, _)| name.clone()).collect(),
+            conflicts_compared: differences.compared,
+            conflicts_by_field: differences.fields.into_iter().collect(),
             samples,
             notes: notes(tally, unreadable, held_back),
+            advice: None,
         }
+    }
+
+    pub fn with_advice(self, advice: Option<Advice>) -> Self {
+        Self { advice, ..self }
     }
 
     fn share(&self, part: u64) -> String {
@@ -145,6 +163,9 @@ fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
             "The result is partial: {batches} batches could not be read, the first because {cause}."
         ));
     }
+    for (fault, &values) in &tally.faults {
+        notes.push(format!("{} records have no identity because {fault}.", count(values)));
+    }
     if held_back > 0 {
         notes.push(format!("{} offsets lie behind open transactions and were not read.", count(held_back)));
     }
@@ -164,7 +185,7 @@ fn notes(tally: &Tally, unreadable: &Skipped, held_back: u64) -> Vec<String> {
     }
     if tally.counts.no_identity > tally.counts.records / 2 {
         notes.push(
-            "Most records lack this identity, and kdedup would let them pass. Try another --identity."
+            "Most records lack this identity, and kdedup would let them pass. --suggest proposes others."
                 .to_owned(),
         );
     }
@@ -186,6 +207,9 @@ impl fmt::Display for Summary {
 
 impl fmt::Display for TopicSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(advice) = &self.advice {
+            return write!(f, "{}: {advice}", printable(&self.topic));
+        }
         let time = |millis| duration(Duration::from_millis(millis));
         writeln!(
             f,
@@ -205,6 +229,13 @@ impl fmt::Display for TopicSummary {
         ];
         let rows = counts.map(|(name, n)| [name.to_owned(), count(n), self.share(n)]);
         write!(f, "{}", table(["RECORDS", ">COUNT", ">SHARE"], rows))?;
+        if !self.differing_fields.is_empty() {
+            let (shown, more) = self.differing_fields.split_at(self.differing_fields.len().min(FIELDS_SHOWN));
+            let rows = shown.iter().map(|name| [name.clone(), count(self.conflicts_by_field[name])]);
+            let more = (!more.is_empty()).then(|| [format!("and {} more", more.len()), String::new()]);
+            let heading = format!(">OF {} COMPARED", count(self.conflicts_compared));
+            write!(f, "\n{}", table(["CONFLICTS DIFFER IN", &heading], rows.chain(more)))?;
+        }
         if self.counts.duplicates > 0 {
             let rows = self.gaps.iter().map(|bucket| {
                 let gap =
@@ -232,14 +263,19 @@ impl fmt::Display for TopicSummary {
                 let value = if duplicate.conflict { "differs" } else { "same" };
                 let identity = identity.clone().unwrap_or_default();
                 [
-                    duplicate.partition.to_string(),
-                    duplicate.offset.to_string(),
+                    duplicate.place.partition.to_string(),
+                    duplicate.place.offset.to_string(),
+                    format!("{}@{}", duplicate.first_copy.partition, duplicate.first_copy.offset),
                     time(duplicate.gap_ms),
                     value.to_owned(),
                     identity,
                 ]
             });
-            write!(f, "\n{}", table([">PARTITION", ">OFFSET", "AFTER", "VALUE", "IDENTITY"], rows))?;
+            write!(
+                f,
+                "\n{}",
+                table([">PARTITION", ">OFFSET", ">FIRST COPY", "AFTER", "VALUE", "IDENTITY"], rows)
+            )?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "\n{note}"))
     }

@@ -23,6 +23,8 @@ pub struct Kept {
     pub value_hash: u32,
     /// The record's position or its identity, as the table's user chooses.
     pub mark: u64,
+    /// The partition and the offset.
+    pub place: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +33,7 @@ struct Slot {
     value_hash: u32,
     timestamp: i64,
     mark: u64,
+    place: u64,
 }
 
 impl Default for Table {
@@ -41,8 +44,13 @@ impl Default for Table {
 
 impl Table {
     fn with_slots(count: usize) -> Self {
-        let unused =
-            Slot { fingerprint: Fingerprint::from_bits(0), value_hash: 0, timestamp: UNUSED, mark: 0 };
+        let unused = Slot {
+            fingerprint: Fingerprint::from_bits(0),
+            value_hash: 0,
+            timestamp: UNUSED,
+            mark: 0,
+            place: 0,
+        };
         Self { slots: vec![unused; count], used: 0, multiplier: fastrand::u64(..) | 1 }
     }
 
@@ -59,13 +67,13 @@ impl Table {
 
     #[inline]
     pub fn get(&mut self, fingerprint: Fingerprint) -> Option<Kept> {
-        let Slot { timestamp, value_hash, mark, .. } = *self.find(fingerprint);
-        (timestamp > REMOVED).then_some(Kept { timestamp, value_hash, mark })
+        let Slot { timestamp, value_hash, mark, place, .. } = *self.find(fingerprint);
+        (timestamp > REMOVED).then_some(Kept { timestamp, value_hash, mark, place })
     }
 
     #[inline]
-    pub fn put(&mut self, fingerprint: Fingerprint, Kept { timestamp, value_hash, mark }: Kept) {
-        let slot = Slot { fingerprint, value_hash, timestamp: timestamp.max(REMOVED + 1), mark };
+    pub fn put(&mut self, fingerprint: Fingerprint, Kept { timestamp, value_hash, mark, place }: Kept) {
+        let slot = Slot { fingerprint, value_hash, timestamp: timestamp.max(REMOVED + 1), mark, place };
         let before = std::mem::replace(self.find(fingerprint), slot);
         self.used += usize::from(before.timestamp == UNUSED);
         if self.used * 4 > self.slots.len() * 3 {
@@ -121,7 +129,12 @@ mod tests {
                 table.remove(fingerprint);
                 model.remove(&fingerprint);
             } else {
-                let copy = Kept { timestamp: i64::from(step) - 1, value_hash: step, mark: step.into() };
+                let copy = Kept {
+                    timestamp: i64::from(step) - 1,
+                    value_hash: step,
+                    mark: step.into(),
+                    place: !u64::from(step),
+                };
                 assert_eq!(table.get(fingerprint), model.insert(fingerprint, copy), "step {step}");
                 table.put(fingerprint, copy);
             }

@@ -1,14 +1,19 @@
 //! Counts a topic's records by what a proxy would make of them.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
-use super::entry::Entry;
+use super::entry::{Entry, Place};
 use super::sizing::{Arrivals, Gaps};
 use super::twins::{Twins, Verdict};
+use crate::rules::value::Fault;
 use crate::rules::{Identified, Match, Rule};
 
 /// How many entries wait while their slots are fetched from memory.
 const WAITING_MAX: usize = 32;
+/// How many conflicts are kept, to find the fields in which they differ.
+const CONFLICTS_MAX: usize = 1000;
 
 pub struct Tally {
     pub counts: Counts,
@@ -16,10 +21,15 @@ pub struct Tally {
     /// Of records with an identity that are not known to be duplicates.
     pub arrivals: Arrivals,
     pub samples: Vec<Duplicate>,
+    /// A fair sample of them, the same on every run.
+    pub conflicts: Vec<Duplicate>,
+    /// The values that their schemas did not help to read.
+    pub faults: BTreeMap<Fault, u64>,
+    random: fastrand::Rng,
     samples_max: usize,
     is_key_identity: bool,
     estimate: f64,
-    waiting: Vec<(i32, Entry)>,
+    waiting: Vec<Entry>,
     twins: Twins,
 }
 
@@ -35,8 +45,9 @@ pub struct Counts {
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Duplicate {
-    pub partition: i32,
-    pub offset: i64,
+    #[serde(flatten)]
+    pub place: Place,
+    pub first_copy: Place,
     pub gap_ms: u64,
     pub conflict: bool,
 }
@@ -48,6 +59,9 @@ impl Tally {
             gaps: Gaps::default(),
             arrivals: Arrivals::default(),
             samples: Vec::new(),
+            conflicts: Vec::new(),
+            faults: BTreeMap::new(),
+            random: fastrand::Rng::with_seed(0),
             samples_max,
             is_key_identity: rule.identity.is_key(),
             estimate: 0.0,
@@ -58,9 +72,9 @@ impl Tally {
 
     /// The counts include the entry after the next `flush`.
     #[inline]
-    pub fn add(&mut self, partition: i32, entry: &Entry) {
+    pub fn add(&mut self, entry: &Entry) {
         self.twins.expect(entry);
-        self.waiting.push((partition, *entry));
+        self.waiting.push(*entry);
         if self.waiting.len() == WAITING_MAX {
             self.flush();
         }
@@ -68,7 +82,7 @@ impl Tally {
 
     pub fn flush(&mut self) {
         let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.drain(..).for_each(|(partition, entry)| self.take(partition, &entry));
+        waiting.drain(..).for_each(|entry| self.take(&entry));
         self.waiting = waiting;
     }
 
@@ -92,8 +106,9 @@ impl Tally {
     }
 
     #[inline]
-    fn take(&mut self, partition: i32, entry: &Entry) {
-        let Identified { identity, key, tombstone } = entry.identified;
+    fn take(&mut self, entry: &Entry) {
+        let Identified { identity, key, tombstone, fault } = entry.identified;
+        fault.into_iter().for_each(|fault| *self.faults.entry(fault).or_default() += 1);
         let deletes = tombstone && key.is_some();
         self.counts.records += 1;
         self.counts.tombstones += u64::from(deletes);
@@ -103,8 +118,8 @@ impl Tally {
             Verdict::Duplicate { twin, weight } => {
                 self.estimate += weight;
                 self.count(Duplicate {
-                    partition,
-                    offset: entry.offset,
+                    place: entry.place,
+                    first_copy: Place::of(&twin),
                     gap_ms: entry.timestamp.abs_diff(twin.timestamp),
                     conflict: entry.value_hash != twin.value_hash,
                 });
@@ -122,6 +137,13 @@ impl Tally {
         self.counts.duplicates += 1;
         self.counts.conflicts += u64::from(duplicate.conflict);
         self.gaps.add(duplicate.gap_ms);
+        if duplicate.conflict && self.conflicts.len() < CONFLICTS_MAX {
+            self.conflicts.push(duplicate);
+        } else if duplicate.conflict
+            && let Some(replaced) = self.conflicts.get_mut(self.random.u64(..self.counts.conflicts) as usize)
+        {
+            *replaced = duplicate;
+        }
         if self.samples.len() < self.samples_max {
             self.samples.push(duplicate);
         }
@@ -140,17 +162,21 @@ mod tests {
             identity: Some(identity),
             key: Some(Identified::key_of(identity)),
             tombstone: false,
+            fault: None,
         };
         let tombstone = Identified { identity: None, tombstone: true, ..copy };
         let mut tally = Tally::new(&Rule::default(), 1 << 20, 9);
         for (identified, timestamp, value_hash) in
             [(copy, 10, 1), (copy, 20, 2), (copy, 5, 2), (tombstone, 30, 0), (copy, 40, 3), (copy, 41, 3)]
         {
-            tally.add(0, &Entry { timestamp, identified, offset: 0, value_hash });
+            let place = Place { partition: 7, offset: timestamp };
+            tally.add(&Entry { timestamp, identified, place, value_hash });
         }
         tally.flush();
         let found: Vec<_> = tally.samples.iter().map(|found| (found.gap_ms, found.conflict)).collect();
         assert_eq!(found, [(10, true), (5, true), (1, false)]);
+        let firsts: Vec<_> = tally.samples.iter().map(|found| found.first_copy).collect();
+        assert_eq!(firsts, [10, 10, 40].map(|offset| Place { partition: 7, offset }));
         assert_eq!((tally.counts.records, tally.counts.tombstones, tally.followed()), (6, 1, 1.0));
         assert_eq!(tally.estimated_duplicates(), Some(3));
     }

@@ -164,6 +164,7 @@ mod tests {
 
     use super::*;
     use crate::cluster::log::Logged;
+    use crate::rules::value::NoRegistry;
     use crate::rules::{Identifier, Match};
     use crate::wire::record::{Records, encode};
 
@@ -180,7 +181,7 @@ mod tests {
         encode(0, key.map(str::as_bytes), value.map(str::as_bytes), &[(b"id", id)], &mut bytes);
         let record = Records::new(&bytes).next().unwrap().unwrap();
         let logged = Logged { offset: 0, timestamp: 0, transactional: false, record };
-        Entry::new(&logged, Identifier::new(rule, 0, 0).identify(&record))
+        Entry::new(0, &logged, Identifier::new(rule, &NoRegistry, 0, 0).identify(&record))
     }
 
     #[test]

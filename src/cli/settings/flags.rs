@@ -18,8 +18,8 @@ pub struct Flags {
     /// A topic or * pattern to deduplicate; repeatable. Replaces the file's rules
     #[arg(long, env = "KDEDUP_TOPIC", value_name = "PATTERN", help_heading = "Rule")]
     topic: Vec<String>,
-    /// What makes two records the same: key, value, header:NAME, json:/pointer, json-except:/a,/b,
-    /// or several joined by + [default: key]
+    /// What makes two records the same: key, value, header:NAME, json:/pointer, json-except:/a,/b;
+    /// for Avro and Protobuf too, field:/pointer, field-except:/a,/b; or several joined by + [default: key]
     #[arg(long, env = "KDEDUP_IDENTITY", help_heading = "Rule")]
     identity: Option<String>,
     /// Which twins count. any: one anywhere in the window. latest: only the last record of the same key,
@@ -42,6 +42,8 @@ pub struct Flags {
     /// drop; tag adds the header kdedup-duplicate: true; observe only counts [default: drop]
     #[arg(long, env = "KDEDUP_ACTION", help_heading = "Rule")]
     action: Option<String>,
+    #[command(flatten)]
+    schemas: SchemaFlags,
 
     /// The bootstrap address for clients. Broker N is served on this port + 1 + N [default: 127.0.0.1:19092]
     #[arg(long, env = "KDEDUP_LISTEN", value_name = "HOST:PORT", help_heading = "Listening")]
@@ -106,6 +108,25 @@ pub struct UpstreamFlags {
 }
 
 #[derive(Args, Clone, Debug, Default)]
+pub struct SchemaFlags {
+    /// A registry with Confluent's API, for field: and field-except:
+    #[arg(
+        long,
+        env = "KDEDUP_SCHEMA_REGISTRY",
+        value_name = "URL",
+        hide_env_values = true,
+        help_heading = "Schemas"
+    )]
+    schema_registry: Option<String>,
+    /// An .avsc or .proto file, for values that have no registry's prefix or header
+    #[arg(long, env = "KDEDUP_SCHEMA", value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Schemas")]
+    schema: Option<String>,
+    /// The message that the values are, if the .proto file has several
+    #[arg(long, env = "KDEDUP_MESSAGE", value_name = "NAME", help_heading = "Schemas")]
+    message: Option<String>,
+}
+
+#[derive(Args, Clone, Debug, Default)]
 pub struct AdminFlags {
     /// The address of the status page, /metrics, /livez and /readyz [default: 127.0.0.1:9644]
     #[arg(long, env = "KDEDUP_ADMIN", value_name = "HOST:PORT", help_heading = "Operations")]
@@ -120,6 +141,7 @@ impl Flags {
         let mut sources = self.config.sources()?;
         self.upstream.apply(&mut sources);
         self.admin.apply(&mut sources);
+        self.schemas.apply(&mut sources);
         let topics = (!self.topic.is_empty()).then(|| self.topic.join(","));
         for (flag, name, value) in [
             ("topic", "topics", &topics),
@@ -165,6 +187,14 @@ impl ConfigFlag {
 impl UpstreamFlags {
     pub fn apply(&self, sources: &mut Sources) {
         apply(sources, "upstream", "upstream.bootstrap", &self.upstream);
+    }
+}
+
+impl SchemaFlags {
+    pub fn apply(&self, sources: &mut Sources) {
+        apply(sources, "schema-registry", "schema_registry.url", &self.schema_registry);
+        apply(sources, "schema", &format!("{FLAGS}.schema"), &self.schema);
+        apply(sources, "message", &format!("{FLAGS}.message"), &self.message);
     }
 }
 

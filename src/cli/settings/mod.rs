@@ -3,20 +3,21 @@
 mod flags;
 pub mod network;
 pub mod rules;
+pub mod schemas;
 mod sources;
 pub mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use flags::{AdminFlags, ConfigFlag, Flags, UpstreamFlags, apply};
+pub use flags::{AdminFlags, ConfigFlag, Flags, SchemaFlags, UpstreamFlags, apply};
 pub use sources::{SettingsError, Sources};
 use strum::VariantArray;
 use tracing::Level;
 
 use super::logging::{LogFormat, LogSettings};
 use crate::admin::AdminSettings;
-use crate::cluster::Upstream;
+use crate::cluster::{RegistrySettings, Upstream};
 use crate::proxy::{Limits, Listen};
 use crate::report::AuditSettings;
 use crate::rules::Rules;
@@ -30,6 +31,7 @@ pub struct Settings {
     pub listen: Listen,
     pub upstream: Upstream,
     pub rules: Rules,
+    pub registry: Option<RegistrySettings>,
     pub state: StateSettings,
     pub warm: WarmSettings,
     pub admin: AdminSettings,
@@ -74,6 +76,7 @@ impl Settings {
             warnings.push("no topic has a rule, so everything is relayed; name one with --topic".to_owned());
         }
         let (state, warm, audit, log) = (state(sources), warm(sources), audit(sources), log(sources));
+        let registry = schemas::registry(sources);
         let (admin, limits) = (network::admin(sources), network::limits(sources));
         let threads = sources.get("limits.threads", |text| match values::count(text)? {
             threads @ ..=THREADS_MAX => Ok(threads),
@@ -83,7 +86,20 @@ impl Settings {
         if upstream.bootstrap.contains(listen.address()) {
             sources.reject("upstream.bootstrap", format!("{} is the proxy's own address", listen.address()));
         }
-        Some(Self { listen, upstream, rules, state, warm, admin, audit, limits, threads, log, warnings })
+        Some(Self {
+            listen,
+            upstream,
+            rules,
+            registry,
+            state,
+            warm,
+            admin,
+            audit,
+            limits,
+            threads,
+            log,
+            warnings,
+        })
     }
 }
 

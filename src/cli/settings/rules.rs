@@ -33,6 +33,11 @@ pub fn read(sources: &mut Sources, warnings: &mut Vec<String>) -> Rules {
     }
     let rules = Rules::new(rules);
     warnings.extend(shadowed(&rules));
+    for (index, _) in
+        rules.iter().enumerate().filter(|(_, rule)| rule.schema.is_some() && !rule.identity.uses_schemas())
+    {
+        warnings.push(format!("rule {}: its schema is used only by field: and field-except:", index + 1));
+    }
     rules
 }
 
@@ -54,6 +59,7 @@ fn changed(rule: Rule, table: &str, sources: &mut Sources) -> Rule {
         window_from: sources.get(&key("window_from"), window_from).unwrap_or(rule.window_from),
         scope: sources.get(&key("scope"), choice(Scope::VARIANTS, Scope::into)).unwrap_or(rule.scope),
         action: sources.get(&key("action"), choice(Action::VARIANTS, Action::into)).unwrap_or(rule.action),
+        schema: super::schemas::file(rule.schema, table, sources),
     }
 }
 

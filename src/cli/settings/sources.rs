@@ -252,7 +252,7 @@ impl Display for Origin {
     }
 }
 
-fn read_text(path: &Path) -> Result<String, String> {
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(FILE_BYTES_MAX).read_to_end(&mut bytes));
     if read.map_err(|error| format!("cannot read {}: {error}", path.display()))? as u64 == FILE_BYTES_MAX {

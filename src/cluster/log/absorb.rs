@@ -80,6 +80,11 @@ impl<S: Windows> Absorber<'_, S> {
                 known.filter(|&(index, _)| !raises[index] && self.may_repeat(&records[index])).collect();
             self.find_copies(records, &suspects, (&mut raises, &mut markings), now).await?;
         }
+        let terms = (window.rule.matching, window.rule.window);
+        let unidentified = |(seen, date): (&Seen, &Option<Time>)| {
+            Marking::unidentified(&seen.record, terms, date.unwrap_or(self.latest))
+        };
+        markings.extend(records.iter().zip(&dates).filter_map(unidentified));
         if raises.contains(&true) || !markings.is_empty() || self.store.may_have_floors(window.id) {
             let placed = (0..records.len())
                 .filter_map(|at| records[at].marking(partition, dates[at], raises[at], now));

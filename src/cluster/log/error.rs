@@ -2,7 +2,7 @@
 
 use kafka_protocol::error::ResponseError;
 
-use crate::cluster::ClusterError;
+use crate::cluster::{ClusterError, RegistryError};
 use crate::dedup::StoreError;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -11,6 +11,8 @@ pub enum LogError {
     Cluster(#[from] ClusterError),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
     #[error("not allowed to read topic {0:?}; grant Read and Describe on it")]
     Denied(String),
     #[error("topic {0:?} does not exist")]
@@ -51,6 +53,7 @@ impl LogError {
             Self::NoLeader { .. } | Self::Stalled { .. } | Self::Unreplicated(_) => true,
             Self::Broker { error, .. } => error.is_retriable(),
             Self::Store(_)
+            | Self::Registry(_)
             | Self::Denied(_)
             | Self::Missing(_)
             | Self::Replaced(_)

@@ -8,6 +8,7 @@ use futures_util::{Stream, stream};
 
 use super::access::Offsets;
 use super::{At, Isolation, Log, LogError, Page, Reader, Seen, Sifted, Source, Topic, joined};
+use crate::cluster::SchemaRegistry;
 use crate::dedup::Time;
 use crate::rules::{Identifier, Rule};
 use crate::store::Clock;
@@ -17,6 +18,7 @@ pub struct Sieve {
     pub log: Arc<Log>,
     pub topic: Arc<Topic>,
     pub rule: Arc<Rule>,
+    pub registry: Arc<SchemaRegistry>,
     pub seed: u64,
     pub clock: Clock,
 }
@@ -53,14 +55,15 @@ impl Source for Sieve {
             let Some(page) = reader.next().await? else { return Ok(None) };
             let sieve = self.clone();
             let sifting = tokio::task::spawn_blocking(move || sieve.sift(&page, partition, isolation));
-            Ok(Some((joined(sifting).await, reader)))
+            Ok(Some((joined(sifting).await?, reader)))
         })
     }
 }
 
 impl Sieve {
-    fn sift(&self, page: &Page, partition: i32, isolation: Isolation) -> Sifted {
-        let (mut identifier, mut records) = (Identifier::new(&self.rule, partition, self.seed), Vec::new());
+    fn sift(&self, page: &Page, partition: i32, isolation: Isolation) -> Result<Sifted, LogError> {
+        let (registry, mut records) = (self.registry.patient(), Vec::new());
+        let mut identifier = Identifier::new(&self.rule, &registry, partition, self.seed);
         let unreadable = page.visit(|logged| {
             records.push(Seen {
                 offset: logged.offset,
@@ -69,10 +72,11 @@ impl Sieve {
                 record: identifier.identify(&logged.record),
             });
         });
-        Sifted {
+        registry.outcome()?;
+        Ok(Sifted {
             records,
             offsets: page.offset_count(),
             unreadable: unreadable.first().map(|batch| batch.cause),
-        }
+        })
     }
 }

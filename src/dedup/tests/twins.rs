@@ -6,7 +6,10 @@ use super::floor::{floor, mark, repeated};
 use crate::dedup::ClaimState::{InDoubt, InFlight, Joined};
 use crate::dedup::floor::{KeyState, Mark, Marking};
 use crate::dedup::twins::{Claimant, Delay, Evidence, Judgement, Latitude, judge};
-use crate::dedup::{Claim, ClaimState, Contents, Coverage, InTransaction, Twin, Unsure, Verdicts, WindowId};
+use crate::dedup::{
+    Claim, ClaimState, Contents, Coverage, InTransaction, Time, Twin, Unsure, Verdicts, WindowId,
+};
+use crate::rules::value::Fault;
 use crate::rules::{Action, Fingerprint, Identified, Match, Rule, WindowFrom};
 
 #[derive(Debug, PartialEq)]
@@ -105,6 +108,19 @@ impl Case {
         self
     }
 
+    /// The first record, which is written as a tombstone, is a value that could not be read.
+    fn unread_value(mut self, fault: Fault) -> Self {
+        self.contents.faults.push((self.contents.tombstones.remove(0), fault));
+        self.contents.window = self.rule.window;
+        self
+    }
+
+    /// Until when the batch leaves its keys without drops, and when those marks are dated.
+    fn barred_until(&self) -> Vec<(Time, Time)> {
+        let markings = self.judged().expect("it need not wait").markings;
+        markings.iter().map(|marking| (marking.mark.unplaced_until, marking.mark.date)).collect()
+    }
+
     /// The first record's identity is its key.
     fn by_key(mut self) -> Self {
         self.contents.keys[0] = Some(Identified::key_of(self.contents.identities[0]));
@@ -162,6 +178,16 @@ impl Case {
     fn delay(&self) -> Option<Delay> {
         self.judged().err()
     }
+}
+
+// Values that their schema does not help to read.
+table! {
+    a_value_that_cannot_be_read_raises_its_floor:
+        batch("k= k=v2").unread_value(Fault::Mismatch).written("v2").fates() => [Raises, Raises];
+    one_that_never_can_bars_nothing: batch("k=").unread_value(Fault::Mismatch).barred_until() => [];
+    one_whose_replay_may_look_new_bars_its_key_for_a_window:
+        batch("k=").unread_value(Fault::RegistryAway).barred_until() => [(after(630), after(30))];
+    under_latest_none_does: batch("k=").unread_value(Fault::RegistryAway).latest().barred_until() => [];
 }
 
 // Written twins.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::{Notify, Semaphore};
 
-use crate::cluster::TopicWatch;
+use crate::cluster::{SchemaRegistry, TopicWatch};
 use crate::dedup::{RuleHistory, Store, StoreError, Time};
 use crate::report::Report;
 use crate::wire::WireError;
@@ -21,6 +21,7 @@ pub struct Shared<S> {
     pub store: S,
     pub report: Arc<Report>,
     pub topics: Arc<TopicWatch>,
+    pub registry: Arc<SchemaRegistry>,
     pub(super) limits: ExchangeLimits,
     settled: Arc<Notify>,
     heavy_jobs: Semaphore,
@@ -63,13 +64,13 @@ pub struct Context<S> {
 
 impl<S> Shared<S> {
     pub fn new(store: S, report: Arc<Report>, limits: ExchangeLimits) -> Self {
-        let (topics, settled) = Default::default();
-        Self { store, report, topics, limits, settled, heavy_jobs: Semaphore::new(HEAVY_JOBS_MAX) }
+        let (topics, registry, settled) = Default::default();
+        Self { store, report, topics, registry, limits, settled, heavy_jobs: Semaphore::new(HEAVY_JOBS_MAX) }
     }
 
-    /// Shares what is known of topics with the log reader.
-    pub fn with_topics(self, topics: Arc<TopicWatch>) -> Self {
-        Self { topics, ..self }
+    /// Shares what is known of topics and schemas with the log reader.
+    pub fn sharing(self, topics: Arc<TopicWatch>, registry: Arc<SchemaRegistry>) -> Self {
+        Self { topics, registry, ..self }
     }
 
     /// Wakes the requests that wait for a twin.

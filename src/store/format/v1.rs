@@ -111,6 +111,7 @@ impl From<Rule> for rules::Rule {
             scope,
             action,
             offsets: Offsets::Exact,
+            schema: None,
         }
     }
 }

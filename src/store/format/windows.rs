@@ -10,6 +10,7 @@ use crate::dedup::{
     Backfill, Claim, ClaimState, Ends, Forgotten, InTransaction, Position, RuleHistory, Settlement, Time,
     Window, WindowId,
 };
+use crate::rules::value::{Document, SchemaFile};
 use crate::rules::{Action, Fingerprint, Identity, Match, Offsets, Pattern, Rule, Rules, Scope, WindowFrom};
 
 // The same in formats 1 and 2.
@@ -44,6 +45,9 @@ layouts! {
 // Format 2.
 stored_as! {
     Rules: Vec<Rule> = |rules| rules.iter().map(|rule| Rule::clone(rule)).collect(), Rules::new;
+    SchemaFile: (Vec<Document>, Option<String>) =
+        |file| (file.parts().0.to_vec(), file.parts().1.map(str::to_owned)),
+        |(documents, message)| SchemaFile::new(documents, message);
 }
 
 layouts! {
@@ -56,7 +60,9 @@ layouts! {
         scope: Scope,
         action: Action,
         offsets: Offsets,
+        schema: Option<SchemaFile>,
     }
+    struct Document { name: String, text: String }
     enum Match { Any, Latest }
     enum Offsets { Exact, Aligned }
     struct RuleHistory {

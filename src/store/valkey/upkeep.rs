@@ -142,11 +142,14 @@ impl Valkey {
             let count = header.get(..6).ok_or_else(damaged)?;
             Ok(count.iter().fold(0, |count, &byte| count << 8 | u64::from(byte)))
         };
+        // Such a window drops no keyed record yet. A lease whose settlement was lost can make that last a minute.
+        let is_overtaken =
+            view.passed == view.catalog.head.barrier && self.may_be_overtaken(view, window.id).await?;
         Ok(WindowStatus {
             topic: window.topic.to_string(),
             keys: try_join_all(self.groups_of(window).map(entries)).await?.iter().sum(),
             held: window.rule.window,
-            warming: window.backfill.is_some() || self.has_missed(&window.topic),
+            warming: window.backfill.is_some() || self.has_missed(&window.topic) || is_overtaken,
         })
     }
 }

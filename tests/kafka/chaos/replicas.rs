@@ -52,7 +52,7 @@ fn chaos(servers: Servers) {
 fn rolling_restart() {
     let cluster = Cluster::with_nodes(1).start();
     let mut replicas = Replicas::start(&cluster, Servers::single(), &[STOP_REPLICA]);
-    let settings = Settings { faults: 6, records: 50_000, breaks_brokers: false, ..Settings::read(0, 0) };
+    let settings = Settings { breaks_brokers: false, ..Settings::read(6, 50_000) };
     let (histories, findings) = run(&cluster, &mut replicas, &settings);
     assert!(histories.iter().all(|history| history.errors.is_empty()));
     let duplicated = [Kind::Plain, Kind::Idempotent].map(|kind| findings[kind as usize].duplicated);

@@ -1,29 +1,16 @@
 //! `kdedup scan`, judged by a count that shares no code with it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::process::Output;
 
 use serde_json::{Value, json};
 
 use super::{MINUTE_MS, write, write_numbered};
-use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
 use crate::support::driver::{Client, Driver, Message, Options};
 use crate::support::log::{CODECS, Isolation};
-use crate::support::proxy::kdedup;
 use crate::support::raw::{Batch, Record, now_ms};
+use crate::support::scan::{scan, scanned};
 use crate::support::{unique, wait_until};
-
-fn scan(topic: &str, flags: &[&str]) -> Output {
-    let upstream = Cluster::shared().bootstrap();
-    kdedup().args(["scan", "--upstream", &upstream, "--topic", topic]).args(flags).output().unwrap()
-}
-
-fn scanned(topic: &Topic, flags: &[&str]) -> Value {
-    let output = scan(&topic.name, &[flags, &["--json"]].concat());
-    assert!(output.status.success(), "{output:?}");
-    serde_json::from_slice::<Value>(&output.stdout).unwrap()["topics"][0].take()
-}
 
 fn counts(scanned: &Value) -> [u64; 5] {
     ["records", "duplicates", "conflicts", "no_identity", "tombstones"]

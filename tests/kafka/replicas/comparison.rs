@@ -79,6 +79,7 @@ fn choose(rng: &mut fastrand::Rng, claim: Claim, open: &mut Vec<Claim>) -> Call 
         7..10 => {
             let marking = |(key, identity)| {
                 let record = Identified {
+                    fault: None,
                     identity: (rng.u8(..4) > 0).then_some(identity),
                     key: Some(key),
                     tombstone: false,

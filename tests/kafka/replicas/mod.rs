@@ -160,8 +160,12 @@ impl Desk {
     /// Such tombstones, as the log has them at this offset.
     async fn learn_deletes(&self, keys: &[Fingerprint], offset: i64) {
         let place = Place { partition: Some(0), offset, date: self.now };
-        let tombstone =
-            |&key| Identified { identity: None, key: Some(Identified::key_of(key)), tombstone: true };
+        let tombstone = |&key| Identified {
+            identity: None,
+            key: Some(Identified::key_of(key)),
+            tombstone: true,
+            fault: None,
+        };
         let markings = keys.iter().filter_map(|key| Marking::placed(&tombstone(key), place, true, self.now));
         self.store.mark(self.window, &markings.collect::<Vec<_>>(), self.now).await.unwrap();
     }

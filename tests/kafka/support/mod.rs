@@ -1,9 +1,11 @@
 //! Starts Kafka, the proxy and clients, breaks them, and reads the log to judge the result.
 
 pub mod admin;
+pub mod apicurio;
 pub mod cluster;
 pub mod disguise;
 pub mod driver;
+pub mod fake_registry;
 pub mod fleet;
 pub mod hosts;
 pub mod log;
@@ -16,6 +18,7 @@ pub mod process;
 pub mod proxy;
 pub mod raw;
 pub mod relay;
+pub mod scan;
 pub mod topics;
 pub mod valkey;
 

@@ -21,7 +21,7 @@ use tracing::{debug, info, warn};
 
 use super::sieve::Sieve;
 use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
-use crate::cluster::{Dialer, TopicWatch};
+use crate::cluster::{Dialer, SchemaRegistry, TopicWatch};
 use crate::dedup::{Catalog as _, Ends, Expired, Revision, TopicId, Window, WindowId};
 use crate::store::Store;
 
@@ -41,6 +41,7 @@ pub struct Warmer {
     log: Arc<Log>,
     store: Store,
     topics: Arc<TopicWatch>,
+    registry: Arc<SchemaRegistry>,
     /// `None` if warming is switched off. Writes in doubt are still looked up.
     lookback: Option<Duration>,
     started: Instant,
@@ -70,6 +71,7 @@ impl Warmer {
             log: Arc::new(Log::new(dialer, PATIENCE)),
             store,
             topics: Arc::default(),
+            registry: Arc::default(),
             lookback,
             started: Instant::now(),
             warm: false.into(),
@@ -113,6 +115,10 @@ impl Warmer {
         self.topics.clone()
     }
 
+    pub fn registry(&self) -> Arc<SchemaRegistry> {
+        self.registry.clone()
+    }
+
     /// The latest warming of a topic.
     pub fn progress(&self, topic: &str) -> Option<Progress> {
         self.meters.lock().get(topic).map(|meter| meter.0.lock().clone())
@@ -141,7 +147,8 @@ impl Warmer {
 
     fn sieve(&self, topic: Arc<Topic>, window: &Window) -> Sieve {
         let (seed, clock) = (self.store.seed(), self.store.clock().clone());
-        Sieve { log: self.log.clone(), topic, rule: Arc::new(window.rule.clone()), seed, clock }
+        let (rule, registry) = (Arc::new(window.rule.clone()), self.registry());
+        Sieve { log: self.log.clone(), topic, rule, registry, seed, clock }
     }
 
     async fn attempt<T>(

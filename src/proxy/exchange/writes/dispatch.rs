@@ -221,7 +221,8 @@ impl Writes {
                 if may_wait && enforces && context.shared.store.is_recovering(&topic.name, context.now) {
                     return None;
                 }
-                if part.inspected.as_ref().is_none_or(|inspected| !inspected.is_by(topic.rule.as_ref())) {
+                let (rule, registry) = (topic.rule.as_ref(), &context.shared.registry);
+                if part.inspected.as_ref().is_none_or(|inspected| !inspected.is_current(rule, registry)) {
                     if budget.postpones(header) {
                         return None;
                     }
@@ -229,7 +230,7 @@ impl Writes {
                         inspect(&context.shared, bytes, (topic.rule.clone(), partition), budget).await;
                 }
                 if part.inspected.is_some() {
-                    return Some(access);
+                    return (!(may_wait && part.awaits_schema(context.now))).then_some(access);
                 }
                 SentKind::Passed
             }

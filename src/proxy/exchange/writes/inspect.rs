@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::cluster::SchemaRegistry;
 use crate::dedup::{Contents, Store, Treatment, Verdicts};
 use crate::proxy::exchange::context::Shared;
 use crate::report::Limit;
-use crate::rules::Rule;
+use crate::rules::{Identifier, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::{Batch, Edit, Header, Numbering};
 use crate::wire::message_set::is_message_set;
@@ -46,6 +47,8 @@ pub struct Inspected {
     /// The decompressed records, until the batch is decided or has to wait.
     pub plain: Option<Vec<u8>>,
     pub heavy: bool,
+    /// How many answers the schema registry had given before.
+    answers: u64,
 }
 
 impl Inspected {
@@ -54,8 +57,10 @@ impl Inspected {
         (identities.len() + keys.len()) * 16 + digests.len() * 8
     }
 
-    pub fn is_by(&self, rule: Option<&Arc<Rule>>) -> bool {
+    /// Whether reading the batch again would give the same.
+    pub fn is_current(&self, rule: Option<&Arc<Rule>>, registry: &SchemaRegistry) -> bool {
         self.rule.as_ref().map(Arc::as_ptr) == rule.map(Arc::as_ptr)
+            && !(self.contents.awaits_schema() && registry.answers() != self.answers)
     }
 }
 
@@ -67,13 +72,17 @@ pub async fn inspect(
     budget: &mut Budget,
 ) -> Option<Inspected> {
     let (seed, limit) = (shared.store.seed(), shared.limits.decompressed_bytes);
+    let answers = shared.registry.answers();
     if is_message_set(bytes) {
+        let registry = shared.registry.clone();
         let (set, by, limits) = (bytes.clone(), rule.clone()?, (limit, budget.records));
-        let job = move || Contents::read_message_set(&set, (&by, partition, seed), limits);
+        let job = move || {
+            Contents::read_message_set(&set, Identifier::new(&by, &*registry, partition, seed), limits)
+        };
         // Nothing tells how large it is before it is read.
         let contents = shared.run(true, job).await.unwrap_or_else(|_| Contents::unread(1));
         budget.records -= contents.keys.len() as u32;
-        return Some(Inspected { rule, contents, plain: None, heavy: false });
+        return Some(Inspected { rule, contents, plain: None, heavy: false, answers });
     }
     let batch = Batch::parse(bytes).ok().filter(Batch::crc_matches)?;
     let cost = if rule.as_ref().is_some_and(|rule| rule.identity.parses_value()) { PARSING_COST } else { 1 };
@@ -81,16 +90,17 @@ pub async fn inspect(
     let allowed =
         budget.records.checked_sub(batch.header.count as u32).map(|left| budget.records = left).is_some();
     let mut read = match allowed && bytes.len() <= inline_bytes {
-        true => read(bytes, rule.as_deref(), partition, seed, limit.min(inline_bytes)),
+        true => read(bytes, (rule.as_deref(), &shared.registry), partition, seed, limit.min(inline_bytes)),
         false => Err(WireError::TooLarge { limit }),
     };
     let spent = read.as_ref().map_or(inline_bytes, |(_, plain)| plain.as_ref().map_or(bytes.len(), Vec::len));
     budget.inline_bytes = budget.inline_bytes.saturating_sub(spent * cost);
     let heavy = allowed && matches!(read, Err(WireError::TooLarge { .. }));
     if heavy {
-        let (bytes, rule) = (bytes.clone(), rule.clone());
+        let (bytes, rule, registry) = (bytes.clone(), rule.clone(), shared.registry.clone());
         let job = move || {
-            self::read(&bytes, rule.as_deref(), partition, seed, limit).map(|(contents, _)| (contents, None))
+            self::read(&bytes, (rule.as_deref(), &registry), partition, seed, limit)
+                .map(|(contents, _)| (contents, None))
         };
         read = shared.run(true, job).await;
     }
@@ -101,7 +111,7 @@ pub async fn inspect(
         tracing::debug!(%error, "a batch passes unread");
         (Contents::unreadable(&batch, seed), None)
     });
-    Some(Inspected { rule, contents, plain, heavy })
+    Some(Inspected { rule, contents, plain, heavy, answers })
 }
 
 /// The batch as the broker is to get it, or `None` if that is as it came.
@@ -143,13 +153,14 @@ pub fn renumber(bytes: &[u8], numbering: Numbering) -> Result<Option<Vec<u8>>, W
 
 fn read(
     bytes: &[u8],
-    rule: Option<&Rule>,
+    (rule, registry): (Option<&Rule>, &SchemaRegistry),
     partition: i32,
     seed: u64,
     limit: usize,
 ) -> Result<(Contents, Option<Vec<u8>>), WireError> {
     let batch = Batch::parse(bytes)?;
     let plain = batch.plain(limit)?;
-    let contents = Contents::read(&batch, &plain, rule, partition, seed)?;
+    let identifier = rule.map(|rule| Identifier::new(rule, registry, partition, seed));
+    let contents = Contents::read(&batch, &plain, identifier, seed)?;
     Ok((contents, if let Cow::Owned(plain) = plain { Some(plain) } else { None }))
 }

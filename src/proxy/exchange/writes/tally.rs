@@ -7,10 +7,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::write::Write;
-use crate::dedup::{Attempt, Store, Treatment, Verdicts};
+use crate::dedup::{Attempt, Doubts, Store, Treatment, Verdicts};
 use crate::proxy::exchange::admission::Topic;
 use crate::proxy::exchange::context::Shared;
 use crate::report::{Audit, AuditEntry, Outcome};
+use crate::rules::value::Registry;
 use crate::rules::{Action, Fingerprint, Identifier, Rule};
 use crate::wire::WireError;
 use crate::wire::batch::Batch;
@@ -45,6 +46,8 @@ pub struct Tally {
     heavy: bool,
     count: u32,
     without_identity: u32,
+    /// Those among them whose values could not be read.
+    faults: Doubts,
     verdicts: Arc<Verdicts>,
 }
 
@@ -57,6 +60,8 @@ impl Tally {
         let (count, duplicates) = (inspected.contents.count, verdicts.duplicates.len() as u32);
         let without_identity =
             inspected.rule.as_ref().map_or(0, |rule| inspected.contents.without_identity(rule));
+        let mut faults = Doubts::default();
+        inspected.contents.faults.iter().for_each(|&(_, fault)| faults.add(fault.into(), 1));
         Some(Self {
             topic: part.topic.clone()?,
             rule: inspected.rule.clone(),
@@ -67,6 +72,7 @@ impl Tally {
             count,
             // A retry keeps its verdicts, though the rule may have changed.
             without_identity: without_identity.min(count - duplicates),
+            faults,
             verdicts,
         })
     }
@@ -92,6 +98,7 @@ impl Tally {
         report.records(Outcome::Forwarded, (self.count - self.without_identity - duplicates).into());
         if self.without_identity > 0 {
             report.records(Outcome::NoIdentity, self.without_identity.into());
+            self.faults.0.iter().for_each(|&(reason, records)| report.unsure(reason, records.into()));
         }
         if duplicates == 0 {
             return;
@@ -107,17 +114,24 @@ impl Tally {
         report.duplicates(&String::from_utf8_lossy(&self.client_id), ages, window);
         if let Some(audit) = shared.report.audit() {
             let (seed, limit) = (shared.store.seed(), shared.limits.decompressed_bytes);
+            let registry = shared.registry.clone();
             // The batch was read when it was decided. Only a tally from before the audit began has none.
-            shared.run(self.heavy, move || self.audit(&audit, action, seed, limit)).await.ok();
+            shared.run(self.heavy, move || self.audit(&audit, action, (&*registry, seed), limit)).await.ok();
         }
     }
 
-    fn audit(&self, audit: &Audit, action: Action, seed: u64, limit: usize) -> Result<(), WireError> {
+    fn audit(
+        &self,
+        audit: &Audit,
+        action: Action,
+        (registry, seed): (&dyn Registry, u64),
+        limit: usize,
+    ) -> Result<(), WireError> {
         let batch = Batch::parse(&self.batch)?;
         let plain = batch.plain(limit)?;
         let rule = self.rule.clone().unwrap_or_default();
         let client_id = String::from_utf8_lossy(&self.client_id);
-        let mut identifier = Identifier::new(&rule, self.partition, seed);
+        let mut identifier = Identifier::new(&rule, registry, self.partition, seed);
         let mut duplicates = self.verdicts.duplicates.iter().peekable();
         for (index, record) in (0..).zip(Records::new(&plain)) {
             let Some(&(_, age)) = duplicates.next_if(|&&(duplicate, _)| duplicate == index) else { continue };
@@ -132,6 +146,7 @@ impl Tally {
                 timestamp: batch.header.base_timestamp.wrapping_add(record.timestamp_delta),
                 record: &record,
                 rule: &rule,
+                registry,
             });
         }
         Ok(())

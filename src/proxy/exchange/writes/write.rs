@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::inspect::Inspected;
+use crate::cluster::SCHEMA_WAIT;
 use crate::dedup::{
     self, Arrival, Attempt, ClaimId, ClaimState, Outcome, PartitionKey, Settled, Store, StoreError, Time,
     partition_key,
@@ -63,6 +64,7 @@ pub struct Part {
     pub arrival: Arrival,
     /// It could not be decided without the broker's word on the topic and the client.
     pub needs_access: bool,
+    awaits_schema_since: Option<Time>,
     pub stage: Stage,
 }
 
@@ -136,6 +138,7 @@ impl Write {
             inspected: None,
             arrival: Arrival::InOrder,
             needs_access: false,
+            awaits_schema_since: None,
             stage: Stage::Undecided(None),
         });
         Self {
@@ -196,6 +199,12 @@ impl Write {
 impl Part {
     pub fn is_undecided(&self) -> bool {
         matches!(self.stage, Stage::Undecided(_))
+    }
+
+    /// Whether to wait for the registry, which has been asked for a schema of the batch.
+    pub fn awaits_schema(&mut self, now: Time) -> bool {
+        self.inspected.as_ref().is_some_and(|inspected| inspected.contents.awaits_schema())
+            && now < *self.awaits_schema_since.get_or_insert(now) + SCHEMA_WAIT
     }
 
     pub fn sent(&self) -> Option<&Sent> {

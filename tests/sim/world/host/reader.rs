@@ -17,6 +17,7 @@ use kdedup::cluster::log::{
 use kdedup::dedup::{Catalog, Expired, Time, Unsure, Window, WindowId};
 use kdedup::report::Report;
 use kdedup::rules::Identifier;
+use kdedup::rules::value::NoRegistry;
 use kdedup::store::memory::Memory;
 use kdedup::wire::batch::{Batch, Numbering};
 use kdedup::wire::codec::Codec;
@@ -220,7 +221,7 @@ impl Topic {
 
     /// A record's timestamp is the time of its append.
     fn sift(&self, log: &Log, partition: i32, offsets: Range<i64>, isolation: Isolation) -> Sifted {
-        let mut identifier = Identifier::new(&self.window.rule, partition, self.seed);
+        let mut identifier = Identifier::new(&self.window.rule, &NoRegistry, partition, self.seed);
         let entries =
             log.partitions[&(self.index, partition)].0.iter().filter(|entry| offsets.contains(&entry.offset));
         let entries =

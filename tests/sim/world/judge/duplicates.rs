@@ -109,6 +109,11 @@ impl Judge {
             return false;
         }
         match count.reason {
+            // No simulated value has a schema.
+            Unsure::RegistryAway
+            | Unsure::UnknownSchema
+            | Unsure::UnusableSchema
+            | Unsure::SchemaMismatch => false,
             Unsure::Evicted => self.tight_memory && at <= later.appended_at + NOTICED_WITHIN,
             Unsure::BelowFloor => {
                 let is_other_twin = |a: &Sent, b: &Sent| {
