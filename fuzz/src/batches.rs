@@ -38,7 +38,10 @@ pub fn check(input: &[u8]) {
     let Ok(plain) = batch.plain(LIMIT) else { return };
     assert!(plain.len() <= LIMIT.max(bytes.len()));
     let rule = Rule::default();
-    let Ok(contents) = Contents::read(&batch, &plain, Some(Identifier::new(&rule, &NoRegistry, 0, 0)), 0) else { return };
+    let Ok(contents) = Contents::read(&batch, &plain, Some(Identifier::new(&rule, &NoRegistry, 0, 0)), 0)
+    else {
+        return;
+    };
     let edit = if mode & TAG == 0 { Edit::Remove } else { Edit::Tag };
     let is_edited = |index: u32| mask >> (index % 8) & 1 == 1;
     let survives = |index: u32| edit == Edit::Tag || !is_edited(index);

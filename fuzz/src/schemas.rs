@@ -18,8 +18,9 @@ const AVSC: &str = r#"{"type": "record", "name": "shop.Order", "fields": [
         {"type": "fixed", "name": "Code", "size": 2}, {"type": "map", "values": ["boolean", "float"]}]}}]}"#;
 
 pub fn check_avro(input: &[u8]) {
-    static FIXED: LazyLock<(SchemaFile, apache_avro::Schema)> =
-        LazyLock::new(|| (oracle::file(&[("own.avsc", AVSC)], None), apache_avro::Schema::parse_str(AVSC).unwrap()));
+    static FIXED: LazyLock<(SchemaFile, apache_avro::Schema)> = LazyLock::new(|| {
+        (oracle::file(&[("own.avsc", AVSC)], None), apache_avro::Schema::parse_str(AVSC).unwrap())
+    });
     if let Some((value, whole)) = walk(input, "own.avsc", &FIXED.0) {
         let expected = oracle::decode_avro(&FIXED.1, value).expect("the library refuses what was read");
         // A key that a map has twice is no identity, and the library keeps the last.
@@ -31,8 +32,9 @@ pub fn check_avro(input: &[u8]) {
 }
 
 pub fn check_protobuf(input: &[u8]) {
-    static FIXED: LazyLock<(SchemaFile, MessageDescriptor)> =
-        LazyLock::new(|| (oracle::file(&[("own.proto", PROTO)], None), oracle::descriptor(PROTO, "shop.Order")));
+    static FIXED: LazyLock<(SchemaFile, MessageDescriptor)> = LazyLock::new(|| {
+        (oracle::file(&[("own.proto", PROTO)], None), oracle::descriptor(PROTO, "shop.Order"))
+    });
     // The library also refuses flaws in what a later occurrence replaces, which the walker does not read.
     if let Some((value, whole)) = walk(input, "own.proto", &FIXED.0)
         && !whole.contains("\\/wire ")
@@ -60,7 +62,11 @@ fn walk<'a>(input: &'a [u8], name: &str, fixed: &SchemaFile) -> Option<(&'a [u8]
 
 pub fn avro_seeds() -> Vec<Vec<u8>> {
     let value = b"\x04e1\x0a\x02\x0a\0\x02\x54\x08\0\0\0\0\x0aab\x0c\x02\x02k\0\x01\0\0";
-    vec![joined([value]), joined([&value[..], AVSC.as_bytes()]), joined(["\x02", "[\"null\",\"shop.Order\"]", AVSC])]
+    vec![
+        joined([value]),
+        joined([&value[..], AVSC.as_bytes()]),
+        joined(["\x02", "[\"null\",\"shop.Order\"]", AVSC]),
+    ]
 }
 
 pub fn protobuf_seeds() -> Vec<Vec<u8>> {

@@ -12,7 +12,7 @@ use crate::wire::record::Record;
 const NAME_BYTES_MAX: usize = 64;
 const COLUMNS_MAX: usize = 400;
 /// What the canonical form calls a record's type.
-const TYPE_MEMBER: &str = "/";
+const TYPE_MEMBER: &[u8] = br#""\/":"#;
 const PROTOBUF_TIME: &[u8] = br#"{"\/":"google.protobuf.Timestamp""#;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -105,7 +105,7 @@ impl Walk<'_> {
         let (first, mut is_map, mut member_start) = (self.cells.len(), self.has_types, start + 1);
         let mut next = self.json.known_object()?.map(str::to_owned);
         while let Some(name) = next {
-            let is_type = self.has_types && name == TYPE_MEMBER;
+            let is_type = self.text[member_start..].starts_with(TYPE_MEMBER);
             if is_type || is_data(&name) || name.starts_with('/') {
                 self.json.next_skip()?;
                 let column = Column::Other(format!("{pointer}/{}", if is_type { "(type)" } else { "*" }));
@@ -171,6 +171,6 @@ mod tests {
         let text =
             r#"{"type":"record","name":"R","fields":[{"name":"m","type":{"type":"map","values":"int"}}]}"#;
         let file = SchemaFile::new(vec![Document { name: "r.avsc".into(), text: text.into() }], None);
-        assert_eq!(names(Some(&file), b"\x02\x06ann\x02\0"), ["/m", "/(type)"]);
+        assert_eq!(names(Some(&file), b"\x04\x06ann\x02\x02/\x02\0"), ["/m", "/(type)"]);
     }
 }

@@ -12,7 +12,6 @@ use std::cmp::Ordering;
 use std::time::Duration;
 
 use super::{Claim, Time};
-use crate::rules::value::Fault;
 use crate::rules::{Fingerprint, Identified, Match};
 
 /// How long a request that nobody has answered may still reach the log.
@@ -143,8 +142,8 @@ impl Marking {
         Self::floor(key, Mark::unplaced(until))
     }
 
-    /// For a record that passes while its schema is not to be had. The window does not learn it, so a
-    /// replay of it would look new and raise no floor. Its key therefore has no drops for as long as that
+    /// For a record whose value could not be read by its schema. The window does not learn it, so a
+    /// replay that can be read would look new and raise no floor. Its key therefore has no drops for as long as that
     /// replay would lie inside the window. `latest` takes no record for new, and needs none of this.
     #[inline]
     pub fn unidentified(
@@ -152,8 +151,7 @@ impl Marking {
         (matching, window): (Match, Duration),
         date: Time,
     ) -> Option<Self> {
-        let key =
-            record.key.filter(|_| record.fault.is_some_and(Fault::may_end) && matching == Match::Any)?;
+        let key = record.key.filter(|_| record.fault.is_some() && matching == Match::Any)?;
         Some(Self::floor(key, Mark { unplaced_until: date + window, ..Mark::unplaced(date) }))
     }
 

@@ -46,7 +46,7 @@ pub struct Rule {
     pub scope: Scope,
     pub action: Action,
     pub offsets: Offsets,
-    /// Of values that name none themselves. An identity is a field's value, so another schema keeps the window.
+    /// Of values that name none themselves. Another may find identities where this one finds none.
     pub schema: Option<SchemaFile>,
 }
 
@@ -55,12 +55,17 @@ impl Rule {
 
     /// Whether a window that was filled under one means the same under the other.
     pub fn has_same_twins_as(&self, other: &Self) -> bool {
-        (&self.identity, self.matching, self.scope) == (&other.identity, other.matching, other.scope)
+        self.twin_terms() == other.twin_terms()
     }
 
     /// Equal for rules that have the same twins. It is never stored.
     pub fn twins_digest(&self) -> u64 {
-        foldhash::quality::FixedState::default().hash_one((&self.identity, self.matching, self.scope))
+        foldhash::quality::FixedState::default().hash_one(self.twin_terms())
+    }
+
+    fn twin_terms(&self) -> (&Identity, Match, Scope, Option<u128>) {
+        let schema = self.schema.as_ref().filter(|_| self.identity.uses_schemas());
+        (&self.identity, self.matching, self.scope, schema.map(SchemaFile::digest))
     }
 
     /// Under the `key` identity all values of a key are twins, so only a tombstone raises its floor.

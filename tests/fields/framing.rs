@@ -15,6 +15,8 @@ const PROTO: &str = "syntax = 'proto3'; package p;
     message Second { message A { string id = 3; } map<int32, int32> m = 9; message B { string id = 4; }
                      message C { string id = 5; } string id = 2; }";
 
+type Headers<'a> = &'a [(&'a str, &'a [u8])];
+
 /// Schema 1 is Avro, 2 is Protobuf and 3 and 4 are JSON, by any kind of name.
 struct Numbered;
 
@@ -30,7 +32,7 @@ impl Registry for Numbered {
     }
 }
 
-fn shown(registry: &dyn Registry, identity: &str, headers: &[(&str, &[u8])], parts: &[&[u8]]) -> String {
+fn shown(registry: &dyn Registry, identity: &str, headers: Headers, parts: &[&[u8]]) -> String {
     let rule = Rule { identity: identity.parse().unwrap(), ..Rule::default() };
     let headers: Vec<_> = headers.iter().map(|&(name, value)| (name.as_bytes(), Some(value))).collect();
     as_text(read_by(&rule, registry, &parts.concat(), &headers))
@@ -43,7 +45,7 @@ fn every_way_of_naming_a_schema_gives_the_same_identity() {
     let ([one, two], named) = ([1u64, 2].map(u64::to_be_bytes), b"\x08\x0a\x06Second");
     let (confluent, global, content) =
         ("__value_schema_id", "apicurio.value.globalId", "apicurio.value.contentId");
-    let forms: [(&[(&str, &[u8])], &[&[u8]]); 18] = [
+    let forms: [(Headers, &[&[u8]]); 18] = [
         (&[], &[json]),
         (&[], &[b"\0\0\0\0\x03", json]),
         (&[("other", b"x")], &[b"\0\0\0\0\x01", avro]),
@@ -71,7 +73,7 @@ fn every_way_of_naming_a_schema_gives_the_same_identity() {
 #[test]
 fn what_is_unclear_has_no_identity_and_a_cause() {
     let (one, avro) = (&1u64.to_be_bytes(), b"\x04e1");
-    let forms: [(&[(&str, &[u8])], &[&[u8]], &str); 9] = [
+    let forms: [(Headers, &[&[u8]], &str); 9] = [
         (&[], &[b"\0\0\0\0\x09", avro], "UnknownSchema"),
         (&[], &[b"\0\0\0\0\x01", avro, b"more"], "Mismatch"),
         (&[], &[b"\0\0\0\0\x03", avro], "Mismatch"),
@@ -92,8 +94,7 @@ fn what_is_unclear_has_no_identity_and_a_cause() {
 
 #[test]
 fn whole_values_differ_by_their_type_or_in_json_by_their_schema() {
-    let rest =
-        |headers: &[(&str, &[u8])], parts: &[&[u8]]| shown(&Numbered, "field-except:/at", headers, parts);
+    let rest = |headers: Headers, parts: &[&[u8]]| shown(&Numbered, "field-except:/at", headers, parts);
     assert_eq!(
         rest(&[], &[b"\0\0\0\0\x01\x02a"]),
         rest(&[], &[b"\0\0\0\0\x0b\x02a"]),

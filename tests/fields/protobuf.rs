@@ -149,6 +149,14 @@ fn what_is_malformed_or_endless_is_a_mismatch() {
     }
     assert_eq!(shown(&order, "field:/first", &endless), "Mismatch");
     assert_eq!(shown(&order, "field:/id", &[endless, sized(1, "a"), sized(19, [0xff])].concat()), r#""a""#);
+    let long = |len| "n".repeat(len);
+    let many: String = (0..1000).map(|number| format!("message a{number} {{}}")).collect();
+    for text in [
+        format!("message M {{ optional M {} = 1; }}", long(1001)),
+        format!("message {} {{ {many} }}", long(900)),
+    ] {
+        assert!(file(&text).compiled().is_err());
+    }
     let twice = "syntax = 'proto3'; message A { int32 a = 1; int32 b = 1; }";
     for text in
         [twice, &"message A {".repeat(100_000), &format!("option (a) = {}", "{a:".repeat(100_000)), "AAAA"]

@@ -14,6 +14,7 @@ use super::sizing::memory_bytes;
 use super::suggest::Advice;
 use super::tally::{Counts, Duplicate, Tally};
 use crate::cli::output::{count, duration, printable, table};
+use crate::rules::value::Fault;
 
 const SHOWN_BYTES_MAX: usize = 200;
 const BAR_WIDTH: u64 = 30;
@@ -114,7 +115,7 @@ impl TopicSummary {
             counts: tally.counts,
             partial: tally.followed() < 1.0
                 || unreadable.batches > 0
-                || tally.faults.keys().any(|fault| fault.may_end()),
+                || tally.faults.keys().any(|&fault| fault != Fault::Mismatch),
             identities_followed: tally.followed(),
             estimated_duplicates: tally.estimated_duplicates(),
             unreadable_batches: unreadable.batches,

@@ -184,10 +184,9 @@ impl Case {
 table! {
     a_value_that_cannot_be_read_raises_its_floor:
         batch("k= k=v2").unread_value(Fault::Mismatch).written("v2").fates() => [Raises, Raises];
-    one_that_never_can_bars_nothing: batch("k=").unread_value(Fault::Mismatch).barred_until() => [];
-    one_whose_replay_may_look_new_bars_its_key_for_a_window:
+    its_replay_may_look_new_so_it_bars_its_key_for_a_window:
         batch("k=").unread_value(Fault::RegistryAway).barred_until() => [(after(630), after(30))];
-    under_latest_none_does: batch("k=").unread_value(Fault::RegistryAway).latest().barred_until() => [];
+    under_latest_it_bars_nothing: batch("k=").unread_value(Fault::RegistryAway).latest().barred_until() => [];
 }
 
 // Written twins.

@@ -139,7 +139,7 @@ impl Writer<'_> {
         write_name(self)?;
         let name_end = self.out.len();
         self.out.push(b':');
-        Ok(Member { start, name_end, end: name_end })
+        self.check_length().map(|()| Member { start, name_end, end: name_end })
     }
 
     pub fn end_member(&mut self, member: Member) -> Outcome {

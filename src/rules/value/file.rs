@@ -1,6 +1,9 @@
 //! The schema that a rule gives for values that name none.
 
+use std::hash::Hash;
 use std::sync::{Arc, OnceLock};
+
+use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{Document, Format, Schema, SchemaError, protobuf};
 
@@ -12,13 +15,21 @@ pub struct SchemaFile(Arc<Contents>);
 struct Contents {
     documents: Vec<Document>,
     message: Option<String>,
+    digest: u128,
     compiled: OnceLock<Result<Schema, SchemaError>>,
 }
 
 impl SchemaFile {
     /// The first document's name ends in `.proto`, or it is Avro. `message` chooses among a `.proto`'s.
     pub fn new(documents: Vec<Document>, message: Option<String>) -> Self {
-        Self(Arc::new(Contents { documents, message, compiled: OnceLock::new() }))
+        let mut hasher = Xxh3Default::new();
+        (&documents, &message).hash(&mut hasher);
+        Self(Arc::new(Contents { documents, message, digest: hasher.digest128(), compiled: OnceLock::new() }))
+    }
+
+    /// Stands for its parts, which are too long to compare for each batch. It is never stored.
+    pub fn digest(&self) -> u128 {
+        self.0.digest
     }
 
     pub fn parts(&self) -> (&[Document], Option<&str>) {
@@ -51,7 +62,7 @@ fn format_of(document: &Document) -> Format {
 
 impl PartialEq for SchemaFile {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.parts() == other.parts()
+        self.digest() == other.digest()
     }
 }
 

@@ -56,13 +56,6 @@ pub enum Fault {
     Mismatch,
 }
 
-impl Fault {
-    /// Whether a later copy of the record may be read, and so be taken for new.
-    pub fn may_end(self) -> bool {
-        self != Self::Mismatch
-    }
-}
-
 /// The field at `path`, less the fields below it that `except` names.
 #[derive(Clone, Copy, Default)]
 pub struct Selection<'a> {

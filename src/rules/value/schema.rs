@@ -15,7 +15,7 @@ pub enum Format {
 }
 
 /// A schema's text, under the name by which others refer to it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Document {
     pub name: String,
     pub text: String,
@@ -50,9 +50,8 @@ impl Schema {
     /// The first document is the schema, and the rest are those that it refers to.
     pub fn compile(format: Format, documents: &[Document]) -> Result<Self, SchemaError> {
         let (own, others) = documents.split_first().ok_or(SchemaError::new("it is empty"))?;
-        if documents.iter().map(|document| document.text.len()).sum::<usize>() > Document::BYTES_MAX
-            || documents.len() > Document::COUNT_MAX
-        {
+        let text_bytes: usize = documents.iter().map(|document| document.text.len()).sum();
+        if text_bytes > Document::BYTES_MAX || documents.len() > Document::COUNT_MAX {
             return Err(SchemaError::new("with its references it has over 2 MiB, or over 100 files"));
         }
         let compile = || match format {
@@ -61,11 +60,21 @@ impl Schema {
             Format::Protobuf => protobuf::Schema::compile(own, others).map(Self::Protobuf),
         };
         // The parsers are not written for a peer's input. They recurse, and may panic.
-        std::thread::scope(|scope| {
+        let schema = std::thread::scope(|scope| {
             let parser =
                 std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, compile);
             parser.map_err(SchemaError::new)?.join().map_err(|_| SchemaError::new("its parser has failed"))?
-        })
+        })?;
+        // A cache counts a schema by its text.
+        let name_bytes = match &schema {
+            Self::Json => 0,
+            Self::Avro(schema) => schema.name_bytes(),
+            Self::Protobuf(schema) => schema.name_bytes(),
+        };
+        match name_bytes <= 4 * text_bytes + (16 << 10) {
+            true => Ok(schema),
+            false => Err(SchemaError::new("its types' full names are far longer than its text")),
+        }
     }
 
     pub fn format(&self) -> Format {

@@ -68,7 +68,10 @@ def json_schema(registry: SchemaRegistryClient, settings: dict[str, Any], is_new
 
 
 def main(bootstrap: str, topic: str, registry_url: str, kind: str, framing: str) -> None:
-    registry, producer = SchemaRegistryClient({"url": registry_url}), Producer({"bootstrap.servers": bootstrap})
+    registry, producer = (
+        SchemaRegistryClient({"url": registry_url}),
+        Producer({"bootstrap.servers": bootstrap}),
+    )
     name_schema = header_schema_id_serializer if framing == "header" else prefix_schema_id_serializer
     make = {"avro": avro, "protobuf": protobuf, "json": json_schema}[kind]
     for is_newer in [False, True]:

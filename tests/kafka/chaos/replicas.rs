@@ -59,9 +59,12 @@ fn rolling_restart() {
     assert_eq!(duplicated, [0, 0]);
     // Racing transactions and floors let twins pass with one proxy too, and new topics are warmed.
     let mut unsure = replicas.unsure();
-    unsure.retain(|_, reasons| {
+    unsure.retain(|topic, reasons| {
         reasons
             .retain(|reason, _| !["open_transaction", "below_floor", "warming"].contains(&reason.as_str()));
+        // So does the floor of an aborted write, which has no offset.
+        let has_transactions = !["race-plain", "race-idempotent"].contains(&topic.as_str());
+        reasons.retain(|reason, _| !(has_transactions && reason == "in_doubt"));
         !reasons.is_empty()
     });
     assert_eq!(unsure, Unsure::new());

@@ -74,14 +74,12 @@ fn a_record_that_passed_unread_leaves_its_key_right_after_a_replay(on_valkey: bo
 }
 
 #[test]
-fn a_value_that_does_not_match_its_schema_raises_its_keys_floor() {
+fn a_value_that_does_not_match_its_schema_leaves_its_key_right_when_it_is_sent_again_mended() {
     let (registry, topic) = (FakeRegistry::start(), Cluster::shared().topic("mismatch", 1));
     let (prefix, proxy) = (register(&registry, 1), by_event_id(&topic, &registry.url).started());
     proxy.wait_until_warm(&topic);
     let garbled = [&prefix[..], &[2]].concat();
-    for (prefix, id) in
-        [(&garbled, "v1"), (&prefix, "v2"), (&prefix, "v2"), (&garbled, "v1"), (&prefix, "v2")]
-    {
+    for (prefix, id) in [(&garbled, "v1"), (&prefix, "v2"), (&prefix, "v1"), (&prefix, "v2")] {
         send(&proxy.bootstrap(), &topic, [event(prefix, "k", id)]);
     }
     assert_eq!(ids(&topic), "v1 v2 v1 v2");
@@ -110,7 +108,7 @@ fn warming_waits_for_a_registry_that_is_away_and_minds_a_schema_that_it_lacks() 
 }
 
 #[test]
-fn a_rule_with_a_schema_file_keeps_its_window_across_a_restart_and_a_newer_file() {
+fn a_rule_with_a_schema_file_keeps_its_window_until_the_file_changes() {
     let (cluster, topic) = (Cluster::shared(), Cluster::shared().topic("file", 1));
     let rule =
         format!("[[rule]]\ntopics = ['{}']\nidentity = 'field:/event_id'\nschema = 'e.avsc'", topic.name);
@@ -119,11 +117,17 @@ fn a_rule_with_a_schema_file_keeps_its_window_across_a_restart_and_a_newer_file(
     fs::write(proxy.dir.join("e.avsc"), schema(1)).unwrap();
     proxy.start();
     send(&proxy.bootstrap(), &topic, ["e1", "e2", "e1"].map(|id| event(b"", "k", id)));
-    let newer = schema(2).replace(r#""fields":["#, r#""fields":[{"name":"added","type":"int"},"#);
-    fs::write(proxy.dir.join("e.avsc"), newer).unwrap();
     assert!(proxy.terminate().success());
     proxy.start();
-    send(&proxy.bootstrap(), &topic, ["e2", "e3"].map(|id| event(b"\0", "k", id)));
+    send(&proxy.bootstrap(), &topic, ["e2", "e3"].map(|id| event(b"", "k", id)));
     assert_eq!(ids(&topic), "e1 e2 e3");
     assert!(fs::read_to_string(proxy.dir.join("audit")).unwrap().contains(r#""identity":"\"e1\"""#));
+
+    // The newer file may find identities in records that had none, and the window lacks those.
+    let newer = schema(2).replace(r#""fields":["#, r#""fields":[{"name":"added","type":"int"},"#);
+    fs::write(proxy.dir.join("e.avsc"), newer).unwrap();
+    proxy.signal(Signal::HUP);
+    proxy.wait_for_log("reloaded");
+    send(&proxy.bootstrap(), &topic, ["e3", "e3"].map(|id| event(b"\0", "k", id)));
+    assert_eq!(ids(&topic), "e1 e2 e3 e3");
 }

@@ -24,7 +24,7 @@ const WINDOW_MIN_MS: u64 = 3_600_000;
 #[derive(Serialize)]
 pub struct Advice {
     sampled_records: u64,
-    /// Whether the sample has duplicates that the first suggestion finds.
+    /// Whether the first suggestion finds duplicates, and they are clearly a replay or retries.
     pub conclusive: bool,
     pub suggestions: Vec<Suggestion>,
     pub rejected: Vec<Rejection>,
@@ -43,6 +43,8 @@ pub struct Suggestion {
     pub window_ms: u64,
     #[serde(skip)]
     kind: Kind,
+    #[serde(skip)]
+    verdict: Verdict,
 }
 
 #[derive(Debug, Serialize)]
@@ -68,18 +70,21 @@ impl Advice {
             is_new
         });
 
-        let safe = tried.iter().filter(|(_, evidence)| evidence.verdict == Verdict::Safe);
+        let safe = tried.iter().filter(|(_, evidence)| evidence.verdict <= Verdict::Likely);
         let mut suggestions: Vec<_> =
             safe.filter_map(|(kind, evidence)| Suggestion::new(&judge, (*kind)?, evidence)).collect();
         suggestions.sort_by_key(|found| {
-            (Reverse(found.duplicates), found.no_identity, found.kind, found.identity.len())
+            // A header gives tombstones an identity, and so finds more. That makes no few fields safer.
+            let class = (found.duplicates == 0, found.kind > Kind::Whole, found.verdict);
+            (class, Reverse(found.duplicates), found.no_identity, found.kind, found.identity.len())
         });
-        let conclusive = suggestions.first().is_some_and(|best| best.duplicates > 0);
+        let has_copies = suggestions.first().is_some_and(|best| best.duplicates > 0);
+        let conclusive = has_copies && suggestions[0].verdict == Verdict::Safe;
         // A field that is new in every record is no id, but a name or the whole record can vouch for itself.
-        suggestions.retain(|found| found.duplicates > 0 || (!conclusive && found.kind <= Kind::Whole));
+        suggestions.retain(|found| found.duplicates > 0 || (!has_copies && found.kind <= Kind::Whole));
         suggestions.truncate(LISTED_MAX);
 
-        tried.retain(|(kind, evidence)| evidence.verdict != Verdict::Safe && *kind != Some(Kind::Fields));
+        tried.retain(|(kind, evidence)| evidence.verdict > Verdict::Likely && *kind != Some(Kind::Fields));
         tried.sort_by_key(|(kind, evidence)| (kind.is_none(), evidence.copies));
         let is_unclear =
             tried.iter().any(|(kind, evidence)| kind.is_some() && evidence.verdict == Verdict::Unclear);
@@ -118,6 +123,7 @@ impl Suggestion {
             differing_fields: differing_fields(judge.sample, evidence),
             window_ms: round_window_ms(tally.gaps.longest_ms.saturating_mul(2).max(WINDOW_MIN_MS)),
             kind,
+            verdict: evidence.verdict,
         })
     }
 
@@ -174,6 +180,11 @@ fn notes(judge: &Judge, best: Option<&Suggestion>, is_unclear: bool) -> Vec<Stri
     let (sample, mut notes) = (judge.sample, Vec::new());
     notes.push(match best {
         _ if sample.rows.is_empty() => "The data cannot tell: there are no records.".to_owned(),
+        Some(best) if best.verdict == Verdict::Likely => {
+            "The data cannot tell for sure: the copies may be events that were sent again, or things that did the \
+             same again. Look at some with --identity and --show before you drop them."
+                .to_owned()
+        }
         Some(best) if best.duplicates > 0 && best.kind == Kind::Whole => {
             let but = Some(listed(&best.differing_fields, LISTED_MAX)).filter(|fields| !fields.is_empty());
             let but = but.map(|fields| format!(" but for {fields}")).unwrap_or_default();

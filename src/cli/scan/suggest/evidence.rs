@@ -33,6 +33,8 @@ pub enum Part {
 pub enum Verdict {
     /// It finds no copies, or only true ones.
     Safe,
+    /// Its copies look like retries or a crash loop. So would an entity that does the same again.
+    Likely,
     /// Its copies are alike, but may be so by chance.
     Unclear,
     DifferentEvents,
@@ -56,23 +58,32 @@ pub struct Judge<'s> {
     payloads: Vec<u64>,
     /// Whether some id tells the payload: no two rows share it and differ.
     has_id: bool,
+    /// Whether an entity's does, so that its repeated events would be alike.
+    has_entity: bool,
 }
 
 impl<'s> Judge<'s> {
     pub fn new(sample: &'s Sample) -> Self {
         let (order, distinct) = (sample.order(), sample.columns.iter().map(Cells::distinct).collect());
-        let mut judge = Self { sample, order, distinct, payloads: Vec::new(), has_id: false };
+        let mut judge =
+            Self { sample, order, distinct, payloads: Vec::new(), has_id: false, has_entity: false };
         let payload: Vec<_> = judge.columns().filter(|&at| !judge.may_be_per_try(at)).collect();
         judge.payloads = (0..sample.rows.len()).map(|row| judge.hash(&payload, row)).collect();
-        judge.has_id = judge.columns().any(|at| {
+        let tells_payload = |at: usize| {
             let (cells, mut payloads) = (&sample.columns[at], HashMap::default());
             let mut agrees =
                 |row| *payloads.entry(cells.at(row)).or_insert(judge.payloads[row]) == judge.payloads[row];
-            (cells.name.is_id() || cells.column == Column::Key)
-                && cells.filled * 2 > sample.rows.len()
+            cells.filled * 2 > sample.rows.len()
                 && (2..cells.filled).contains(&judge.distinct[at])
                 && (0..sample.rows.len()).all(|row| cells.at(row) <= EMPTY || agrees(row))
-        });
+        };
+        let any = |is_it: fn(&Cells) -> bool| {
+            judge.columns().any(|at| is_it(&sample.columns[at]) && tells_payload(at))
+        };
+        (judge.has_id, judge.has_entity) = (
+            any(|cells| cells.name.is_id() || cells.column == Column::Key),
+            any(|cells| cells.name.is_of_an_entity()),
+        );
         judge
     }
 
@@ -137,7 +148,7 @@ impl<'s> Judge<'s> {
         for at in self.columns().filter(|&at| self.may_be_per_try(at)) {
             let differing = pairs.iter().filter(|pair| differs(at, pair)).count();
             let filled = pairs.iter().filter(|&&(row, _)| columns[at].at(row) > EMPTY).count();
-            match is_event_id || (differing * 2 >= filled && !self.is_repeated_uuid(at)) {
+            match (is_event_id || differing * 2 >= filled) && !self.is_repeated_uuid(at) {
                 true => per_try.extend((differing > 0).then_some((at, differing))),
                 false => of_the_event.push(at),
             }
@@ -154,20 +165,21 @@ impl<'s> Judge<'s> {
         differing.extend(&per_try);
 
         let repeated = pairs.iter().map(|&(row, _)| identities[row]).collect::<foldhash::HashSet<_>>().len();
-        let is_sent_again = match is_event_id {
-            true => pairs.len() <= repeated * (NAMED_COPIES_MAX - 1),
-            false => {
-                // Two events seldom agree in a time or a UUID of their own.
-                let is_stamped =
-                    per_try.is_empty() && of_the_event.iter().any(|&at| self.distinct[at] >= repeated.max(2));
-                pairs.len() <= repeated * (COPIES_MAX - 1)
-                    && (is_stamped || self.come_in_runs(&pairs, &identities) || self.are_retries(&pairs))
-            }
+        // Two events seldom agree in a time or a UUID of their own.
+        let is_stamp = |&at: &usize| {
+            let is_own = columns[at].column != Column::Key && !columns[at].name.is_of_an_entity();
+            is_own && self.distinct[at] * 10 >= last_rows.len() * 9
         };
+        let copies_max = if is_event_id { NAMED_COPIES_MAX } else { COPIES_MAX };
+        // A poll sends everything again and again, each time with a new time.
+        let may_be_a_poll = !per_try.is_empty() && (self.has_entity || pairs.len() > last_rows.len());
         let verdict = match conflicts.len() {
-            0 if pairs.is_empty() || is_sent_again => Verdict::Safe,
-            0 => Verdict::Unclear,
-            _ => Verdict::DifferentEvents,
+            1.. => Verdict::DifferentEvents,
+            _ if pairs.len() > repeated * (copies_max - 1) => Verdict::Unclear,
+            _ if pairs.is_empty() || is_event_id || of_the_event.iter().any(is_stamp) => Verdict::Safe,
+            _ if self.come_in_runs(&pairs, &identities) && may_be_a_poll => Verdict::Likely,
+            _ if self.come_in_runs(&pairs, &identities) => Verdict::Safe,
+            _ => self.judge_scattered(&pairs),
         };
         Evidence { parts, verdict, copies: pairs.len(), conflicts: conflicts.len(), differing }
     }
@@ -186,12 +198,16 @@ impl<'s> Judge<'s> {
         is_one_replay || pairs.len() >= RUN_MIN * runs.len()
     }
 
-    /// Scattered copies count if they share an id, and either follow at once or agree in more than the id.
-    fn are_retries(&self, pairs: &[(usize, usize)]) -> bool {
+    /// Retries share an id. They follow at once, or at least agree in more than the id.
+    fn judge_scattered(&self, pairs: &[(usize, usize)]) -> Verdict {
         let at_once = pairs.iter().filter(|(row, twin)| row.abs_diff(*twin) <= RETRY_WITHIN).count();
         let varying = self.columns().filter(|&at| self.distinct[at] > 1);
         let shared = varying.filter(|&at| !self.may_be_per_try(at) || self.is_repeated_uuid(at));
-        self.has_id && (at_once * 10 >= pairs.len() * 9 || shared.count() > 1)
+        match self.has_id && !self.has_entity {
+            true if at_once * 10 >= pairs.len() * 9 => Verdict::Safe,
+            true if shared.count() > 1 => Verdict::Likely,
+            _ => Verdict::Unclear,
+        }
     }
 
     fn hash(&self, columns: &[usize], row: usize) -> u64 {

@@ -7,6 +7,7 @@ const DAY_MS: i64 = 86_400_000;
 const LIKELY_TIMES_MS: std::ops::Range<i64> = 1_000_000_000_000..4_100_000_000_000;
 const EVENT_IDS: &str = "eventid eventuuid eventguid messageid messageuuid msgid ceid idempotencykey idempotencyid \
                          dedupid dedupkey deduplicationid deduplicationkey";
+const ENTITIES: &str = "user customer client member account tenant device host sensor session product sku";
 const ENVELOPES: &str = "meta metadata header headers envelope";
 const OF_ONE_TRY: &str =
     "trace traceparent tracestate traceid span spanid b3 baggage attempt attempts retry retries nonce";
@@ -55,6 +56,16 @@ impl Name {
     /// Of an event or of an entity. A transaction's is shared by all its rows.
     pub fn is_id(&self) -> bool {
         self.is_event_id() || (self.ends_in("id uuid guid key number no ref reference") && !self.has("tx"))
+    }
+
+    /// Of something that has many events, however few the sample shows.
+    pub fn is_of_an_entity(&self) -> bool {
+        self.has(ENTITIES) && (self.is_id() || self.words.len() == 1)
+    }
+
+    /// Of one key's events.
+    pub fn is_counter(&self) -> bool {
+        self.ends_in("version revision sequence seq offset")
     }
 
     pub fn is(&self, word: &str) -> bool {

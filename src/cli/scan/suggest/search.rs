@@ -71,7 +71,7 @@ pub fn search(judge: &Judge) -> Vec<(Option<Kind>, Evidence)> {
             continue;
         }
         tried.push((None, alone));
-        if key.is_some() || name.is_id() {
+        if name.is_id() || (key.is_some() && name.is_counter()) {
             tried.push((Some(Kind::Fields), widened(judge, with_key(Part::Column(at)), &fields)));
         }
     }
@@ -97,7 +97,7 @@ fn whole(judge: &Judge, with: impl Fn(Part) -> Vec<Part>, usable: &[usize]) -> V
         }
         except.sort_by_key(|at| Reverse(differing(at)));
         except.truncate(LEFT_OUT_MAX);
-        let is_safe = evidence.verdict == Verdict::Safe;
+        let is_safe = evidence.verdict <= Verdict::Likely;
         tried.push(evidence);
         // A replay keeps the event's own time, so taking that back in loses the fewest copies.
         let fewer =

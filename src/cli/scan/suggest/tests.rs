@@ -168,6 +168,45 @@ fn events_that_are_alike_by_chance_are_no_replay() {
 }
 
 #[test]
+fn an_entity_that_does_the_same_again_is_no_retry() {
+    assert_cannot_tell(advice(0..3000, |_, at| {
+        let user = at.dice % 3000;
+        keyed(user, json!({"user_id": user, "country": user % 7, "ts": at.ms}))
+    }));
+    assert_cannot_tell(advice(0..1000, |_, at| {
+        keyed(uuid(at.dice % 500), json!({"open": at.dice / 500 % 2}))
+    }));
+    let scans =
+        advice(0..3000, |event, at| unkeyed(json!({"event_id": event / 10, "fan": uuid(at.dice % 2000)})));
+    assert!(scans.suggestions.iter().all(|found| found.identity != "json:/event_id"), "{scans}");
+}
+
+#[test]
+fn scattered_retries_and_polls_get_a_rule_that_only_observes() {
+    let scattered =
+        (0..2000).flat_map(|event| [Some(event), (event % 4 == 0).then_some(event / 2)]).flatten();
+    let retries =
+        advice(scattered, |event, at| unkeyed(json!({"id": event, "cents": at.dice % 900, "ts": at.ms})));
+    let polls = advice(0..40, |event, at| keyed(event % 10, json!({"ok": true, "ts": at.ms})));
+    for (found, identity) in [(retries, "json-except:/ts"), (polls, "key+json-except:/ts")] {
+        assert_eq!((&*found.suggestions[0].identity, found.conclusive), (identity, false), "{found}");
+        assert!(found.suggested_rule.unwrap().ends_with("action = \"observe\"\n"));
+    }
+}
+
+#[test]
+fn a_header_that_only_gives_tombstones_an_identity_does_not_come_first() {
+    let found = advice(0..1500, |sent, _| {
+        let (event, header) = (sent % 1000, |op: &str| Some(("__op", op.to_owned())));
+        match event < 900 {
+            true => Sent { header: header("c"), ..keyed(event, json!({"state": event})) },
+            false => Sent { header: header("d"), ..keyed(event - 400, Value::Null) },
+        }
+    });
+    assert_proposes(found, "key+value", &[]);
+}
+
+#[test]
 fn without_copies_an_id_is_proposed_only_to_be_observed() {
     let found = advice(0..500, |event, at| unkeyed(json!({"event_id": event, "amount": at.dice})));
     assert_eq!(found.suggestions[0].identity, "json:/event_id");

@@ -81,6 +81,16 @@ impl Schema {
         let nodes = compiler.nodes.into_iter().collect::<Option<_>>();
         Ok(Self { nodes: nodes.ok_or(SchemaError::new("it uses a type that it does not define"))?, root })
     }
+
+    pub fn name_bytes(&self) -> usize {
+        let name = |node: &Node| match node {
+            Node::Record { name, .. } | Node::Enum { name, .. } | Node::Bytes(_, Meaning::Named(name)) => {
+                name.len()
+            }
+            _ => 0,
+        };
+        self.nodes.iter().map(name).sum()
+    }
 }
 
 /// Returns the depth of what is left.

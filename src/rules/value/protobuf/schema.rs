@@ -91,6 +91,7 @@ impl Schema {
             }
         }
         for (at, (source, is_proto3)) in std::mem::take(&mut linker.sources).into_iter().enumerate() {
+            source.field.iter().try_for_each(|field| checked(field.name().to_owned()).map(drop))?;
             let mut fields: Vec<_> =
                 source.field.iter().map(|field| linker.field(at, field, is_proto3)).collect();
             fields.sort_by_key(|field| field.number);
@@ -100,6 +101,11 @@ impl Schema {
             linker.schema.messages[at].fields = fields;
         }
         Ok(linker.schema)
+    }
+
+    pub fn name_bytes(&self) -> usize {
+        let names = self.messages.iter().map(|message| &message.name);
+        names.chain(self.enums.iter().map(|known| &known.name)).map(String::len).sum()
     }
 
     /// By its name, with or without the package. No name will do for a file that has one message.
