@@ -118,7 +118,8 @@ fn judge_records(
     let mut judge = Judge { claimant, evidence, now, judgement: Judgement::default() };
     let (mut twins, mut keys) = (evidence.findings.twins.as_slice(), evidence.keys.iter().peekable());
     let (coverage, no_floor) = (evidence.findings.coverage, KeyState::default());
-    let is_whole = coverage.lacks.is_none() || coverage.awaits_log;
+    let is_whole = coverage.lacks.is_none()
+        || (coverage.awaits_log && claimant.claim.made_at >= coverage.backfill_opened_at);
     // For each key whose floor the batch has raised so far, that record; and what has followed it.
     let (mut floors, mut above_floor) = (HashMap::default(), HashSet::default());
     let takes_for_new = coverage.lacks.is_none() && !matches!(claimant.latitude, Latitude::Decided(..));

@@ -49,6 +49,8 @@ pub struct Backfill {
     /// Records that passed through the proxy may be among them. Without the log, nothing older can
     /// then be believed.
     pub suspect: bool,
+    /// Unlike `missed_until`, it stays when the backfill is widened.
+    pub opened_at: Time,
 }
 
 /// How far a partition's log is known to be in the window.
@@ -84,11 +86,18 @@ pub struct Coverage {
     pub lacks: Option<Unsure>,
     /// The log reader is about to fill it, and answers for what is not found meanwhile.
     pub awaits_log: bool,
+    /// It does so only for claims made since then, which it can tell from those of the records that it reads.
+    pub backfill_opened_at: Time,
 }
 
 impl Coverage {
     /// Of a window that has just been closed.
-    pub const NONE: Self = Self { floor: Time(u64::MAX), lacks: Some(Unsure::Warming), awaits_log: false };
+    pub const NONE: Self = Self {
+        floor: Time(u64::MAX),
+        lacks: Some(Unsure::Warming),
+        awaits_log: false,
+        backfill_opened_at: Time(0),
+    };
 
     /// While writes are in flight that were claimed in a closed window. They hold no key in this one, and
     /// raise its floors only when they end.
@@ -100,7 +109,7 @@ impl Coverage {
 
 impl Backfill {
     pub fn after_positions(suspect: bool, now: Time) -> Self {
-        Self { cold: false, missed_until: Some(now), suspect }
+        Self { cold: false, missed_until: Some(now), suspect, opened_at: now }
     }
 }
 
@@ -122,7 +131,7 @@ impl Window {
             revision: history.revision(),
             valid_from: Time(0),
             floor: Time(0),
-            backfill: Some(Backfill { cold: true, missed_until: Some(now), suspect: false }),
+            backfill: Some(Backfill { cold: true, ..Backfill::after_positions(false, now) }),
             positions: Positions::new(),
             forgotten,
         })
@@ -150,6 +159,7 @@ impl Window {
             floor: self.floor.max(self.believed_from().unwrap_or_default()),
             lacks: self.backfill.map(|_| Unsure::Warming),
             awaits_log: self.missed_until().is_some_and(|until| now < until + LOG_AWAITED_FOR),
+            backfill_opened_at: self.backfill.map_or(Time(0), |backfill| backfill.opened_at),
         }
     }
 
@@ -167,7 +177,7 @@ impl Window {
         }
         // What was only observed may not have been replicated, which the log can tell.
         if !self.rule.enforces() && rule.enforces() {
-            self.open_backfill(Backfill { cold: true, missed_until: None, suspect: false });
+            self.open_backfill(Backfill { cold: true, missed_until: None, suspect: false, opened_at: now });
         }
         (self.rule, self.revision) = (rule.clone(), history.revision());
         true
@@ -194,6 +204,7 @@ impl Window {
         let open = self.backfill.get_or_insert(backfill);
         open.cold |= backfill.cold;
         open.suspect |= backfill.suspect;
+        open.opened_at = open.opened_at.min(backfill.opened_at);
         open.missed_until = open.missed_until.max(backfill.missed_until);
     }
 

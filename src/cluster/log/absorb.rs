@@ -113,7 +113,7 @@ impl<S: Windows> Absorber<'_, S> {
         if pairs.is_empty() {
             return Ok(());
         }
-        let opened_at = self.window.backfill.and_then(|backfill| backfill.missed_until);
+        let opened_at = self.window.backfill.map(|backfill| backfill.opened_at);
         let states = self.store.key_states(self.window.id, &pairs, now).await?;
         for ((&(index, known), &(key, identity)), state) in suspects.iter().zip(&pairs).zip(states) {
             let seen = &records[index];
@@ -131,5 +131,61 @@ impl<S: Windows> Absorber<'_, S> {
             raises[index] = true;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::dedup::{Backfill, Catalog, Claim, ClaimState, InTransaction, Probe, RuleHistory};
+    use crate::rules::{Fingerprint, Identified, Rule, Rules};
+    use crate::store::memory::{Memory, MemoryLimits};
+
+    #[test]
+    fn a_copy_in_flight_loses_its_key_its_drops_though_the_backfill_has_widened_since_its_claim() {
+        let [opened, claimed, widened, now] = [0, 100, 200, 300].map(|ms| Time(1_000_000_000 + ms));
+        let rule = Rule {
+            topics: vec!["t".parse().unwrap()],
+            identity: "value".parse().unwrap(),
+            ..Rule::default()
+        };
+        let limits = MemoryLimits { window_bytes: 1 << 20, ledgers: 1, producer_idle: Duration::MAX };
+        let (store, mut history) =
+            (Memory::new(limits, (1, 2), <_>::default(), <_>::default()), RuleHistory::default());
+        history.advance(Rules::new(vec![rule.clone()]));
+        store.set_history(history, opened);
+        let [key, identity] = [b"k", b"v"].map(|bytes| Fingerprint::of(bytes, 0));
+        let states = async {
+            let id = store.window("t", [1; 16], &rule, opened).await?;
+            let (transaction, state) = (InTransaction::No, ClaimState::InFlight);
+            let claim = Claim {
+                id: 1,
+                window: id,
+                partition: 0,
+                owner: None,
+                transaction,
+                made_at: claimed,
+                state,
+                expires_at: Time(u64::MAX),
+            };
+            store.claim(&claim, &[identity], Probe::Strict, claimed).await?;
+            store.open_backfills(Backfill::after_positions(false, widened), widened);
+
+            let record =
+                Identified { identity: Some(identity), key: Some(key), tombstone: false, fault: None };
+            let page = Sifted {
+                records: vec![Seen { offset: 0, timestamp: 0, committed: true, record }],
+                ..<_>::default()
+            };
+            let window = &store.windows()[0];
+            Absorber { store: &store, window, partition: 0, dating: None, unseen_from: 0, latest: now }
+                .take(&page, now)
+                .await?;
+            store.key_states(id, &[(key, identity)], now).await
+        };
+        let floor = states.now_or_never().unwrap().unwrap()[0].floor;
+        assert_eq!(floor.map(|floor| floor.unplaced_until), Some(now + WRITE_MAY_LINGER));
     }
 }

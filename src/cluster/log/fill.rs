@@ -194,7 +194,8 @@ mod tests {
     use crate::rules::{Rule, Rules};
 
     const NOW: Dating = Dating { now: Time(100_000), wall_ms: 0, lookback: Duration::ZERO, not_before: None };
-    const CATCH_UP: Backfill = Backfill { cold: false, missed_until: Some(NOW.now), suspect: false };
+    const CATCH_UP: Backfill =
+        Backfill { cold: false, missed_until: Some(NOW.now), suspect: false, opened_at: NOW.now };
     const SUSPECT: Backfill = Backfill { suspect: true, ..CATCH_UP };
     const COLD: Backfill = Backfill { cold: true, ..CATCH_UP };
 

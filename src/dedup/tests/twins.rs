@@ -137,7 +137,12 @@ impl Case {
 
     /// The window lacks what was written until just now.
     fn backfilling(mut self, awaits_log: bool) -> Self {
-        self.evidence.findings.coverage = Coverage { floor: NOW, lacks: Some(Unsure::Warming), awaits_log };
+        self.evidence.findings.coverage = Coverage { floor: NOW, awaits_log, ..Coverage::NONE };
+        self
+    }
+
+    fn backfill_opened_at(mut self, time: Time) -> Self {
+        self.evidence.findings.coverage.backfill_opened_at = time;
         self
     }
 
@@ -178,6 +183,14 @@ impl Case {
     fn delay(&self) -> Option<Delay> {
         self.judged().err()
     }
+}
+
+// The log reader raises the floor of what is not found meanwhile, if it can tell the claim for a new one.
+table! {
+    a_claim_since_the_backfill_opened_is_left_to_it:
+        batch("k=v1").backfilling(true).backfill_opened_at(NOW).fates() => [New];
+    one_that_is_dated_earlier_raises_its_own:
+        batch("k=v1").backfilling(true).backfill_opened_at(after(1)).fates() => [Raises];
 }
 
 // Values that their schema does not help to read.

@@ -9,7 +9,7 @@ use crate::dedup::{
 };
 use crate::rules::{Action, Match, Rule, Rules};
 
-const COLD: Backfill = Backfill { cold: true, missed_until: None, suspect: false };
+const COLD: Backfill = Backfill { cold: true, missed_until: None, suspect: false, opened_at: NOW };
 
 fn rule() -> Rule {
     Rule { topics: vec!["orders".parse().unwrap()], ..Rule::default() }
@@ -83,7 +83,7 @@ table! {
     no_twin_from_before_a_backfill_drops_a_keyed_record: new().coverage(after(10)).floor > NOW => true;
     backfills_only_widen:
         lacking(&[missed(true, NOW), COLD, missed(false, ago(9))]).backfill
-        => Some(Backfill { cold: true, missed_until: Some(NOW), suspect: true });
+        => Some(Backfill { cold: true, missed_until: Some(NOW), suspect: true, opened_at: ago(9) });
     missed_tombstones_raise_every_floor_if_the_log_cannot_be_read:
         floor_without_the_log(&[missed(true, ago(9))]) => ago(9);
     a_clean_restart_raises_no_floor: floor_without_the_log(&[missed(false, ago(9))]) => Time(0);

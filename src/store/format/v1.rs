@@ -135,6 +135,7 @@ impl SavedWindow {
         let Self { info, rule, revision, valid_from, suspect_until } = self;
         let WindowInfo { id, topic, topic_id, backfill, positions, forgotten } = info;
         let backfill = backfill.map(|backfill| dedup::Backfill {
+            opened_at: now,
             cold: backfill == Backfill::Cold,
             missed_until: Some(suspect_until.max(now)),
             suspect: suspect_until > Time(0),
@@ -154,7 +155,12 @@ impl SavedWindow {
         };
         // Under other identities its tombstones left no trace, so the log is read for their floors.
         if window.rule.values_can_set_keys_back() {
-            window.open_backfill(dedup::Backfill { cold: true, missed_until: None, suspect: false });
+            window.open_backfill(dedup::Backfill {
+                cold: true,
+                missed_until: None,
+                suspect: false,
+                opened_at: now,
+            });
         }
         window
     }

@@ -85,7 +85,7 @@ layouts! {
         positions: BTreeMap<i32, Position>,
         forgotten: Option<Forgotten>,
     }
-    struct Backfill { cold: bool, missed_until: Option<Time>, suspect: bool }
+    struct Backfill { cold: bool, missed_until: Option<Time>, suspect: bool, opened_at: Time }
     enum Settlement {
         Remember { replicated: bool, end_offset: Option<i64> },
         Join { expires_at: Time, end_offset: Option<i64> },

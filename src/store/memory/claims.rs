@@ -12,7 +12,7 @@ use super::windows::{Open, Terms};
 use crate::dedup::floor::Marking;
 use crate::dedup::{
     Claim, ClaimId, ClaimState, Coverage, Expired, Findings, InTransaction, Position, Probe,
-    RETRY_EXPECTED_WITHIN, Serial, Settlement, StoreError, Time, Twin, Unsure,
+    RETRY_EXPECTED_WITHIN, Serial, Settlement, StoreError, Time, Twin,
 };
 use crate::rules::Fingerprint;
 use crate::store::format::directory::{Change, Fact};
@@ -55,7 +55,7 @@ impl Memory {
         };
         if self.is_restoring() {
             let floor = coverage.floor.max(Time(self.awaited_until.load(Relaxed)));
-            coverage = Coverage { floor, lacks: Some(Unsure::Warming), awaits_log: false };
+            coverage = Coverage { floor, ..Coverage::NONE };
         }
         if probe != Probe::Look {
             self.enter(claim, &window, look_from);
