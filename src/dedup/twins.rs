@@ -53,6 +53,9 @@ pub struct Judgement {
     pub raising: Vec<u32>,
     /// The indexes of those that neither raise a floor nor may be placed above one, ascending.
     pub placeless: Vec<u32>,
+    /// The keys of those that are left to the log reader, which needs their places. They are held like
+    /// the keys of `raising`, so that their floors rise if no place becomes known, or it is aborted.
+    pub left_to_reader: Vec<Fingerprint>,
     /// Identities that are written again, and that the first look may have left unheld.
     pub written_again: Vec<Fingerprint>,
     /// Under `window_from = "seen"`, those whose twin in the window has justified a drop. Any other twin
@@ -118,8 +121,7 @@ fn judge_records(
     let mut judge = Judge { claimant, evidence, now, judgement: Judgement::default() };
     let (mut twins, mut keys) = (evidence.findings.twins.as_slice(), evidence.keys.iter().peekable());
     let (coverage, no_floor) = (evidence.findings.coverage, KeyState::default());
-    let is_whole = coverage.lacks.is_none()
-        || (coverage.awaits_log && claimant.claim.made_at >= coverage.backfill_opened_at);
+    let reader_answers = coverage.awaits_log && claimant.claim.made_at >= coverage.backfill_opened_at;
     // For each key whose floor the batch has raised so far, that record; and what has followed it.
     let (mut floors, mut above_floor) = (HashMap::default(), HashSet::default());
     let takes_for_new = coverage.lacks.is_none() && !matches!(claimant.latitude, Latitude::Decided(..));
@@ -147,7 +149,8 @@ fn judge_records(
                         coverage.lacks.is_some() && claimant.claim.transaction != InTransaction::No;
                     judge.judgement.placeless.extend((may_mislead && !raises).then_some(index));
                 }
-                Verdict::New => raises |= !is_whole,
+                Verdict::New if reader_answers => judge.judgement.left_to_reader.extend(record.key),
+                Verdict::New => raises |= coverage.lacks.is_some(),
                 Verdict::Pass(reason) => {
                     judge.note_pass(&case, reason);
                     // With no tombstone to follow, it sets nothing back, and its abort need not void the
@@ -206,11 +209,14 @@ impl Judge<'_> {
         // Whatever becomes of its twins, another record of the key comes between them and this one.
         let superseded =
             case.raised_in_batch || holder.is_some_and(|holder| claims().all(|other| other.id != holder.id));
+        // The log may yet show a record between this one and its twin to be a replay, or to be new.
+        let can_be_set_back = case.record.key.is_some() && !case.record.is_only_its_key();
+        let awaits_log = can_be_set_back && self.evidence.findings.coverage.awaits_log && claimant.may_wait();
         if !case.raised_in_batch && case.twins.iter().any(|(_, twin)| *twin == Twin::SameBatch) {
-            // The log may yet show a record between the two to be a replay, which raises the floor.
-            let can_be_set_back = case.record.key.is_some() && !case.record.is_only_its_key();
-            let waits = can_be_set_back && self.evidence.findings.coverage.awaits_log && claimant.may_wait();
-            return if waits { Err(Delay::Log) } else { Ok(Verdict::Duplicate(self.now)) };
+            return if awaits_log { Err(Delay::Log) } else { Ok(Verdict::Duplicate(self.now)) };
+        }
+        if awaits_log && superseded && !case.raised_in_batch && claimant.rule.matching == Match::Any {
+            return Err(Delay::Log);
         }
         let written = case.twins.iter().filter_map(|(_, twin)| claimant.date_of(twin, self.now)).max();
         let dated = written.max(case.key.place_of(case.identity).map(|place| place.date));

@@ -151,8 +151,9 @@ async fn raise_floors(
     now: Time,
 ) -> Result<Claimed, StoreError> {
     let raising = std::mem::take(&mut judgement.raising);
-    if !raising.is_empty() {
-        let mut keys: Vec<_> = raising.iter().filter_map(|&index| contents.keys[index as usize]).collect();
+    let mut keys = std::mem::take(&mut judgement.left_to_reader);
+    keys.extend(raising.iter().filter_map(|&index| contents.keys[index as usize]));
+    if !keys.is_empty() {
         keys.sort_unstable_by_key(|key| key.bits());
         keys.dedup();
         store.hold_keys(&claim, &keys, now).await?;
@@ -176,7 +177,7 @@ async fn raise_floors(
     })
 }
 
-/// Gives an acknowledged batch's records their places, and returns whether the floors that it raises
+/// Gives an acknowledged batch's records their places, and returns whether the keys that it holds
 /// have theirs.
 pub async fn place(
     store: &impl Store,
@@ -190,7 +191,7 @@ pub async fn place(
     };
     let written = (base_offset, durability == Durability::Replicated);
     mark_places(store, claimed, (contents, &attempt.verdicts), written, now).await.is_ok()
-        || claimed.raising.is_empty()
+        || (claimed.raising.is_empty() && !claimed.places_all)
 }
 
 /// For a batch that may be written up to `until`, and whose keys no claim holds in the topic's window.

@@ -10,7 +10,7 @@ use kdedup::dedup::{
     Time, TopicPartition,
 };
 use kdedup::rules::value::NoRegistry;
-use kdedup::rules::{Identifier, Rule, Rules};
+use kdedup::rules::{Fingerprint, Identifier, Rule, Rules};
 use kdedup::wire::batch::{self, Batch, Numbering};
 use kdedup::wire::codec::Codec;
 use kdedup::wire::record;
@@ -28,12 +28,16 @@ pub fn ready<T>(future: impl Future<Output = T>) -> T {
     future.now_or_never().expect("ready at once")
 }
 
-/// Each key is its own value, but one that starts with `-` stands for the tombstone of the rest.
+/// A record is `key=value`, or `-key` for a tombstone. Any other is both key and value.
 pub fn batch(keys: &[impl AsRef<[u8]>], numbering: Numbering, transactional: bool) -> Vec<u8> {
     let mut plain = Vec::new();
-    for (index, key) in (0..).zip(keys.iter().map(AsRef::as_ref)) {
-        let buried = key.strip_prefix(b"-");
-        record::encode(index, buried.or(Some(key)), buried.is_none().then_some(key), &[], &mut plain);
+    for (index, text) in (0..).zip(keys.iter().map(AsRef::as_ref)) {
+        let (key, value) = match (text.strip_prefix(b"-"), text.iter().position(|&byte| byte == b'=')) {
+            (Some(key), _) => (key, None),
+            (None, Some(at)) => (&text[..at], Some(&text[at + 1..])),
+            (None, None) => (text, Some(text)),
+        };
+        record::encode(index, Some(key), value, &[], &mut plain);
     }
     batch::encode(&plain, keys.len() as i32, Codec::None, numbering, transactional, 0).unwrap()
 }
@@ -48,12 +52,21 @@ pub fn offer(
     offer_batch(store, &batch(keys, numbering, transactional.is_some()), transactional, now)
 }
 
+fn contents(store: &impl Store, batch: &Batch<'_>) -> Contents {
+    let history = store.history();
+    let rule = history.rules().find(TOPIC);
+    let identifier = rule.map(|rule| Identifier::new(rule, &NoRegistry, 0, store.seed()));
+    Contents::read(batch, batch.payload(), identifier, store.seed()).unwrap()
+}
+
+pub fn identity(store: &impl Store, record: &str) -> Fingerprint {
+    contents(store, &Batch::parse(&batch(&[record], Numbering::NONE, false)).unwrap()).identities[0]
+}
+
 pub fn offer_batch(store: &impl Store, batch: &[u8], transactional: Option<u64>, now: Time) -> Offered {
     let batch = Batch::parse(batch).unwrap();
-    let history = store.history();
+    let (history, contents) = (store.history(), contents(store, &batch));
     let rule = history.rules().find(TOPIC).map(Arc::as_ref);
-    let identifier = rule.map(|rule| Identifier::new(rule, &NoRegistry, 0, store.seed()));
-    let contents = Contents::read(&batch, batch.payload(), identifier, store.seed()).unwrap();
     let offer = Offer {
         partition: &TopicPartition { topic: TOPIC.into(), partition: 0 },
         access: Access::Confirmed(TOPIC_ID),
@@ -82,7 +95,7 @@ pub struct Offered {
 
 pub struct Sent {
     attempt: Attempt,
-    contents: Contents,
+    pub contents: Contents,
 }
 
 impl std::ops::Deref for Sent {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::{Backfill, RuleHistory, Time, Unsure};
+use kdedup::dedup::{self, Backfill, Catalog, Outcome, RuleHistory, Settlement, Time, Unsure, Windows};
 use kdedup::report::Report;
 use kdedup::store::memory::{Memory, MemoryLimits};
 use kdedup::wire::batch::Numbering;
 
-use crate::support::{TOPIC, acknowledge, attempt, offer, rules, write};
+use crate::support::{TOPIC, acknowledge, attempt, identity, offer, ready, rules, write};
 
 const START: Time = Time(1_800_000_000_000);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -131,7 +131,7 @@ fn a_write_that_outlives_its_window_raises_its_own_keys_floors_unless_the_rule_h
         let (memory, _) = memory(1 << 20, DAY);
         let in_flight = attempt(offer(&memory, &["-b"], Numbering::NONE, None, START));
         memory.start_over(memory.windows()[0].id, START);
-        let mut history = RuleHistory::clone(&kdedup::dedup::Catalog::history(&memory));
+        let mut history = RuleHistory::clone(&memory.history());
         history.advance(rules(identity, DAY));
         memory.set_history(history, START);
         let after = |seconds| START + Duration::from_secs(seconds);
@@ -139,4 +139,24 @@ fn a_write_that_outlives_its_window_raises_its_own_keys_floors_unless_the_rule_h
         acknowledge(&memory, &in_flight, after(2));
         assert_eq!(write(&memory, &["a", "b"], after(3)), written_again, "{identity}");
     }
+}
+
+#[test]
+fn a_record_that_was_left_to_the_log_reader_raises_its_floor_if_it_gets_no_place() {
+    let (memory, _) = memory_that_reads_the_log(1 << 20, DAY);
+    let mut history = RuleHistory::clone(&memory.history());
+    history.advance(rules("value", DAY));
+    memory.set_history(history, START);
+    // The log has e1 and e2. A replay of e1 comes before they are read, and its answer is lost.
+    let replay = attempt(offer(&memory, &["k=e1"], Numbering::NONE, None, START));
+    ready(dedup::settle(&memory, (&replay, &replay.contents), Outcome::InDoubt, START)).unwrap();
+    let claim = replay.claimed.as_ref().unwrap().claim;
+    ready(memory.settle(claim.id, Settlement::UNPROVEN, START)).unwrap();
+
+    let logged = [(identity(&memory, "k=e2"), START - Duration::from_secs(60))];
+    ready(memory.learn(claim.window, &logged, true, START)).unwrap();
+    memory.advance(claim.window, &BTreeMap::new(), true);
+
+    let later = START + Duration::from_secs(5);
+    assert_eq!(write(&memory, &["k=e2"], later), ["k=e2"]);
 }

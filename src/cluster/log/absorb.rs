@@ -114,12 +114,14 @@ impl<S: Windows> Absorber<'_, S> {
             return Ok(());
         }
         let opened_at = self.window.backfill.map(|backfill| backfill.opened_at);
+        // A store that lost a record's entry and kept its place has let an earlier copy be learnt as the first.
+        let may_have_lost = self.window.backfill.is_some_and(|backfill| backfill.suspect);
         let states = self.store.key_states(self.window.id, &pairs, now).await?;
         for ((&(index, known), &(key, identity)), state) in suspects.iter().zip(&pairs).zip(states) {
             let seen = &records[index];
             let own = Place { partition: Some(self.partition), offset: seen.offset, date: now };
             match state.place_of(identity) {
-                Some(other) if other.is(&own) => continue,
+                Some(other) if other.is(&own) && !may_have_lost => continue,
                 Some(other) => markings.extend(Marking::placed(&seen.record, other, true, now)),
                 None if known.claimed_at.is_some() && known.claimed_at >= opened_at => {
                     markings.push(Marking::unplaced(key, now + WRITE_MAY_LINGER));
@@ -139,53 +141,81 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::dedup::{Backfill, Catalog, Claim, ClaimState, InTransaction, Probe, RuleHistory};
+    use crate::dedup::floor::Mark;
+    use crate::dedup::{Backfill, Catalog, Claim, ClaimState, InTransaction, Probe, RuleHistory, WindowId};
     use crate::rules::{Fingerprint, Identified, Rule, Rules};
     use crate::store::memory::{Memory, MemoryLimits};
 
+    const OPENED: Time = Time(1_000_000_000);
+    const CLAIMED: Time = Time(OPENED.0 + 100);
+    const WIDENED: Time = Time(OPENED.0 + 200);
+    const NOW: Time = Time(OPENED.0 + 300);
+
+    /// A window with a backfill, and a log with one record.
+    struct Filling {
+        store: Memory,
+        window: WindowId,
+        record: Identified,
+    }
+
+    fn ready<T>(call: impl Future<Output = Result<T, StoreError>>) -> T {
+        call.now_or_never().unwrap().unwrap()
+    }
+
+    impl Filling {
+        fn new() -> Self {
+            let (topics, identity) = (vec!["t".parse().unwrap()], "value".parse().unwrap());
+            let rule = Rule { topics, identity, ..Rule::default() };
+            let limits = MemoryLimits { window_bytes: 1 << 20, ledgers: 1, producer_idle: Duration::MAX };
+            let store = Memory::new(limits, (1, 2), <_>::default(), <_>::default());
+            let mut history = RuleHistory::default();
+            history.advance(Rules::new(vec![rule.clone()]));
+            store.set_history(history, OPENED);
+            let window = ready(store.window("t", [1; 16], &rule, OPENED));
+            let [key, identity] = [b"k", b"v"].map(|bytes| Some(Fingerprint::of(bytes, 0)));
+            Self { store, window, record: Identified { identity, key, tombstone: false, fault: None } }
+        }
+
+        /// Reads the log, and returns the key's floor.
+        fn floor(&self, suspect: bool) -> Option<Mark> {
+            let Self { store, record, .. } = self;
+            let backfill = Some(Backfill { suspect, ..store.windows()[0].backfill.unwrap() });
+            let window = &Window { backfill, ..store.windows().remove(0) };
+            let records = vec![Seen { offset: 0, timestamp: 0, committed: true, record: *record }];
+            let mut absorber =
+                Absorber { store, window, partition: 0, dating: None, unseen_from: 0, latest: NOW };
+            ready(absorber.take(&Sifted { records, ..<_>::default() }, NOW));
+            ready(store.key_states(self.window, &[record.key.zip(record.identity).unwrap()], NOW))[0].floor
+        }
+    }
+
     #[test]
     fn a_copy_in_flight_loses_its_key_its_drops_though_the_backfill_has_widened_since_its_claim() {
-        let [opened, claimed, widened, now] = [0, 100, 200, 300].map(|ms| Time(1_000_000_000 + ms));
-        let rule = Rule {
-            topics: vec!["t".parse().unwrap()],
-            identity: "value".parse().unwrap(),
-            ..Rule::default()
+        let filling = Filling::new();
+        let claim = Claim {
+            id: 1,
+            window: filling.window,
+            partition: 0,
+            owner: None,
+            transaction: InTransaction::No,
+            made_at: CLAIMED,
+            state: ClaimState::InFlight,
+            expires_at: Time(u64::MAX),
         };
-        let limits = MemoryLimits { window_bytes: 1 << 20, ledgers: 1, producer_idle: Duration::MAX };
-        let (store, mut history) =
-            (Memory::new(limits, (1, 2), <_>::default(), <_>::default()), RuleHistory::default());
-        history.advance(Rules::new(vec![rule.clone()]));
-        store.set_history(history, opened);
-        let [key, identity] = [b"k", b"v"].map(|bytes| Fingerprint::of(bytes, 0));
-        let states = async {
-            let id = store.window("t", [1; 16], &rule, opened).await?;
-            let (transaction, state) = (InTransaction::No, ClaimState::InFlight);
-            let claim = Claim {
-                id: 1,
-                window: id,
-                partition: 0,
-                owner: None,
-                transaction,
-                made_at: claimed,
-                state,
-                expires_at: Time(u64::MAX),
-            };
-            store.claim(&claim, &[identity], Probe::Strict, claimed).await?;
-            store.open_backfills(Backfill::after_positions(false, widened), widened);
+        ready(filling.store.claim(&claim, filling.record.identity.as_slice(), Probe::Strict, CLAIMED));
+        filling.store.open_backfills(Backfill::after_positions(false, WIDENED), WIDENED);
+        assert_eq!(filling.floor(false).map(|floor| floor.unplaced_until), Some(NOW + WRITE_MAY_LINGER));
+    }
 
-            let record =
-                Identified { identity: Some(identity), key: Some(key), tombstone: false, fault: None };
-            let page = Sifted {
-                records: vec![Seen { offset: 0, timestamp: 0, committed: true, record }],
-                ..<_>::default()
-            };
-            let window = &store.windows()[0];
-            Absorber { store: &store, window, partition: 0, dating: None, unseen_from: 0, latest: now }
-                .take(&page, now)
-                .await?;
-            store.key_states(id, &[(key, identity)], now).await
-        };
-        let floor = states.now_or_never().unwrap().unwrap()[0].floor;
-        assert_eq!(floor.map(|floor| floor.unplaced_until), Some(now + WRITE_MAY_LINGER));
+    #[test]
+    fn a_record_at_its_own_place_is_no_copy_unless_the_store_may_have_lost_its_entry() {
+        let filling @ Filling { window, record, .. } = &Filling::new();
+        let place = Place { partition: Some(0), offset: 0, date: CLAIMED };
+        let marking =
+            Marking { needs_floor: false, ..Marking::placed(record, place, false, CLAIMED).unwrap() };
+        ready(filling.store.mark(*window, &[marking], CLAIMED));
+        ready(filling.store.learn(*window, &[(record.identity.unwrap(), CLAIMED)], true, CLAIMED));
+        assert_eq!(filling.floor(false), None);
+        assert!(filling.floor(true).and_then(|floor| floor.place).is_some_and(|floor| floor.is(&place)));
     }
 }

@@ -189,6 +189,10 @@ impl Case {
 table! {
     a_claim_since_the_backfill_opened_is_left_to_it:
         batch("k=v1").backfilling(true).backfill_opened_at(NOW).fates() => [New];
+    its_key_is_held_until_it_has_a_place:
+        batch("k=v1").backfilling(true).judged().unwrap().left_to_reader => [fingerprint("k")];
+    a_twin_behind_such_a_hold_awaits_the_log:
+        replay().backfilling(true).key(held_by(claim(InFlight))).delay() => Some(Delay::Log);
     one_that_is_dated_earlier_raises_its_own:
         batch("k=v1").backfilling(true).backfill_opened_at(after(1)).fates() => [Raises];
 }

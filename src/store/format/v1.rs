@@ -230,7 +230,7 @@ impl Entry for directory::Change<'_> {
 
     fn upgrade(old: Change, fingerprints: &mut [Fingerprint]) -> Self {
         match old {
-            // Every start opens a backfill of its own, and so dates it.
+            // Every start widens it. Format 1 raised no floors, so the reader answers for claims of any age.
             Change::Window(saved) => Self::Window(Cow::Owned(saved.upgrade(Time(0)))),
             Change::WindowClosed(id) => Self::WindowClosed(id),
             Change::Claimed { claim, look_from } => Self::Claimed { claim, look_from },

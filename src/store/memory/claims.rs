@@ -191,6 +191,12 @@ impl Memory {
         if settlement == Settlement::Unplaced {
             return;
         }
+        // First, or a window that is journalled in between would take its position back on replay.
+        if let Some(offset) = settlement.end_offset() {
+            let mut state = window.state.lock();
+            state.window.advance(before.partition, Position { offset, at: before.made_at });
+            Position { offset, at: now }.advance(before.partition, &mut state.written_to);
+        }
         self.journal.append(&Change::Settled { claim: id, settlement, at: now }, &[]);
         let (state, expires_at) = settlement.next().unwrap_or((ClaimState::InFlight, before.expires_at));
         if before.state == ClaimState::Joined && state != ClaimState::Joined {
@@ -199,11 +205,6 @@ impl Memory {
         (held.claim.state, held.claim.expires_at) = (state, expires_at);
         let ended = settlement.next().is_none().then(|| (take(&mut held.identities), take(&mut held.keys)));
         drop(held);
-        if let Some(offset) = settlement.end_offset() {
-            let mut state = window.state.lock();
-            state.window.advance(before.partition, Position { offset, at: before.made_at });
-            Position { offset, at: now }.advance(before.partition, &mut state.written_to);
-        }
         let Some((identities, keys)) = ended else {
             return self.note_joined(&before, joins && state == ClaimState::Joined);
         };

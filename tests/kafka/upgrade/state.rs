@@ -5,8 +5,8 @@ use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
 use crate::support::driver::{Client, Driver, Options};
 use crate::support::proxy::{Proxy, binary_under_test};
-use crate::support::unique;
 use crate::support::valkey::Servers;
+use crate::support::{unique, wait_until};
 use crate::tables::{events, history, test_cases};
 
 const EVENT_IDENTITIES: [&str; 5] = ["header:id", "json:/id", "key+json:/id", "value", "json-except:/at"];
@@ -53,7 +53,7 @@ fn everything_carries_on(proxy: Proxy, stop: Stop, warm: Warm) {
     let wait_until_warm = |proxy: &Proxy| topics.all().for_each(|(topic, _)| proxy.wait_until_warm(topic));
     proxy.binary = released();
     proxy.start();
-    wait_until_warm(&proxy);
+    topics.all().for_each(|(topic, _)| wait_until_read(&proxy, topic));
 
     topics.fill_windows(&proxy);
     let mut renumbered = Driver::producer(Client::Java, &proxy.bootstrap(), &Options::idempotent());
@@ -105,6 +105,17 @@ fn everything_carries_on(proxy: Proxy, stop: Stop, warm: Warm) {
     // A producer whose ledger was lost would go on too, but under a new id.
     let ids: Vec<_> = cluster.log(&topics.idempotent).iter().map(|record| record.producer_id).collect();
     assert_eq!(ids, [ids[0]; 5]);
+}
+
+/// A topic without a window is not warming either. What is written during its backfill lies beyond the
+/// saved positions, and is taken for second copies after the upgrade.
+fn wait_until_read(proxy: &Proxy, topic: &Topic) {
+    wait_until("the topic's log to have been read", || {
+        let is_read =
+            |own: &serde_json::Value| own["topic"] == *topic.name && own["log_read"]["active"] == false;
+        proxy.status()["topics"].as_array().unwrap().iter().any(is_read)
+    });
+    proxy.wait_until_warm(topic);
 }
 
 struct Topics {
