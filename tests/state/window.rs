@@ -94,6 +94,25 @@ fn at_its_limit_the_oldest_go_first_and_no_new_key_is_dropped() {
 }
 
 #[test]
+fn floors_take_memory_from_the_identities_in_proportion() {
+    let (limit, batch) = (4 << 20, 1_000);
+    for (tombstones, bytes_an_identity_max) in [(2_000, 35), (15_000, 70)] {
+        let (memory, _) = memory(limit, DAY);
+        let at = |round: u64| START + Duration::from_millis(10 * round);
+        for round in 0..250 {
+            write_numbers(&memory, round * batch..(round + 1) * batch, at(round));
+        }
+        let deleted: Vec<_> = (0..tombstones).map(|number| format!("-deleted{number}")).collect();
+        write(&memory, &deleted.iter().map(String::as_str).collect::<Vec<_>>(), at(250));
+        (0..8).for_each(|_| memory.tidy(at(250)));
+        let status = memory.status(at(250));
+        let keys = status.windows[0].keys;
+        assert!(status.memory_bytes <= limit as u64, "{} bytes", status.memory_bytes);
+        assert!(keys >= limit as u64 / bytes_an_identity_max, "{keys} keys beside {tombstones} floors");
+    }
+}
+
+#[test]
 fn memory_is_taken_as_it_fills_and_given_back_as_it_expires() {
     let (memory, _) = memory(1 << 30, Duration::from_secs(60));
     write_numbers(&memory, 0..100_000, START);

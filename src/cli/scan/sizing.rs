@@ -16,7 +16,7 @@ const WINDOWS: [u64; 22] = [
 ];
 const SPANS_MAX: usize = 1 << 14;
 
-/// The `--memory` that holds them. Once floors take a 64th of it, they and the identities get half each.
+/// The `--memory` that holds them. Once floors take a 64th of it, they may get up to half.
 pub fn memory_bytes(identities: u64, floors: u64) -> u64 {
     let (for_identities, for_floors) = (identities * 24, floors * 63);
     // The floors' maps double as they grow.

@@ -14,7 +14,7 @@ use crate::store::format::directory::Fact;
 
 /// A mark, its address, and the map's own byte and spare eighth.
 const BYTES_A_SLOT: usize = (size_of::<(Fingerprint, PackedMark)>() + 1) * 8 / 7;
-/// Marks that take more than this part of the memory limit get half of it, and identities the other half.
+/// Marks that take more than this part of the memory limit get their room from the identities, up to half.
 const SHARE_UNNOTICED: usize = 64;
 const SWEEPS_A_WINDOW: u32 = 8;
 const SWEEP_PAUSE_MIN: Duration = Duration::from_secs(1);
@@ -89,6 +89,8 @@ impl Memory {
         }
         let bytes = bytes();
         self.mark_bytes.store(bytes, Relaxed);
-        self.table.keep_to_half(bytes > limit / SHARE_UNNOTICED);
+        // Room for the maps to double. It moves in few steps, as each makes the table resize every shard.
+        let room = if bytes > limit / SHARE_UNNOTICED { (2 * bytes).next_power_of_two() } else { 0 };
+        self.table.leave_free(room.min(limit / 2));
     }
 }

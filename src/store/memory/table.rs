@@ -95,9 +95,10 @@ impl Table {
         expiry_class as u8
     }
 
-    /// Leaves half of the memory limit to something else, or takes it back. `tidy` shrinks the shards.
-    pub fn keep_to_half(&self, half: bool) {
-        self.capacity_max.store(Shard::capacity_within(self.shard_bytes >> u32::from(half)), Relaxed);
+    /// Leaves so much of the memory limit to something else. `tidy` shrinks the shards.
+    pub fn leave_free(&self, bytes: usize) {
+        let shard_bytes = self.shard_bytes - bytes / self.shards.len();
+        self.capacity_max.store(Shard::capacity_within(shard_bytes), Relaxed);
     }
 
     pub fn horizon(&self) -> Time {
