@@ -1,5 +1,6 @@
 //! The decisions and the embedded store without Kafka: a very large window, its restart, two threads.
 
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -53,8 +54,7 @@ impl<'a> Writer<'a> {
                 let repeats = before > 0 && self.random.u8(..100) < 10;
                 let number = if repeats { self.random.u64(..before) } else { self.distinct };
                 self.distinct += u64::from(!repeats);
-                key[1..9].copy_from_slice(&number.to_le_bytes());
-                key[9] = self.numbering.producer_id as u8;
+                write!(&mut key[..], "{:02x}{number:016x}", self.numbering.producer_id).unwrap();
             }
             let batch = drive::batch(&keys, self.numbering, false);
             let (cpu_before, started, now) = (cpu(), Instant::now(), self.store.clock().now());
