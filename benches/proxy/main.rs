@@ -48,7 +48,8 @@ fn main() {
         }
     }
     table.print();
-    if named.is_empty() {
+    let is_this_checkout = std::env::var_os("KDEDUP_TEST_BINARY").is_none();
+    if is_this_checkout && (named.is_empty() || named.iter().any(|name| name == "cpu")) {
         std::fs::write(support::process::checkout("docs/performance.svg"), table.chart()).unwrap();
     }
 }
