@@ -103,6 +103,8 @@ pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
 
 fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
     let is_transactional = offer.transactional.is_some();
+    // Batches pass unrecorded while their topic has no rule.
+    let misses_batches = offer.numbering.sequence != 0 || offer.rule.is_none();
     match (offer.drop_history.dropping_since, state.producer.issued_in) {
         // Every batch that it has sent here would have left a ledger.
         (Some(since), Some(issued_in)) if issued_in >= since => match offer.numbering.sequence {
@@ -112,9 +114,9 @@ fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
         },
         // It is older than the rule. With no ledger here it has never been renumbered.
         (Some(_), Some(_)) if is_transactional || offer.access == Access::Unverified => {
-            Course::Begin(as_numbered(Mode::Following, offer))
+            follow(offer, misses_batches)
         }
-        (None, Some(_)) => Course::Begin(as_numbered(Mode::Following, offer)),
+        (None, Some(_)) => follow(offer, misses_batches),
         (None, None) if !offer.drop_history.ever_dropped => follow(offer, true),
         _ => start_over(offer),
     }
@@ -132,12 +134,12 @@ fn with_ledger(ledger: &Ledger, offer: &Offer<'_>, transaction: InTransaction, n
         }
         Mode::Renumbering => renumbered(ledger, offer, fit(ledger, offer, transaction, now), now),
         Mode::Following if may_drop_now => start_over(offer),
-        Mode::Following if created_again => Course::Begin(as_numbered(Mode::Following, offer)),
+        Mode::Following if offer.rule.is_none() && ledger.inherited < IN_FLIGHT_MAX => follow(offer, true),
         Mode::Following if offer.rule.is_none() => Course::Stop(Stop::Pass(offer.numbering)),
+        Mode::Following if created_again => follow(offer, true),
         Mode::Following => match fit(ledger, offer, transaction, now) {
             Fit::Done(_) => Course::Stop(Stop::Pass(offer.numbering)),
-            Fit::Ahead => follow(offer, ledger.inherited > 0),
-            Fit::Course(Course::Stop(_)) | Fit::Blocked | Fit::Stale | Fit::Contradicts => {
+            Fit::Course(Course::Stop(_)) | Fit::Ahead | Fit::Blocked | Fit::Stale | Fit::Contradicts => {
                 follow(offer, true)
             }
             Fit::Course(course) => course,
@@ -275,7 +277,8 @@ fn as_numbered(mode: Mode, offer: &Offer<'_>) -> Ledger {
     Ledger::new(mode, offer.numbering, offer.numbering, offer.access.topic_id())
 }
 
-/// A ledger that only follows the client's numbering, from this batch on.
+/// A ledger that only follows the client's numbering, from this batch on. If it has missed batches, the
+/// next few may come under their sequences, and be acknowledged unwritten.
 fn follow(offer: &Offer<'_>, may_repeat_earlier: bool) -> Course {
     let inherited = if may_repeat_earlier { IN_FLIGHT_MAX } else { 0 };
     Course::Begin(Ledger { inherited, ..as_numbered(Mode::Following, offer) })

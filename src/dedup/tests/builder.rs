@@ -48,6 +48,7 @@ pub struct Batch {
     pub fresh_id: FreshId,
     pub transactional: Option<u64>,
     pub backdated: bool,
+    pub has_rule: bool,
 }
 
 /// From a client that may write, to a topic that has had a dropping rule since revision 1.
@@ -61,6 +62,7 @@ pub fn batch(sequence: i32, records: &'static str) -> Batch {
         fresh_id: FreshId::Unasked,
         transactional: None,
         backdated: false,
+        has_rule: true,
     }
 }
 
@@ -98,13 +100,17 @@ impl Batch {
         Self { drop_history: DropHistory { dropping_since: None, ever_dropped: true }, ..self }
     }
 
+    pub fn without_rule(self) -> Self {
+        Self { has_rule: false, ..self.no_longer_dropped() }
+    }
+
     pub fn offer<T>(self, to: impl FnOnce(&Offer<'_>) -> T) -> T {
         let digests: Vec<u64> = self.records.to_lowercase().bytes().map(u64::from).collect();
         let (count, digest) = (digests.len() as u32, digest_of(&digests));
         to(&Offer {
             partition: &partition(),
             access: self.access,
-            rule: Some(&Rule::default()),
+            rule: self.has_rule.then_some(&Rule::default()),
             drop_history: self.drop_history,
             client_id: "client",
             numbering: self.numbering,

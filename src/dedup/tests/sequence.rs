@@ -24,6 +24,11 @@ fn begins(course: Course) -> Option<(Mode, Numbering)> {
     if let Course::Begin(ledger) = course { Some((ledger.mode, ledger.upstream)) } else { None }
 }
 
+/// Whether the new ledger expects sequences that the broker has seen and it has not.
+fn is_wary(course: Course) -> Option<bool> {
+    if let Course::Begin(ledger) = course { Some(ledger.inherited > 0) } else { None }
+}
+
 /// Attempt 1 is in flight, with sequences 2 to 4, of which one is dropped.
 fn sent() -> Scene {
     running().send(batch(2, "cDe"))
@@ -198,6 +203,21 @@ table! {
         followed().acked(0).course(batch(0, "ab").never_dropped()) => Course::Stop(Stop::Pass(numbered(0)));
     a_followed_gap_reaches_the_broker_as_it_is:
         begins(followed().course(batch(9, "c").never_dropped())) => Some((Mode::Following, numbered(9)));
+    a_producer_followed_from_its_first_batch_repeats_nothing:
+        is_wary(issued().course(batch(0, "a").never_dropped())) => Some(false);
+    a_producer_met_in_mid_sequence_may_reuse_one:
+        is_wary(issued().course(batch(3, "a").never_dropped())) => Some(true);
+    a_transaction_met_in_mid_sequence_may_reuse_one:
+        is_wary(unknown().issue(0, 0, Some(TRANSACTIONAL_ID)).course(batch(9, "a").transactional()))
+        => Some(true);
+    a_gap_may_hide_a_sequence_that_is_then_reused:
+        is_wary(followed().course(batch(9, "c").never_dropped())) => Some(true);
+    a_first_batch_without_a_rule_goes_unrecorded:
+        is_wary(issued().course(batch(0, "a").without_rule())) => Some(true);
+    a_later_batch_without_a_rule_goes_unrecorded:
+        is_wary(followed().acked(0).course(batch(2, "c").without_rule())) => Some(true);
+    a_topic_created_again_may_have_seen_the_sequence:
+        is_wary(followed().course(batch(2, "c").never_dropped().access(NEW_TOPIC))) => Some(true);
     a_followed_producer_is_fenced_by_the_broker:
         followed().issue(1, 1, None).course(batch(2, "c").never_dropped()) => Course::LeftToBroker(numbered(2));
     a_followed_producer_starts_over_once_the_rule_drops:
