@@ -18,7 +18,7 @@ impl Judge {
     pub(super) fn check_duplicates(&mut self, cluster: &Cluster) -> u64 {
         // A record that passes unsure is counted once, although it may both be a duplicate and have
         // one. So only originals are held against later records.
-        let (mut originals, mut duplicates, mut fitting) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut originals, mut duplicates) = (Vec::new(), Vec::new());
         for (_, later) in consumed(cluster) {
             let repeated =
                 |earlier: &&Entry| Some((self.send_of(earlier), self.should_have_stopped(earlier, later)?));
@@ -35,12 +35,14 @@ impl Judge {
                 later.record,
                 Vec::from_iter(counts().map(|it| (it.reason, it.at.since(START))))
             );
-            fitting.push(fit);
-            duplicates.push((original.event.record, later.record));
+            let excuse = self.excuse_duplicate(original).or(self.excuse_duplicate(self.send_of(later)));
+            duplicates.push(((original.event.record, later.record, excuse), fit));
         }
-        for (original, copy) in self.counters.unmatched(&fitting).into_iter().map(|at| duplicates[at]) {
-            let excuse =
-                [original, copy].iter().find_map(|twin| self.excuse_duplicate(&self.sends[twin.send]));
+        // Counts go to the first that they fit, so one that needs none must not take another's.
+        duplicates.sort_by_key(|((_, _, excuse), _)| excuse.is_some());
+        let (duplicates, fitting): (Vec<_>, Vec<_>) = duplicates.into_iter().unzip();
+        for (original, copy, excuse) in self.counters.unmatched(&fitting).into_iter().map(|at| duplicates[at])
+        {
             self.broken_unless(
                 excuse,
                 Promise::OncePerWindow,
