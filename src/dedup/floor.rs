@@ -12,7 +12,7 @@ use std::cmp::Ordering;
 use std::time::Duration;
 
 use super::{Claim, Time};
-use crate::rules::{Fingerprint, Identified, Match};
+use crate::rules::{Action, Fingerprint, Identified, Match};
 
 /// How long a request that nobody has answered may still reach the log.
 pub const WRITE_MAY_LINGER: Duration = Duration::from_secs(30);
@@ -60,8 +60,9 @@ pub struct KeyState {
     pub floor: Option<Mark>,
     /// At `place_address`.
     pub place: Option<Mark>,
-    /// At `repeats_address`.
-    pub repeats: Option<Mark>,
+    /// Both are at a `repeats_address`.
+    pub tagged: Option<Mark>,
+    pub observed: Option<Mark>,
     /// Marks older than this may have expired or been evicted, even since the twin was found.
     pub swept_before: Time,
 }
@@ -82,10 +83,10 @@ pub fn place_address(key: Fingerprint, identity: Fingerprint) -> Fingerprint {
     Fingerprint::of([*key.as_bytes(), *identity.as_bytes()].as_flattened(), 0)
 }
 
-/// Where a key's tagged or observed duplicates are noted. They are in the log, so they matter once
-/// the rule drops. Until then the rule goes on as if they had been dropped.
-pub fn repeats_address(key: Fingerprint) -> Fingerprint {
-    key.salted(1 << 95)
+/// Where a key's tagged or observed duplicates are noted. They are in the log, so they matter once the
+/// rule has a stricter action. Until then the rule goes on as if they had been dropped.
+pub fn repeats_address(key: Fingerprint, action: Action) -> Fingerprint {
+    key.salted(if action == Action::Observe { 1 << 94 } else { 1 << 95 })
 }
 
 impl Place {
@@ -156,9 +157,9 @@ impl Marking {
     }
 
     /// For a duplicate that is tagged or observed.
-    pub fn repeat(key: Fingerprint, identity: Fingerprint, now: Time) -> Self {
+    pub fn repeat(key: Fingerprint, identity: Fingerprint, action: Action, now: Time) -> Self {
         let mark = Mark { identity: Some(identity), ..Mark::unplaced(now + WRITE_MAY_LINGER) };
-        Self { at: repeats_address(key), ..Self::floor(key, mark) }
+        Self { at: repeats_address(key, action), ..Self::floor(key, mark) }
     }
 }
 
@@ -185,14 +186,15 @@ impl KeyState {
     }
 
     /// Whether a twin of this date was written after every record of the key that has no known place.
-    /// With `dropping`, those include the duplicates that earlier rules let through.
+    /// Those include the duplicates that earlier rules observed and, with `dropping`, those that they tagged.
     pub fn check_dates(&self, identity: Fingerprint, date: Time, dropping: bool) -> Result<(), Below> {
         if date < self.swept_before {
             return Err(Below::Unplaced);
         }
         let date = self.place_of(identity).map_or(date, |place| place.date);
-        let repeats = self.repeats.filter(|repeats| dropping && repeats.identity != Some(identity));
-        let mut marks = [self.floor, self.place, repeats].into_iter().flatten();
+        let repeats = [self.observed, self.tagged.filter(|_| dropping)].into_iter().flatten();
+        let repeats = repeats.filter(|repeats| repeats.identity != Some(identity));
+        let mut marks = [self.floor, self.place].into_iter().flatten().chain(repeats);
         let may_follow = |mark: Mark| mark.unplaced_until > Time(0) && mark.unplaced_until >= date;
         if marks.any(may_follow) { Err(Below::Unplaced) } else { Ok(()) }
     }

@@ -293,9 +293,11 @@ impl Judge<'_> {
 
     fn note_duplicate(&mut self, index: u32, case: &Case<'_>, date: Time) {
         self.judgement.duplicates.push((index, self.now.0.saturating_sub(date.0)));
-        let is_written = self.claimant.rule.action != Action::Drop;
-        if let Some(key) = case.record.key.filter(|_| is_written && !case.record.is_only_its_key()) {
-            self.judgement.markings.push(Marking::repeat(key, case.identity, self.now));
+        let action = self.claimant.rule.action;
+        if let Some(key) =
+            case.record.key.filter(|_| action != Action::Drop && !case.record.is_only_its_key())
+        {
+            self.judgement.markings.push(Marking::repeat(key, case.identity, action, self.now));
         }
     }
 

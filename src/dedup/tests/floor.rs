@@ -3,6 +3,7 @@
 use super::builder::*;
 use crate::dedup::Time;
 use crate::dedup::floor::{Below, KeyState, Mark, Marking, Place};
+use crate::rules::Action;
 
 /// The record with this value, at an offset of partition 0.
 pub fn mark(value: &str, offset: i64, date: Time) -> Mark {
@@ -16,8 +17,12 @@ pub fn floor(mark: Mark) -> KeyState {
 
 /// A repeat of this value was tagged, and so is in the log.
 pub fn repeated(value: &str, date: Time) -> KeyState {
-    let repeats = Some(Marking::repeat(fingerprint("key"), fingerprint(value), date).mark);
-    KeyState { repeats, ..KeyState::default() }
+    let tagged = Some(Marking::repeat(fingerprint("key"), fingerprint(value), Action::Tag, date).mark);
+    KeyState { tagged, ..KeyState::default() }
+}
+
+pub fn observed(value: &str, date: Time) -> KeyState {
+    KeyState { observed: repeated(value, date).tagged, ..KeyState::default() }
 }
 
 fn in_partition(partition: i32, mark: Mark) -> Mark {
@@ -70,7 +75,7 @@ table! {
     a_placed_record_does_not_hide_an_unplaced_one:
         Mark::unplaced(after(30)).merged(mark("v1", 9, NOW)).unplaced_until => after(30);
     repeats_of_two_values_stand_for_neither:
-        repeated("v1", NOW).repeats.unwrap().merged(repeated("v2", NOW).repeats.unwrap()).identity => None;
+        repeated("v1", NOW).tagged.unwrap().merged(repeated("v2", NOW).tagged.unwrap()).identity => None;
 }
 
 /// One partition's marks, whose dates need not follow their offsets.
@@ -83,7 +88,7 @@ fn marks_merge_alike_in_any_order_and_any_number_of_times() {
                 let (value, date) = (["v1", "v2", "v3"][random.usize(..3)], ago(random.u64(..4)));
                 match random.u8(..3) {
                     0 => Mark::unplaced(date),
-                    1 => repeated(value, date).repeats.unwrap(),
+                    1 => repeated(value, date).tagged.unwrap(),
                     _ => mark(value, offset, date),
                 }
             })

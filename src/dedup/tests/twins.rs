@@ -2,7 +2,7 @@
 
 use self::Fate::{Duplicate, New, Raises};
 use super::builder::{NOW, PRODUCER_ID, TOPIC_ID, after, ago, fingerprint};
-use super::floor::{floor, mark, repeated};
+use super::floor::{floor, mark, observed, repeated};
 use crate::dedup::ClaimState::{InDoubt, InFlight, Joined};
 use crate::dedup::floor::{KeyState, Mark, Marking};
 use crate::dedup::twins::{Claimant, Delay, Evidence, Judgement, Latitude, judge};
@@ -250,7 +250,15 @@ table! {
     what_was_tagged_matters_once_the_rule_drops: replay().key(repeated("v0", ago(50))).fates() => [Raises];
     a_tagged_duplicate_is_noted:
         replay().action(Action::Tag).judged().unwrap().markings
-        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), NOW)];
+        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), Action::Tag, NOW)];
+    what_was_observed_matters_once_the_rule_drops: replay().key(observed("v0", ago(50))).fates() => [Raises];
+    what_was_observed_matters_once_the_rule_tags:
+        replay().action(Action::Tag).key(observed("v0", ago(50))).fates() => [Raises];
+    what_was_observed_stops_no_count:
+        replay().action(Action::Observe).key(observed("v0", ago(50))).fates() => [Duplicate];
+    an_observed_duplicate_is_noted:
+        replay().action(Action::Observe).judged().unwrap().markings
+        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), Action::Observe, NOW)];
 }
 
 // Twins whose outcome is open.

@@ -8,7 +8,7 @@ use super::marks::Floors;
 use super::windows::Open;
 use crate::dedup::Time;
 use crate::dedup::floor::{KeyState, Marking, place_address, repeats_address};
-use crate::rules::Fingerprint;
+use crate::rules::{Action, Fingerprint};
 use crate::store::format::PackedMark;
 use crate::store::format::directory::Fact;
 
@@ -29,8 +29,9 @@ impl Memory {
             let holders = holders.into_iter().filter_map(|id| self.claim_by_id(id)).collect();
             let floor = floors.get(key);
             let place = floors.get(place_address(key, identity));
-            let repeats = floors.get(repeats_address(key));
-            KeyState { holders, floor, place, repeats, swept_before: floors.swept_before() }
+            let [tagged, observed] =
+                [Action::Tag, Action::Observe].map(|action| floors.get(repeats_address(key, action)));
+            KeyState { holders, floor, place, tagged, observed, swept_before: floors.swept_before() }
         };
         records.iter().map(state).collect()
     }

@@ -14,8 +14,8 @@ use crate::rules::Fingerprint;
 use crate::store::format::date_bytes;
 use crate::store::format::valkey::Sharded;
 
-/// A script can pass 8,000 arguments to a command, and needs up to three for each fingerprint.
-const IDENTITIES_A_CALL: usize = 2000;
+/// A script can pass fewer than 8,000 arguments to a command, and needs up to four for each fingerprint.
+const IDENTITIES_A_CALL: usize = 1900;
 const LISTED_BYTES: usize = 4 + Fingerprint::LEN;
 /// How long a shard outlasts its newest entry if no replica sweeps it.
 const OUTLASTS_WINDOW: Duration = Duration::from_secs(3600);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kdedup::dedup::floor::{Marking, Place};
 use kdedup::dedup::{Claim, InTransaction, Probe, Settlement, Time, Twin, Windows as _};
-use kdedup::rules::{Fingerprint, Identified};
+use kdedup::rules::{Action, Fingerprint, Identified};
 use kdedup::store::Store;
 
 use super::{Desk, REMEMBER, WINDOW, embedded, keys};
@@ -92,7 +92,12 @@ fn choose(rng: &mut fastrand::Rng, claim: Claim, open: &mut Vec<Claim>) -> Call 
                 };
                 match rng.u8(..6) {
                     0 => Some(Marking::unplaced(key, now)),
-                    1 => Some(Marking::repeat(key, identity, now)),
+                    1 => Some(Marking::repeat(
+                        key,
+                        identity,
+                        [Action::Tag, Action::Observe][rng.usize(..2)],
+                        now,
+                    )),
                     kind => Marking::placed(&record, place, kind < 4, now),
                 }
             };
@@ -143,7 +148,7 @@ async fn make(desk: &Desk, call: &Call) -> BTreeSet<String> {
         Call::KeyStates(pairs) => {
             for (position, state) in store.key_states(window, pairs, now).await.unwrap().iter().enumerate() {
                 answer.extend(state.holders.iter().map(|holder| format!("{position}: {}", name(holder))));
-                let marks = [state.floor, state.place, state.repeats].into_iter().enumerate();
+                let marks = [state.floor, state.place, state.tagged, state.observed].into_iter().enumerate();
                 answer
                     .extend(marks.filter_map(|(kind, mark)| Some(format!("{position}: {kind} {:?}", mark?))));
             }
