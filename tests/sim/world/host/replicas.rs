@@ -63,6 +63,7 @@ struct Server {
     /// One call in so many fails.
     failure_odds: Option<u32>,
     has_failed: bool,
+    has_refused: bool,
     rng: fastrand::Rng,
 }
 
@@ -110,6 +111,7 @@ impl Host for Replicas {
             missed: Vec::new(),
             failure_odds: None,
             has_failed: false,
+            has_refused: false,
             rng: fastrand::Rng::with_seed(scene.chance.bits()),
         }));
         let refuses_when_away = scene.chance.one_in(4);
@@ -142,6 +144,9 @@ impl Host for Replicas {
         let mut server = self.server.lock();
         if std::mem::take(&mut server.has_failed) {
             scene.judge.store_failed.push(scene.now);
+        }
+        if std::mem::take(&mut server.has_refused) {
+            scene.judge.store_refused.push(server.now);
         }
         server.now = scene.now;
         let ended = server.quarantined_until.take_if(|until| *until <= scene.now);
@@ -299,7 +304,10 @@ impl Link {
         call: impl AsyncFnOnce(&Memory) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
         self.travel()?;
-        let value = call(&self.memory()).await?;
+        let value = call(&self.memory()).await.inspect_err(|error| {
+            note!("the store refuses a call: {error}");
+            self.server.lock().has_refused = true;
+        })?;
         self.travel().map(|()| value)
     }
 }

@@ -95,6 +95,9 @@ impl Judge {
         let struck = |cause: &dyn Fn(&Sent) -> bool| twins().any(|twin| under_way(twin) && cause(twin));
         let store_failed =
             |from, to| self.store_failed.iter().any(|at| (from..=to + NOTICED_WITHIN).contains(at));
+        let store_refused = |send: &Sent| {
+            self.store_refused.iter().any(|at| (send.first_sent.time..=send.settled_by()).contains(at))
+        };
         let lost_ledger =
             |twin: &Sent, batches| twin.delivery.is_numbered() && self.ledger_lost_within(batches, twin, at);
         // A twin under another key has no place among this key's records, so any floor stands against it.
@@ -176,13 +179,15 @@ impl Judge {
             Unsure::Unreadable => struck(&|twin| twin.may_be_unreadable),
             Unsure::UnknownProducer => struck(&|twin| {
                 // Where nothing is dropped the proxy only follows the sequences. It then stays unsure
-                // of a producer that it has once lost, and loses its place when a batch fails.
+                // of a producer that it has once lost, and loses its place when a batch fails or goes unrecorded.
                 let rules = &self.topics[count.topic];
                 let followed =
                     rules.in_force(twin.first_sent.time, at).any(|rule| rule.1 != Some(Action::Drop));
                 let since = self.untroubled_at(twin, BATCHES_REMEMBERED + 1);
                 let failed = |other: &Sent| {
-                    other.shares_lane(twin) && !other.went_smoothly() && other.settled_by() >= since
+                    other.shares_lane(twin)
+                        && (!other.went_smoothly() || store_refused(other))
+                        && other.settled_by() >= since
                 };
                 twin.reused
                     || lost_ledger(twin, if followed { usize::MAX } else { BATCHES_REMEMBERED + 1 })
@@ -193,6 +198,7 @@ impl Judge {
             Unsure::StoreAway => struck(&|twin| {
                 let span = twin.first_sent.time - NOTICED_WITHIN..=at;
                 store_failed(twin.first_sent.time, at)
+                    || store_refused(twin)
                     || self.replica_silent.iter().any(|at| span.contains(at))
             }),
         }

@@ -69,6 +69,8 @@ pub struct Judge {
     pub disturbed: bool,
     /// Times just after a call to the store has failed.
     pub store_failed: Vec<Time>,
+    /// When it refused a call that had outlived its claim's lease or its rule. That explains counts, and excuses nothing.
+    pub store_refused: Vec<Time>,
     /// Times at which a replica had not been heard from.
     pub replica_silent: Vec<Time>,
     /// When a process was killed.
@@ -178,6 +180,7 @@ impl Judge {
             denials: Vec::new(),
             disturbed: false,
             store_failed: Vec::new(),
+            store_refused: Vec::new(),
             replica_silent: Vec::new(),
             kills: Vec::new(),
             recoveries: Vec::new(),
