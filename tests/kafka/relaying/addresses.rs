@@ -166,7 +166,10 @@ fn brokers_join_move_and_change_address_behind_their_names() {
     cluster.boot(3);
     wait_until("the third to join", || listed(&proxy).len() == 3);
     // Its port was bound before the reply that named it.
-    Connection::try_open(&proxy.ports.address(4)).unwrap().metadata(&[]).unwrap();
+    Connection::try_open(&proxy.ports.address(4)).unwrap();
+    // A broker is listed a moment before it listens.
+    cluster.wait_until_whole();
+    Connection::open(&proxy.ports.address(4)).metadata(&[]).unwrap();
 
     cluster.stop(3);
     let (file, elsewhere) = (cluster.dir.join("node-3.properties"), Ports::reserve());
