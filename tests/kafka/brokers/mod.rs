@@ -189,6 +189,27 @@ fn a_topic_that_is_created_again_is_noticed_though_it_has_grown(broker: &Broker)
     assert_eq!(broker.keys(), ["c", "d", "e", "a"]);
 }
 
+/// The first duplicate empties the window once more, and must wait until the log has refilled it.
+#[test]
+fn a_topic_without_an_id_that_was_seen_to_be_gone_is_deduplicated_on_its_return() {
+    let broker = Broker::old(OldKafka::v2_7());
+    let (mut proxy, topic) = (broker.proxy(), &broker.topic);
+    write(&mut topics::leader(&proxy.bootstrap(), topic), topic, &["a", "b"]);
+    proxy.kill();
+    topics::delete(&broker.direct, std::slice::from_ref(topic));
+    std::thread::sleep(PAUSE);
+    proxy.start();
+    proxy.wait_for_log("offsets have gone back");
+    std::thread::sleep(PAUSE);
+
+    topics::create(&broker.direct, std::slice::from_ref(&topic.name));
+    std::thread::sleep(PAUSE);
+    let mut producer = topics::leader(&proxy.bootstrap(), topic);
+    write(&mut producer, topic, &["a"]);
+    write(&mut producer, topic, &["a", "b"]);
+    assert_eq!(broker.keys(), ["a", "b"]);
+}
+
 fn check_and_scan_work(broker: &Broker) {
     let topic = &broker.topic;
     write(&mut topics::leader(&broker.direct, topic), topic, &["a", "b", "a"]);

@@ -40,26 +40,37 @@ impl Warmer {
     }
 
     async fn check(&self, Check { topic, went_back }: &Check, turns: &Semaphore) -> Result<bool, LogError> {
-        for _ in 0..BACKFILL_POLLS {
-            let Some(window) = self.store.window_without_id(topic).await? else { return Ok(true) };
-            if *went_back {
-                self.start_over(&window).await?;
-                return self.confirm_exists(topic).await;
-            }
+        let Some(window) = self.store.window_without_id(topic).await? else { return Ok(true) };
+        if *went_back {
+            self.start_over(&window).await?;
+        } else {
             // Positions stand still during a backfill, and so do not cover what is written meanwhile.
+            let Some(window) = self.once_filled(topic).await? else { return Ok(false) };
+            let _turn = turns.acquire().await;
+            if !self.start_over_if_replaced(&window).await? {
+                return Ok(true);
+            }
+        }
+        self.confirm_exists(topic).await?;
+        // The batch that waits may have a twin in the new topic, which the empty window lacks.
+        self.once_filled(topic).await.map(|_| true)
+    }
+
+    /// The topic's window, unless its backfill takes long or it has none.
+    async fn once_filled(&self, topic: &str) -> Result<Option<Window>, LogError> {
+        for _ in 0..BACKFILL_POLLS {
+            let Some(window) = self.store.window_without_id(topic).await? else { break };
             if window.backfill.is_none() && !self.filling.lock().contains(&window.id) {
-                let _turn = turns.acquire().await;
-                let is_kept = !self.start_over_if_replaced(&window).await?;
-                return Ok(is_kept || self.confirm_exists(topic).await?);
+                return Ok(Some(window));
             }
             sleep(BACKFILL_POLL).await;
         }
-        Ok(false)
+        Ok(None)
     }
 
     /// A missing topic fails its check. Its new window's backfill would void a pass, and ask for the next check at once.
-    async fn confirm_exists(&self, topic: &str) -> Result<bool, LogError> {
-        self.log.topic(topic).await.map(|_| true)
+    async fn confirm_exists(&self, topic: &str) -> Result<(), LogError> {
+        self.log.topic(topic).await.map(drop)
     }
 
     /// Returns whether it did. The log is asked after the positions were read, so it cannot merely lag.
