@@ -85,7 +85,7 @@ pub fn place_address(key: Fingerprint, identity: Fingerprint) -> Fingerprint {
 
 /// Where a key's tagged or observed duplicates are noted. They are in the log, so they matter once the
 /// rule has a stricter action. Until then the rule goes on as if they had been dropped.
-pub fn repeats_address(key: Fingerprint, action: Action) -> Fingerprint {
+fn repeats_address(key: Fingerprint, action: Action) -> Fingerprint {
     key.salted(if action == Action::Observe { 1 << 94 } else { 1 << 95 })
 }
 
@@ -169,6 +169,18 @@ pub fn partition_key(partition: i32) -> Fingerprint {
 }
 
 impl KeyState {
+    pub const MARKS: usize = 4;
+
+    /// Where a store finds the marks, in the order of `marks_mut`.
+    pub fn addresses(key: Fingerprint, identity: Fingerprint) -> [Fingerprint; Self::MARKS] {
+        let repeats = |action| repeats_address(key, action);
+        [key, place_address(key, identity), repeats(Action::Tag), repeats(Action::Observe)]
+    }
+
+    pub fn marks_mut(&mut self) -> [&mut Option<Mark>; Self::MARKS] {
+        [&mut self.floor, &mut self.place, &mut self.tagged, &mut self.observed]
+    }
+
     /// Where the identity was last written, as far as marks tell.
     pub fn place_of(&self, identity: Fingerprint) -> Option<Place> {
         let at_floor = self.floor.filter(|floor| floor.identity == Some(identity));

@@ -7,8 +7,8 @@ use super::Memory;
 use super::marks::Floors;
 use super::windows::Open;
 use crate::dedup::Time;
-use crate::dedup::floor::{KeyState, Marking, place_address, repeats_address};
-use crate::rules::{Action, Fingerprint};
+use crate::dedup::floor::{KeyState, Marking};
+use crate::rules::Fingerprint;
 use crate::store::format::PackedMark;
 use crate::store::format::directory::Fact;
 
@@ -27,11 +27,12 @@ impl Memory {
             let holders = floors.holders.get(&key).map(|holders| holders.clone()).unwrap_or_default();
             // One that has ended since has raised the floor first.
             let holders = holders.into_iter().filter_map(|id| self.claim_by_id(id)).collect();
-            let floor = floors.get(key);
-            let place = floors.get(place_address(key, identity));
-            let [tagged, observed] =
-                [Action::Tag, Action::Observe].map(|action| floors.get(repeats_address(key, action)));
-            KeyState { holders, floor, place, tagged, observed, swept_before: floors.swept_before() }
+            let mut state = KeyState { holders, ..KeyState::default() };
+            for (mark, address) in state.marks_mut().into_iter().zip(KeyState::addresses(key, identity)) {
+                *mark = floors.get(address);
+            }
+            // Read last, so that it covers a sweep of any of those marks.
+            KeyState { swept_before: floors.swept_before(), ..state }
         };
         records.iter().map(state).collect()
     }

@@ -8,15 +8,11 @@ use super::link::{Fault, FaultKind};
 use super::scripts::{HOLD, KEYS, MARK, MARK_WHEN_FULL, Script};
 use super::session::View;
 use super::shards::{deal, list};
-use crate::dedup::floor::{
-    KeyState, Marking, WRITE_MAY_LINGER, partition_key, place_address, repeats_address,
-};
+use crate::dedup::floor::{KeyState, Marking, WRITE_MAY_LINGER, partition_key};
 use crate::dedup::{Claim, Time, Unclaimed, WindowId};
-use crate::rules::{Action, Fingerprint};
+use crate::rules::Fingerprint;
 use crate::store::format::PackedMark;
 use crate::store::format::valkey::Sharded;
-
-const MARKS_A_RECORD: usize = 4;
 
 impl Valkey {
     pub(super) async fn hold_floors(
@@ -46,12 +42,11 @@ impl Valkey {
         let view = &*self.session().await?;
         let window = view.catalog.still_open(id)?;
         let read = async |(shard, positions): (usize, Vec<u32>)| {
-            let mut addresses = Vec::with_capacity(positions.len() * MARKS_A_RECORD * Fingerprint::LEN);
+            let mut addresses = Vec::with_capacity(positions.len() * KeyState::MARKS * Fingerprint::LEN);
             for (key, identity) in positions.iter().map(|&at| records[at as usize]) {
-                let [tagged, observed] =
-                    [Action::Tag, Action::Observe].map(|action| repeats_address(key, action));
-                let all: [_; MARKS_A_RECORD] = [key, place_address(key, identity), tagged, observed];
-                all.iter().for_each(|address| addresses.extend(address.as_bytes()));
+                KeyState::addresses(key, identity)
+                    .iter()
+                    .for_each(|address| addresses.extend(address.as_bytes()));
             }
             let arguments = [&list(&positions, |at| records[at].0)[..], &addresses];
             let reply: Vec<Vec<u8>> = self.on_shard(view, &KEYS, (window, shard), &arguments, now).await?;
@@ -68,9 +63,9 @@ impl Valkey {
                 states[position(number(a, b))?].holders.push(*claims.get(number(c, d)).ok_or_else(damaged)?);
             }
             for [a, b, mark @ ..] in reply[1].as_chunks::<44>().0 {
-                let state = &mut states[position(number(*a, *b) / MARKS_A_RECORD)?];
-                *[&mut state.floor, &mut state.place, &mut state.tagged, &mut state.observed]
-                    [number(*a, *b) % MARKS_A_RECORD] = PackedMark::from_bytes(mark).map(Into::into);
+                let state = &mut states[position(number(*a, *b) / KeyState::MARKS)?];
+                *state.marks_mut()[number(*a, *b) % KeyState::MARKS] =
+                    PackedMark::from_bytes(mark).map(Into::into);
             }
         }
         let swept_before = window.oldest(self.clock.now());
