@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use kdedup::rules::value::{Fault, SchemaFile};
+use kdedup::rules::value::{Fault, SchemaError, SchemaFile};
 use prost_reflect::MessageDescriptor;
 use serde_json::Value;
 
@@ -50,7 +50,8 @@ fn walk<'a>(input: &'a [u8], name: &str, fixed: &SchemaFile) -> Option<(&'a [u8]
     let value = pieces.next()?;
     let texts: Vec<_> = pieces.map(|text| Some((name, str::from_utf8(text).ok()?))).collect::<Option<_>>()?;
     let file = if texts.is_empty() { fixed.clone() } else { oracle::file(&texts, None) };
-    assert!(file.compiled().err().is_none_or(|error| !error.to_string().contains("its parser has failed")));
+    // The whole message is compared, because any other may quote the input.
+    assert_ne!(file.compiled().err(), Some(&SchemaError::new("its parser has failed")));
     let whole = oracle::read(&file, "field:", value);
     for identity in ["field:/id", "field:/lines/0/id", "field-except:/at,/lines/1"] {
         let part = oracle::read(&file, identity, value);
