@@ -88,6 +88,26 @@ tests:
           - exp_labels: { topic: always, reason: store, severity: warning }
             exp_annotations: { summary: "Producers of always keep being told to retry (store)." }
 
+  - name: the follower stays behind, or producers keep bypassing the proxy
+    interval: 1m
+    input_series:
+      - { series: 'kdedup_follow_lag_seconds{topic="flooded"}', values: 90x80 }
+      - { series: 'kdedup_follow_lag_seconds{topic="failover"}', values: 1x69 45 1x9 }
+      - { series: 'kdedup_bypassed_records_total{topic="always"}', values: 0+5x80 }
+      - { series: 'kdedup_bypassed_records_total{topic="once"}', values: 0x65 500x14 }
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: KdedupBehindTheLog
+        exp_alerts:
+          - exp_labels: { topic: flooded, severity: warning }
+            exp_annotations: { summary: "What others wrote to flooded in the last 1m 30s is not in its window." }
+      - eval_time: 70m
+        alertname: KdedupWritesBypassProxy
+        exp_alerts:
+          - exp_labels: { topic: always, severity: info }
+            exp_annotations:
+              summary: "Some producers of always write past the proxy, so their duplicates are not stopped."
+
   - name: the store, the audit file or a reload fails
     interval: 1m
     input_series:

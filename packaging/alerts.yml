@@ -56,6 +56,24 @@ groups:
         annotations:
           summary: Duplicates may be passing on {{ $labels.topic }} ({{ $labels.reason }}).
 
+      # A broker's death makes the lag grow for some seconds, which does not fire.
+      - alert: KdedupBehindTheLog
+        expr: kdedup_follow_lag_seconds > 30
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: What others wrote to {{ $labels.topic }} in the last {{ $value | humanizeDuration }} is not in its window.
+
+      # It is expected during a rollout, and shows when that is not complete.
+      - alert: KdedupWritesBypassProxy
+        expr: rate(kdedup_bypassed_records_total[10m]) > 0
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: Some producers of {{ $labels.topic }} write past the proxy, so their duplicates are not stopped.
+
       - alert: KdedupRefusingBatches
         expr: rate(kdedup_refusals_total[5m]) > 0
         for: 10m

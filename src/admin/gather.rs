@@ -15,6 +15,8 @@ use crate::rules::Pattern;
 use crate::store::{self, WindowStatus};
 
 const PRODUCERS_LISTED: usize = 100;
+/// In seconds. A broker that dies is replaced sooner.
+const LAG_WARNED_ABOVE: f64 = 30.0;
 
 impl Admin {
     pub(super) async fn status(&self) -> Status {
@@ -82,7 +84,7 @@ impl Admin {
 
     fn topic(&self, name: &str, report: &TopicReport, window: Option<&WindowStatus>) -> TopicStatus {
         let rule = RuleStatus::of_topic(&self.rules.load(), name);
-        let totals = Counts::of(report);
+        let (totals, following) = (Counts::of(report), window.and_then(|window| window.following));
         let (recent, seconds) = self.history.lock().last_minute(name);
         let asked_seconds = rule.as_ref().map_or(0.0, |rule| rule.window_seconds);
         let clients = report
@@ -102,6 +104,10 @@ impl Admin {
             window_held_seconds: window.map_or(asked_seconds, |window| window.held.as_secs_f64()),
             warming: window.is_some_and(|window| window.warming),
             log_read: self.warmer.progress(name),
+            follow_lag_seconds: following
+                .map(|found| self.store.clock().now().since(found.read_at).as_secs_f64()),
+            bypass_share: following.map(|found| found.bypass_share),
+            bypassed: report.bypassed_count(),
             unsure: by_label(Unsure::VARIANTS, Unsure::into, |reason| report.unsure_count(reason)),
             refusals: by_label(Refusal::VARIANTS, Refusal::into, |reason| report.refusal_count(reason)),
             duplicate_ages: report.duplicate_ages(),
@@ -127,6 +133,7 @@ impl Admin {
                 warnings.push(format!("{topic}: the window is shorter than its rule asks; raise --memory"));
             }
         }
+        warnings.extend(status.topics.iter().filter_map(lag_warning));
         warnings.extend(status.topics.iter().filter_map(|topic| self.edge_warning(topic)));
         warnings.extend(self.identity_warnings());
         warnings
@@ -157,6 +164,11 @@ impl Admin {
         });
         warnings.collect()
     }
+}
+
+fn lag_warning(status: &TopicStatus) -> Option<String> {
+    let lag = status.follow_lag_seconds.filter(|&lag| lag > LAG_WARNED_ABOVE && !status.warming)?;
+    Some(format!("{}: what others wrote in the last {lag:.0} s has not been read from the log", status.topic))
 }
 
 fn by_label<T: Copy, V>(

@@ -33,7 +33,7 @@ pub fn check_host(headers: &HeaderMap, own_name: &str) -> Result<(), Denial> {
     }
 }
 
-/// For a request that changes something.
+/// For a request that changes something, or reveals what a topic holds.
 pub fn check_change(headers: &HeaderMap, is_loopback: bool, token: Option<&Token>) -> Result<(), Denial> {
     let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     if let Some(origin) = text(ORIGIN)
@@ -48,7 +48,7 @@ pub fn check_change(headers: &HeaderMap, is_loopback: bool, token: Option<&Token
         (None, _) if is_loopback => Ok(()),
         (None, _) => Err((
             StatusCode::FORBIDDEN,
-            "the admin address is not loopback, so changes need a token: give the proxy admin.token_file",
+            "the admin address is not loopback, so this needs a token: give the proxy admin.token_file",
         )),
         (Some(token), Some((_, shown))) if token.matches(shown.trim()) => Ok(()),
         (Some(_), Some(_)) => Err((StatusCode::UNAUTHORIZED, "the token is wrong")),

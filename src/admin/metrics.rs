@@ -61,6 +61,21 @@ fn topics(out: &mut Exposition, topics: &[TopicStatus]) {
         each(|t| Some(Gauge(t.log_read.as_ref().map_or(0, |read| read.offsets_left()) as f64))),
     );
     out.many(
+        "follow_lag_seconds",
+        "How long ago the window last had all that was committed to the log.",
+        each(|t| t.follow_lag_seconds.map(Gauge)),
+    );
+    out.many(
+        "bypassed_records",
+        "Records that were read from the log, and had not come through a proxy.",
+        each(|t| Some(Counter(t.bypassed))),
+    );
+    out.many(
+        "bypass_ratio",
+        "The part of the topic's recent records that did not come through a proxy.",
+        each(|t| t.bypass_share.map(Gauge)),
+    );
+    out.many(
         "duplicate_age_seconds",
         "The age of each duplicate's twin.",
         each(|t| Some(Histogram(t.duplicate_ages.clone()))),

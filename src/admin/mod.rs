@@ -5,6 +5,7 @@ mod exposition;
 mod gather;
 mod guard;
 mod history;
+mod identity;
 mod metrics;
 mod reasons;
 mod routes;

@@ -12,7 +12,8 @@ use axum::{Json, Router};
 use prometheus_client::encoding::prometheus_text;
 use serde::Deserialize;
 
-use super::status::{ForgetRequest, Forgotten};
+use super::identity::Refusal;
+use super::status::{ForgetRequest, Forgotten, IdentityRequest};
 use super::{Admin, guard, metrics};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -35,6 +36,12 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .route("/api/status", get(async |State(admin): Shared| Json(admin.status().await)))
         .route("/api/history", get(history))
         .route("/api/forget", post(forget))
+        .route("/api/forget-identity", post(forget_identity))
+        // It changes nothing, but what it reveals needs the token, and an identity does not belong in a URL.
+        .route(
+            "/api/explain",
+            post(async |State(admin): Shared, Json(request)| admin.explain(request).await.map(Json)),
+        )
         .layer(middleware::from_fn_with_state(admin.clone(), admit))
         // Probes come under any name, and learn nothing.
         .route("/livez", get(async || "ok\n"))
@@ -85,8 +92,21 @@ async fn history(State(admin): Shared, Query(query): Query<HistoryQuery>) -> imp
 async fn forget(
     State(admin): Shared,
     Json(request): Json<ForgetRequest>,
-) -> Result<Json<Forgotten>, (StatusCode, String)> {
-    // On a task of its own, so that a caller who hangs up cannot leave it half done.
-    let done = tokio::spawn(async move { admin.forget(request.topic).await }).await;
+) -> Result<Json<Forgotten>, Refusal> {
+    whole(async move { admin.forget(request.topic).await }).await
+}
+
+async fn forget_identity(
+    State(admin): Shared,
+    Json(request): Json<IdentityRequest>,
+) -> Result<Json<Forgotten>, Refusal> {
+    whole(async move { admin.forget_identity(request).await }).await
+}
+
+/// On a task of its own, so that a caller who hangs up cannot leave it half done.
+async fn whole(
+    change: impl Future<Output = Result<Forgotten, Refusal>> + Send + 'static,
+) -> Result<Json<Forgotten>, Refusal> {
+    let done = tokio::spawn(change).await;
     done.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?.map(Json)
 }

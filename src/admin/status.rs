@@ -115,6 +115,16 @@ pub struct TopicStatus {
     pub warming: bool,
     /// The latest read of the log into the window.
     pub log_read: Option<Progress>,
+    /// The age of the oldest record that others may have written and the window lacks. Absent, like the
+    /// share, if the log is not followed.
+    #[serde(default)]
+    pub follow_lag_seconds: Option<f64>,
+    /// Of the records lately written to the topic, the part that did not come through a proxy.
+    #[serde(default)]
+    pub bypass_share: Option<f64>,
+    /// Those that this process has read from the log since the start.
+    #[serde(default)]
+    pub bypassed: u64,
     pub unsure: BTreeMap<String, u64>,
     pub refusals: BTreeMap<String, u64>,
     pub duplicate_ages: Distribution,
@@ -155,4 +165,46 @@ pub struct ForgetRequest {
 pub struct Forgotten {
     /// How many the window held.
     pub identities: u64,
+}
+
+/// Names one identity, by its parts or by its fingerprint.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IdentityRequest {
+    pub topic: String,
+    #[serde(default)]
+    pub ids: Vec<String>,
+    pub fingerprint: Option<String>,
+    pub key: Option<String>,
+    pub partition: Option<i32>,
+    /// Of `ids` and `key`.
+    #[serde(default)]
+    pub base64: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub topic: String,
+    pub rule: Option<RuleStatus>,
+    pub fingerprint: String,
+    pub in_window: bool,
+    pub state: String,
+    /// The state as a sentence.
+    pub meaning: String,
+    /// When the identity's window began, or when it was claimed or forgotten.
+    pub since: Option<String>,
+    pub age_seconds: Option<f64>,
+    pub first_copy: Option<FirstCopy>,
+    /// Why an identity in the window has no first copy.
+    pub log_problem: Option<String>,
+    /// The window may still lack it.
+    pub warming: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FirstCopy {
+    pub partition: i32,
+    pub offset: i64,
+    /// The record's timestamp, if it has one.
+    pub time: Option<String>,
 }

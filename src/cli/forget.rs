@@ -1,13 +1,14 @@
-//! `kdedup forget`: empties a topic's window in a running proxy.
+//! `kdedup forget`: empties a topic's window in a running proxy, or takes one identity out of it.
 
 use super::admin_client::Target;
+use super::identity::IdentityFlags;
 use super::output;
 use crate::admin::status::{ForgetRequest, Forgotten};
-use crate::rules::Pattern;
 
 const EXAMPLES: &str = "\
 Examples:
   kdedup forget --topic orders
+  kdedup forget --topic orders --id order-1234
   kdedup forget --topic orders --admin kdedup.example.com:9644 --admin-token-file token
 
 What is forgotten stays forgotten across restarts.";
@@ -15,24 +16,26 @@ What is forgotten stays forgotten across restarts.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// The topic's exact name
-    #[arg(long, value_parser = topic_name)]
-    topic: String,
+    #[command(flatten)]
+    identity: IdentityFlags,
     #[command(flatten)]
     target: Target,
 }
 
 pub fn main(arguments: &Arguments) -> anyhow::Result<()> {
-    let request = serde_json::to_string(&ForgetRequest { topic: arguments.topic.clone() })?;
-    let Forgotten { identities } = arguments.target.call("/api/forget", Some(request))?;
-    output::print(&format!(
-        "The window of {} is empty; it held {} identities.",
-        arguments.topic,
-        output::count(identities)
-    ))
-}
-
-fn topic_name(text: &str) -> Result<String, String> {
-    let pattern = text.parse::<Pattern>().map_err(|error| error.to_string())?;
-    pattern.literal().map(str::to_owned).ok_or("name one topic, without a wildcard".to_owned())
+    let request = arguments.identity.request();
+    let topic = request.topic.clone();
+    if request.ids.is_empty() && request.fingerprint.is_none() {
+        let request = serde_json::to_string(&ForgetRequest { topic: topic.clone() })?;
+        let Forgotten { identities } = arguments.target.call("/api/forget", Some(request))?;
+        return output::print(&format!(
+            "The window of {topic} is empty; it held {} identities.",
+            output::count(identities)
+        ));
+    }
+    let request = serde_json::to_string(&request)?;
+    output::print(&match arguments.target.call("/api/forget-identity", Some(request))? {
+        Forgotten { identities: 0 } => format!("The window of {topic} did not have that identity."),
+        _ => format!("The identity is forgotten, so its next copy is written to {topic}."),
+    })
 }

@@ -3,8 +3,10 @@
 mod admin_client;
 mod check;
 mod compaction;
+mod explain;
 mod fields;
 mod forget;
+mod identity;
 pub mod logging;
 pub mod output;
 mod reload;
@@ -55,7 +57,9 @@ enum Command {
     Scan(Box<scan::Arguments>),
     /// Show what a running proxy is doing, topic by topic
     Status(status::Arguments),
-    /// Empty a topic's window in a running proxy, before a deliberate replay
+    /// Say whether a running proxy knows an identity, and where its first copy is
+    Explain(explain::Arguments),
+    /// Empty a topic's window in a running proxy, or take one identity out of it, before a deliberate replay
     Forget(forget::Arguments),
     /// Print a shell's completion script
     #[command(after_help = COMPLETIONS_EXAMPLES)]
@@ -69,6 +73,7 @@ pub fn main() -> ExitCode {
         Command::Check(arguments) => check::main(&arguments),
         Command::Scan(arguments) => scan::main(&arguments),
         Command::Status(arguments) => status::main(&arguments),
+        Command::Explain(arguments) => explain::main(&arguments),
         Command::Forget(arguments) => forget::main(&arguments),
         Command::Completions { shell } => completions(shell),
     };

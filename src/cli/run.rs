@@ -66,11 +66,7 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
 
     let served = async {
         let dialer = Arc::new(Dialer::new(settings.upstream.clone())?);
-        let warmer = Warmer::new(
-            dialer.clone(),
-            store.clone(),
-            settings.warm.enabled.then_some(settings.warm.lookback),
-        );
+        let warmer = Warmer::new(dialer.clone(), store.clone(), report.clone(), &settings.warm);
         let registry = warmer.registry();
         registry.use_api(settings.registry.as_ref().map(Api::new).transpose()?);
         let admin =

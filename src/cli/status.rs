@@ -20,6 +20,8 @@ Counts are since the proxy started, and rates are over the last minute.
 
 NEAR EDGE  Duplicates whose earlier copy was in the oldest tenth of the window
 UNSURE     Records that were written although they may be duplicates
+BYPASS     The share of recent records that did not come through a proxy
+LAG        How long ago the window last had all that others wrote
 REMEMBERS  How far back the window reaches, of what the rule asks for";
 
 #[derive(clap::Args)]
@@ -103,6 +105,8 @@ fn topics_table(topics: &[TopicStatus]) -> String {
             count(topic.records.get(Outcome::NoIdentity.into_str()).copied().unwrap_or(0)),
             count(topic.unsure.values().sum()),
             count(topic.window_keys),
+            topic.bypass_share.map_or("-".to_owned(), |share| format!("{:.1}%", 100.0 * share)),
+            topic.follow_lag_seconds.map_or("-".to_owned(), |lag| format!("{lag:.1}s")),
             topic
                 .rule
                 .as_ref()
@@ -121,6 +125,8 @@ fn topics_table(topics: &[TopicStatus]) -> String {
         ">NO IDENTITY",
         ">UNSURE",
         ">IDENTITIES",
+        ">BYPASS",
+        ">LAG",
         "REMEMBERS",
     ];
     table(headings, rows)

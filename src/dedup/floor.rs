@@ -156,9 +156,10 @@ impl Marking {
         Some(Self::floor(key, Mark { unplaced_until: date + window, ..Mark::unplaced(date) }))
     }
 
-    /// For a duplicate that is tagged or observed.
-    pub fn repeat(key: Fingerprint, identity: Fingerprint, action: Action, now: Time) -> Self {
-        let mark = Mark { identity: Some(identity), ..Mark::unplaced(now + WRITE_MAY_LINGER) };
+    /// For a duplicate that is tagged or observed, and may be written up to `until`. One that bypassed the
+    /// proxy counts as observed.
+    pub fn repeat(key: Fingerprint, identity: Fingerprint, action: Action, until: Time) -> Self {
+        let mark = Mark { identity: Some(identity), ..Mark::unplaced(until) };
         Self { at: repeats_address(key, action), ..Self::floor(key, mark) }
     }
 }

@@ -18,10 +18,12 @@ pub mod producer;
 mod reasons;
 mod sequence;
 mod settle;
+mod standing;
 mod store;
 #[cfg(test)]
 mod tests;
 mod time;
+pub mod trail;
 mod transaction;
 mod twins;
 mod window;
@@ -39,9 +41,12 @@ pub use history::{DropHistory, Revision, RuleHistory};
 pub use ledger::{Edited, Ledger, Ledgers, Mode};
 pub use offer::{Access, Attempt, FreshId, InLedger, Offer, Patience, Step, Stop};
 pub use reasons::{Doubts, Refusal, Unsure};
-pub use settle::{Durability, Outcome, Settled, answer_dropped, settle};
+pub use settle::{Durability, Outcome, Settled, answer_dropped, note_own, settle};
+pub use standing::{Standing, standings};
 pub use store::*;
 pub use time::Time;
 pub use transaction::{EndOutcome, EndRequest, Ending, Producer, Sealed, Transaction, transaction_name};
-pub use window::{Backfill, Coverage, Ends, Forgotten, Position, Positions, Window, WindowId, keep_earlier};
+pub use window::{
+    Backfill, Coverage, Ends, Forgotten, ForgottenIds, Position, Positions, Window, WindowId, keep_earlier,
+};
 pub use writing::{Claimed, give_up, pass_unclaimed};

@@ -3,10 +3,12 @@
 use super::apply::{self, RETRY_EXPECTED_WITHIN, Recorded};
 use super::floor::WRITE_MAY_LINGER;
 use super::producer::update;
+use super::trail::OwnWrite;
 use super::{
     Attempt, Changed, ClaimId, Contents, InLedger, InTransaction, ProducerState, Settlement, Store,
     StoreError, Time, writing,
 };
+use crate::rules::Rule;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -36,6 +38,23 @@ pub struct Settled {
     pub covered: Vec<u64>,
     /// The records are written, but will justify no drop.
     pub unremembered: bool,
+}
+
+/// Puts a written batch on its window's trail. It comes before `settle`, so that the log's follower
+/// finds each of the proxy's records either claimed or on the trail.
+pub fn note_own(store: &impl Store, (attempt, rule): (&Attempt, Option<&Rule>), outcome: Outcome, now: Time) {
+    let Outcome::Written { base_offset, durability } = outcome else { return };
+    let claim = attempt.claimed.as_ref().map(|claimed| &claimed.claim);
+    let current = || Some(store.current_window(&attempt.partition.topic, rule?, now)?.0);
+    let Some(window) = claim.map(|claim| claim.window).or_else(current) else { return };
+    let serial = claim.and_then(|claim| claim.transaction.serial());
+    let write = OwnWrite {
+        partition: attempt.partition.partition,
+        count: attempt.kept,
+        base_offset: base_offset.filter(|_| durability != Durability::LeaderOnly),
+        transaction: serial.map(|serial| (attempt.upstream.producer_id, serial)),
+    };
+    store.note_own(window, &write);
 }
 
 /// Fails only if the client must not hear the outcome. A claim that the store fails to settle runs

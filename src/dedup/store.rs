@@ -11,6 +11,7 @@
 use std::sync::Arc;
 
 use super::floor::{KeyState, Marking};
+use super::trail::{Following, OwnWrite, OwnWrites, Track, Trail};
 use super::{
     Claim, ClaimId, ClaimState, Edited, Findings, Known, Ledgers, Probe, Producer, RuleHistory, Settlement,
     Time, WindowId,
@@ -134,6 +135,26 @@ pub trait Windows {
     /// is away puts this off until its return if no replica can drop for those keys meanwhile, or if
     /// the batch goes anyway. Otherwise it fails, and the batch must not be sent.
     async fn note_unclaimed(&self, topic: &str, batch: &Unclaimed, now: Time) -> Result<(), StoreError>;
+
+    /// Adds a write to the window's trail, so that it is not read back from the log.
+    fn note_own(&self, window: WindowId, write: &OwnWrite);
+}
+
+/// Windows' trails, for the process that follows the log.
+pub trait Trails {
+    fn trail(&self, window: WindowId) -> Trail;
+
+    fn track(&self, window: WindowId, partition: i32) -> Track;
+
+    fn take_own_writes(&self, window: WindowId) -> OwnWrites;
+
+    /// What was learnt from those offsets must have been saved.
+    fn extend_trail(&self, window: WindowId, seen: &Trail);
+
+    /// `None` if the log is not followed, which empties the trail.
+    fn set_following(&self, window: WindowId, following: Option<Following>);
+
+    async fn set_behind(&self, window: WindowId, is_behind: bool) -> Result<(), StoreError>;
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -297,7 +297,12 @@ impl Judge<'_> {
         if let Some(key) =
             case.record.key.filter(|_| action != Action::Drop && !case.record.is_only_its_key())
         {
-            self.judgement.markings.push(Marking::repeat(key, case.identity, action, self.now));
+            self.judgement.markings.push(Marking::repeat(
+                key,
+                case.identity,
+                action,
+                self.now + WRITE_MAY_LINGER,
+            ));
         }
     }
 

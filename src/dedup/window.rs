@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Revision, RuleHistory, Time, TopicId, Unsure};
-use crate::rules::Rule;
+use super::{Revision, RuleHistory, Time, TopicId, Twin, Unsure};
+use crate::rules::{Fingerprint, Rule};
 
 /// How long after a backfill opens the log is expected to have been read. Most backfills are a new topic's,
 /// or a few seconds of an old one. Meanwhile a record with a twin waits for the log, and one
@@ -14,6 +14,8 @@ use crate::rules::Rule;
 const LOG_AWAITED_FOR: Duration = Duration::from_secs(2);
 /// An empty window that nothing has asked for in this long belongs to a deleted topic.
 const UNUSED_FOR: Duration = Duration::from_secs(3600);
+/// Each is saved with its window, whenever that changes.
+const FORGOTTEN_IDS_MAX: usize = 10_000;
 
 /// Random, and the salt of the window's fingerprints. A topic gets a new one when it is created
 /// again, when it is forgotten, and when its rule's identity, match or scope changes.
@@ -36,7 +38,15 @@ pub struct Window {
     /// They stand still while a backfill has missed records to read.
     pub positions: Positions,
     pub forgotten: Option<Forgotten>,
+    pub forgotten_ids: ForgottenIds,
+    /// Other producers write to the topic, and what they wrote seconds ago has yet to be read.
+    pub is_behind: bool,
 }
+
+/// The identities that were forgotten one by one, each with when. They are not removed from the store:
+/// the log or the archive would bring them back, and a resent record must still raise its key's floor.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ForgottenIds(pub Arc<BTreeMap<Fingerprint, Time>>);
 
 /// A window lacks records, and they are to be read from the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +123,33 @@ impl Backfill {
     }
 }
 
+impl ForgottenIds {
+    pub fn at(&self, identity: Fingerprint) -> Option<Time> {
+        self.0.get(&identity).copied()
+    }
+
+    /// Makes each twin from before its identity was forgotten one that justifies no drop.
+    #[inline]
+    pub fn void(&self, identities: &[Fingerprint], twins: &mut [(u32, Twin)]) {
+        if self.0.is_empty() {
+            return;
+        }
+        for (position, twin) in twins {
+            if let Twin::Written { date, replicated } = twin {
+                *replicated &= self.at(identities[*position as usize]).is_none_or(|at| at < *date);
+            }
+        }
+    }
+
+    pub fn merge(&mut self, other: impl IntoIterator<Item = (Fingerprint, Time)>) {
+        for (identity, at) in other {
+            if self.at(identity) < Some(at) {
+                Arc::make_mut(&mut self.0).insert(identity, at);
+            }
+        }
+    }
+}
+
 impl Window {
     /// An empty window, which lacks all that the log has. `None` if `rule` is no longer in force.
     pub fn open(
@@ -134,6 +171,8 @@ impl Window {
             backfill: Some(Backfill { cold: true, ..Backfill::after_positions(false, now) }),
             positions: Positions::new(),
             forgotten,
+            forgotten_ids: ForgottenIds::default(),
+            is_behind: false,
         })
     }
 
@@ -155,8 +194,9 @@ impl Window {
     }
 
     pub fn coverage(&self, now: Time) -> Coverage {
+        let floor = if self.is_behind { Coverage::NONE.floor } else { self.floor };
         Coverage {
-            floor: self.floor.max(self.believed_from().unwrap_or_default()),
+            floor: floor.max(self.believed_from().unwrap_or_default()),
             lacks: self.backfill.map(|_| Unsure::Warming),
             awaits_log: self.missed_until().is_some_and(|until| now < until + LOG_AWAITED_FOR),
             backfill_opened_at: self.backfill.map_or(Time(0), |backfill| backfill.opened_at),
@@ -195,7 +235,34 @@ impl Window {
             backfill: None,
             positions,
             forgotten: Some(record.clone()),
+            forgotten_ids: ForgottenIds::default(),
             ..self.clone()
+        }
+    }
+
+    /// Returns false, and forgets none, if too many have been forgotten within the window's length.
+    pub fn forget_ids(&mut self, identities: &[Fingerprint], now: Time) -> bool {
+        let fits = |ids: &ForgottenIds| ids.0.len() + identities.len() <= FORGOTTEN_IDS_MAX;
+        // They are kept for as long as there is room, because a lookback dates records late.
+        if !fits(&self.forgotten_ids) {
+            let oldest = self.oldest(now);
+            Arc::make_mut(&mut self.forgotten_ids.0).retain(|_, at| *at >= oldest);
+        }
+        let has_room = fits(&self.forgotten_ids);
+        if has_room {
+            self.forgotten_ids.merge(identities.iter().map(|&identity| (identity, now)));
+        }
+        has_room
+    }
+
+    /// The offset below which a partition's records were forgotten, among records that are known to be
+    /// written after `not_before`. `None` if no offset tells.
+    pub fn forgotten_below(&self, partition: i32, not_before: Option<Time>) -> Option<i64> {
+        let Some(forgotten) = &self.forgotten else { return Some(0) };
+        match &forgotten.ends {
+            Some(ends) if ends.topic_id != self.topic_id => Some(0),
+            Some(ends) => Some(ends.offsets.get(&partition).copied().unwrap_or(0)),
+            None => (not_before > Some(forgotten.at)).then_some(0),
         }
     }
 

@@ -44,6 +44,8 @@ pub struct AuditEntry<'a> {
     pub timestamp: i64,
     pub record: &'a Record<'a>,
     pub rule: &'a Rule,
+    /// From 1, in the order of the settings. `None` if the rule has been removed since the decision.
+    pub rule_number: Option<usize>,
     pub registry: &'a dyn Registry,
 }
 
@@ -76,12 +78,20 @@ struct Line<'a> {
     action: Action,
     #[serde(rename = "match")]
     matching: Match,
+    rule: NamedRule,
     fingerprint: String,
     twin_age_ms: u128,
     #[serde(skip_serializing_if = "Option::is_none")]
     identity: Option<Field>,
     #[serde(skip_serializing_if = "Option::is_none")]
     record: Option<WholeRecord>,
+}
+
+#[derive(Serialize)]
+struct NamedRule {
+    number: Option<usize>,
+    identity: String,
+    window_seconds: f64,
 }
 
 #[derive(Serialize)]
@@ -112,6 +122,11 @@ impl<'a> Line<'a> {
             client_id,
             action,
             matching: entry.rule.matching,
+            rule: NamedRule {
+                number: entry.rule_number,
+                identity: entry.rule.identity.to_string(),
+                window_seconds: entry.rule.window.as_secs_f64(),
+            },
             fingerprint: entry.fingerprint.to_string(),
             twin_age_ms: entry.twin_age.as_millis(),
             identity: settings.identity.then(identity).flatten().as_deref().map(Field::new),
@@ -156,13 +171,15 @@ mod tests {
             timestamp: 7,
             record: &Records::new(&bytes).next().unwrap().unwrap(),
             rule: &Rule::default(),
+            rule_number: Some(2),
             registry: &crate::rules::value::NoRegistry,
         };
         let line =
             |settings| serde_json::to_string(&Line::new(&entry, &settings, SystemTime::UNIX_EPOCH)).unwrap();
         let start = concat!(
             r#"{"version":1,"time":"1970-01-01T00:00:00.000Z","topic":"orders","partition":2,"client_id":"a\"b","#,
-            r#""action":"drop","match":"any","fingerprint":"000000000000000000000abc","twin_age_ms":1500"#,
+            r#""action":"drop","match":"any","rule":{"number":2,"identity":"key","window_seconds":600.0},"#,
+            r#""fingerprint":"000000000000000000000abc","twin_age_ms":1500"#,
         );
         let contents = concat!(
             r#","identity":"k\n1","record":{"timestamp":7,"key":"k\n1","value":{"base64":"/wA="},"#,

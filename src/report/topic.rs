@@ -20,6 +20,7 @@ pub struct TopicReport {
     refusals: [Counter; Refusal::VARIANTS.len()],
     duplicate_ages: Histogram<BUCKETS>,
     near_edge: Counter,
+    bypassed: Counter,
     /// What the memory limit has left of the window, if that is less than the rule asks for.
     window_cut_to: Mutex<Option<Duration>>,
     senders: Mutex<Vec<Sender>>,
@@ -43,6 +44,15 @@ impl TopicReport {
 
     pub fn unsure(&self, reason: Unsure, n: u64) {
         self.unsure[reason as usize].add(n);
+    }
+
+    /// Counts records that were read from the log, and had not come through a proxy.
+    pub fn bypassed(&self, n: u64) {
+        self.bypassed.add(n);
+    }
+
+    pub fn bypassed_count(&self) -> u64 {
+        self.bypassed.get()
     }
 
     /// Counts one batch.

@@ -50,3 +50,13 @@ impl fmt::Display for Fingerprint {
         write!(f, "{:024x}", self.bits())
     }
 }
+
+impl std::str::FromStr for Fingerprint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let bits = u128::from_str_radix(text, 16).ok().filter(|_| text.len() == 2 * Self::LEN);
+        bits.map(Self::from_bits).ok_or("a fingerprint has 24 hexadecimal digits")
+    }
+}

@@ -96,7 +96,31 @@ impl<'r> Identifier<'r> {
             Some(identity) if record.has_headers() => Some(self.with_schemas(identity, record)),
             identity => identity,
         };
-        let is_key = matches!(parts, [Part::Key]);
+        self.finish(identity, key, tombstone, fault)
+    }
+
+    /// For a record that has these bytes for its identity's parts, and no header that names a schema.
+    pub(super) fn identify_parts(&self, parts: &[Vec<u8>], key: Option<&[u8]>) -> Identified {
+        let fingerprint = |bytes: &[u8]| Fingerprint::of(bytes, self.seed).salted(self.salt);
+        let joined = match self.parts {
+            [Part::Key | Part::Value | Part::Header(_)] => parts.concat(),
+            _ => parts
+                .iter()
+                .flat_map(|part| [&part[..], &(part.len() as u64).to_le_bytes()].concat())
+                .collect(),
+        };
+        self.finish(Some(fingerprint(&joined)), key.map(fingerprint), false, None)
+    }
+
+    #[inline(always)]
+    fn finish(
+        &self,
+        identity: Option<Fingerprint>,
+        key: Option<Fingerprint>,
+        tombstone: bool,
+        fault: Option<Fault>,
+    ) -> Identified {
+        let (seed, is_key) = (self.seed, matches!(self.parts, [Part::Key]));
         let identity = match self.matching {
             Match::Latest if !(is_key && identity == key) => identity.zip(key).map(|(identity, key)| {
                 Fingerprint::of([*identity.as_bytes(), *key.as_bytes()].as_flattened(), seed)
@@ -151,7 +175,7 @@ impl<'r> Identifier<'r> {
     }
 }
 
-fn append_part(
+pub(super) fn append_part(
     part: &Part,
     record: &Record,
     values: &mut Values,

@@ -12,6 +12,7 @@ mod schema_headers;
 mod stored_tests;
 #[cfg(test)]
 mod tests;
+mod typed;
 pub mod value;
 
 pub use error::IdentityError;
@@ -20,3 +21,4 @@ pub use identifier::{Identified, Identifier};
 pub use identity::Identity;
 pub use pattern::Pattern;
 pub use rule::{Action, Match, Offsets, Rule, Rules, Scope, WindowFrom};
+pub use typed::Typed;

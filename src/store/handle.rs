@@ -9,10 +9,11 @@ use super::embedded::Embedded;
 use super::valkey::{Applicant, Valkey, ValkeySettings};
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
 use crate::dedup::floor::{KeyState, Marking};
+use crate::dedup::trail::{Following, OwnWrite, OwnWrites, Track, Trail};
 use crate::dedup::{
     Catalog, Changed, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe,
     ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition,
-    Unclaimed, Window, WindowId, Windows,
+    Trails, Unclaimed, Window, WindowId, Windows,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule, Rules};
@@ -110,6 +111,20 @@ impl Store {
         }
     }
 
+    /// Forgets single identities for good. Returns false if the window has no room to note that.
+    pub async fn forget_ids(
+        &self,
+        window: WindowId,
+        identities: Vec<Fingerprint>,
+    ) -> Result<bool, StoreError> {
+        match &self.backend {
+            Backend::Valkey(store) => Ok(store.forget_ids(window, &identities).await?),
+            Backend::Embedded(store) => {
+                on_files(store, move |store| store.forget_ids(window, &identities)).await
+            }
+        }
+    }
+
     pub async fn status(&self) -> StoreStatus {
         let now = self.clock.now();
         match &self.backend {
@@ -192,6 +207,23 @@ impl Store {
         }
     }
 
+    /// Whether this process is the one to follow the log. If so, its trails now have what all replicas have
+    /// added to them, and the others can see its own.
+    pub async fn exchange_trails(&self) -> Result<bool, StoreError> {
+        match &self.backend {
+            Backend::Embedded(_) => Ok(true),
+            Backend::Valkey(store) => Ok(store.exchange_trails().await?),
+        }
+    }
+
+    /// A window's trail, for a process that may not be the one to follow the log.
+    pub async fn read_trail(&self, window: WindowId) -> Result<Trail, StoreError> {
+        match &self.backend {
+            Backend::Embedded(store) => Ok(store.memory.trail(window)),
+            Backend::Valkey(store) => Ok(store.read_trail(window).await?),
+        }
+    }
+
     /// Whether this process is the one to run the window's backfill. It comes first.
     pub async fn take_turn(&self, window: WindowId) -> Result<bool, StoreError> {
         match &self.backend {
@@ -208,13 +240,20 @@ impl Store {
         }
     }
 
+    /// Comes before anything is saved that says that the log has been read.
+    pub async fn save_learnt(&self) {
+        if let Backend::Embedded(store) = &self.backend {
+            // If this fails the journal is marked as behind, and the next start reads the log again.
+            on_files(store, Embedded::save_learnt).await.ok();
+        }
+    }
+
     /// The window now holds the log up to `positions`.
     pub async fn finish_backfill(&self, window: WindowId, positions: Positions) -> Result<(), StoreError> {
         match &self.backend {
             Backend::Valkey(store) => Ok(store.finish_backfill(window, positions).await?),
             Backend::Embedded(store) => {
-                // If this fails the journal is marked as behind, and the next start reads the log again.
-                on_files(store, Embedded::save_learnt).await.ok();
+                self.save_learnt().await;
                 store.memory.advance(window, &positions, true);
                 Ok(())
             }
@@ -317,10 +356,24 @@ impl Producers for Store {
     }
 }
 
+impl Trails for Store {
+    delegate! {
+        fn trail(window: WindowId) -> Trail;
+        fn track(window: WindowId, partition: i32) -> Track;
+        fn extend_trail(window: WindowId, seen: &Trail) -> ();
+        fn take_own_writes(window: WindowId) -> OwnWrites;
+        fn set_following(window: WindowId, following: Option<Following>) -> ();
+    }
+    delegate! {
+        async fn set_behind(window: WindowId, is_behind: bool) -> ();
+    }
+}
+
 impl Windows for Store {
     delegate! {
         fn is_open(window: WindowId) -> bool;
         fn may_have_floors(window: WindowId) -> bool;
+        fn note_own(window: WindowId, write: &OwnWrite) -> ();
     }
     delegate! {
         async fn claim(claim: &Claim, identities: &[Fingerprint], probe: Probe, now: Time) -> Findings;

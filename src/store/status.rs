@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::dedup::trail::Following;
 use crate::dedup::{Ledgers, Producer, TopicPartition};
 
 #[derive(Clone, Debug, Default)]
@@ -24,13 +25,15 @@ pub struct StoreStatus {
     pub disagreement: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct WindowStatus {
     pub topic: String,
     pub keys: u64,
     /// The rule's window, or less if eviction has cut into it.
     pub held: Duration,
     pub warming: bool,
+    /// `None` if the log is not followed.
+    pub following: Option<Following>,
 }
 
 /// A producer whose sequences differ from those that the broker has seen. It cannot bypass the

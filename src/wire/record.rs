@@ -116,8 +116,7 @@ impl<'a> Iterator for Records<'a> {
     }
 }
 
-/// Appends a record. Tests and benchmarks build their batches with it.
-#[cfg(feature = "internals")]
+/// Appends a record.
 pub fn encode(
     offset_delta: i32,
     key: Option<&[u8]>,

@@ -99,6 +99,8 @@ fn a_proxy_that_drops_nothing_fails_however_much_it_counts() {
             incomplete: false,
             long_silences: false,
             reads_log: false,
+            follows: false,
+            bypass_odds: None,
             low_decompression_limit: false,
             tight_memory: false,
             ..plan

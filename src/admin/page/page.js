@@ -103,7 +103,7 @@ function windowHeld({ rule, warming, log_read: read, window_held_seconds: held }
 function showTables(status, topics) {
   fillTable(
     "topics",
-    ["Topic", "Action", ">Records/s", ">Records", ">Duplicates", ">Share", ">Near edge", ">No identity", ">Unsure", ">Identities", ">Remembers"],
+    ["Topic", "Action", ">Records/s", ">Records", ">Duplicates", ">Share", ">Near edge", ">No identity", ">Unsure", ">Identities", ">Bypass", ">Lag", ">Remembers"],
     topics.map((topic) => [
       topic.topic,
       topic.rule?.action ?? "no rule",
@@ -115,6 +115,8 @@ function showTables(status, topics) {
       count(topic.records.no_identity),
       count(sum(Object.values(topic.unsure))),
       count(topic.window_keys),
+      topic.bypass_share === null ? "–" : percent(topic.bypass_share, 1),
+      topic.follow_lag_seconds === null ? "–" : `${topic.follow_lag_seconds.toFixed(1)}s`,
       windowHeld(topic),
     ]),
     "Nothing has been produced to a topic with a rule. Point a producer at the proxy's listen address.",

@@ -76,6 +76,9 @@ pub struct Flags {
     /// How much further back than one window warming reads [default: 0s]
     #[arg(long, env = "KDEDUP_WARM_LOOKBACK", value_name = "DURATION", help_heading = "State")]
     warm_lookback: Option<String>,
+    /// Whether to learn what is written past the running proxy [default: as --warm]
+    #[arg(long, env = "KDEDUP_FOLLOW", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = "State")]
+    follow: Option<String>,
 
     #[command(flatten)]
     admin: AdminFlags,
@@ -166,6 +169,7 @@ impl Flags {
             ("change-rules", "state.change_rules", &self.change_rules),
             ("warm", "warm.enabled", &self.warm),
             ("warm-lookback", "warm.lookback", &self.warm_lookback),
+            ("follow", "warm.follow", &self.follow),
             ("audit", "audit.file", &self.audit),
             ("log-format", "log.format", &self.log_format),
             ("log-level", "log.level", &self.log_level),

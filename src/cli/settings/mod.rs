@@ -8,7 +8,6 @@ mod sources;
 pub mod values;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 pub use flags::{AdminFlags, ConfigFlag, Flags, SchemaFlags, UpstreamFlags, apply};
 pub use sources::{SettingsError, Sources};
@@ -17,6 +16,7 @@ use tracing::Level;
 
 use super::logging::{LogFormat, LogSettings};
 use crate::admin::AdminSettings;
+use crate::cluster::log::WarmSettings;
 use crate::cluster::{RegistrySettings, Upstream};
 use crate::proxy::{Limits, Listen};
 use crate::report::AuditSettings;
@@ -49,13 +49,6 @@ pub struct StateSettings {
     pub dir: PathBuf,
     pub memory_bytes: usize,
     pub valkey: Option<ValkeySettings>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct WarmSettings {
-    pub enabled: bool,
-    /// How much further back than one window to read.
-    pub lookback: Duration,
 }
 
 impl Settings {
@@ -128,8 +121,10 @@ fn state(sources: &mut Sources) -> StateSettings {
 }
 
 fn warm(sources: &mut Sources) -> WarmSettings {
+    let enabled = sources.get("warm.enabled", boolean).unwrap_or(true);
     WarmSettings {
-        enabled: sources.get("warm.enabled", boolean).unwrap_or(true),
+        enabled,
+        follow: sources.get("warm.follow", boolean).unwrap_or(enabled),
         lookback: sources.get("warm.lookback", values::duration).unwrap_or_default(),
     }
 }

@@ -7,6 +7,7 @@ use super::dating::Dating;
 use super::{Seen, Sifted};
 use crate::dedup::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
 use crate::dedup::{Known, StoreError, Time, Window, Windows};
+use crate::rules::Action;
 
 /// So that no request waits long behind the store's work on them.
 const RECORDS_A_CALL: usize = 4096;
@@ -18,11 +19,21 @@ pub struct Absorber<'a, S> {
     pub partition: i32,
     /// `None` if no identity is to be learnt, and only floors count.
     pub dating: Option<Dating>,
-    /// From this offset on, a record that the window knows already is a second copy. Before it,
-    /// the window has seen the record itself.
-    pub unseen_from: i64,
+    pub copies: Copies,
     /// No record before the next page is dated later than this.
     pub latest: Time,
+    /// How many records so far had their identity held by a claim, and so are most likely the proxy's own.
+    pub claimed: u64,
+}
+
+/// Which records are second copies if the window knows them already. Of the others it has seen the record itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copies {
+    None,
+    /// Those from this offset on, which a backfill reads.
+    From(i64),
+    /// All: they bypassed the proxy, which is dropping meanwhile.
+    Bypassed,
 }
 
 impl Seen {
@@ -54,13 +65,21 @@ impl<S: Windows> Absorber<'_, S> {
     async fn take_records(&mut self, records: &[Seen], now: Time) -> Result<u64, StoreError> {
         let (window, partition) = (self.window, self.partition);
         let latest = window.believed_from().map_or(now, |from| from - Duration::from_millis(1));
-        let date = |seen: &Seen| Some(self.dating?.date(seen.timestamp)?.min(latest));
+        let date = |seen: &Seen| {
+            let dating = self.dating?;
+            // Its timestamp does not show that a record was written after its identity was forgotten.
+            let forgotten_at = seen.record.identity.and_then(|identity| window.forgotten_ids.at(identity));
+            let forgotten_at = forgotten_at.filter(|&at| dating.not_before <= Some(at));
+            Some(dating.date(seen.timestamp)?.min(latest).min(forgotten_at.unwrap_or(latest)))
+        };
         let dates: Vec<_> = records.iter().map(date).collect();
         self.latest = dates.iter().flatten().copied().fold(self.latest, Time::max);
 
         let mut raises: Vec<_> =
             records.iter().map(|seen| seen.record.always_raises_floor(window.rule.matching)).collect();
-        let (mut markings, mut older_than_window) = (Vec::new(), 0);
+        let (mut markings, mut older_than_window, mut put_off) = (Vec::new(), 0, Vec::new());
+        // With no backfill to hold drops back, no record may justify one before the floors after it have risen.
+        let floors_first = window.backfill.is_none() && records.iter().any(|seen| seen.record.key.is_some());
         for committed in [true, false] {
             let (mut indexes, mut dated) = (Vec::new(), Vec::new());
             for (index, seen) in records.iter().enumerate().filter(|(_, seen)| seen.committed == committed) {
@@ -74,7 +93,12 @@ impl<S: Windows> Absorber<'_, S> {
             if dated.is_empty() {
                 continue;
             }
-            let known = self.store.learn(window.id, &dated, committed, now).await?;
+            let known = self.store.learn(window.id, &dated, committed && !floors_first, now).await?;
+            if committed && floors_first {
+                put_off = dated;
+            }
+            self.claimed +=
+                known.iter().filter(|known| known.claimed_at.is_some() && !known.written).count() as u64;
             let known = known.into_iter().map(|known| (indexes[known.position as usize], known));
             let suspects: Vec<_> =
                 known.filter(|&(index, _)| !raises[index] && self.may_repeat(&records[index])).collect();
@@ -91,11 +115,19 @@ impl<S: Windows> Absorber<'_, S> {
             markings.extend(placed);
             self.store.mark(window.id, &markings, now).await?;
         }
+        if !put_off.is_empty() {
+            self.store.learn(window.id, &put_off, true, now).await?;
+        }
         Ok(older_than_window)
     }
 
     fn may_repeat(&self, seen: &Seen) -> bool {
-        seen.offset >= self.unseen_from && seen.record.key.is_some() && !seen.record.is_only_its_key()
+        let is_unseen = match self.copies {
+            Copies::None => false,
+            Copies::From(offset) => seen.offset >= offset,
+            Copies::Bypassed => true,
+        };
+        is_unseen && seen.record.key.is_some() && !seen.record.is_only_its_key()
     }
 
     /// Of two copies the later raises the floor. It may be one that has passed the proxy since the backfill
@@ -122,6 +154,12 @@ impl<S: Windows> Absorber<'_, S> {
             let own = Place { partition: Some(self.partition), offset: seen.offset, date: now };
             match state.place_of(identity) {
                 Some(other) if other.is(&own) && !may_have_lost => continue,
+                // The other copy may be the later one, at an offset that nobody has kept. Whichever is,
+                // the key is left on this identity or a newer one, so it alone keeps its drops.
+                _ if self.copies == Copies::Bypassed => {
+                    let until = if known.claimed_at.is_some() { now + WRITE_MAY_LINGER } else { now };
+                    markings.push(Marking::repeat(key, identity, Action::Observe, until));
+                }
                 Some(other) => markings.extend(Marking::placed(&seen.record, other, true, now)),
                 None if known.claimed_at.is_some() && known.claimed_at >= opened_at => {
                     markings.push(Marking::unplaced(key, now + WRITE_MAY_LINGER));
@@ -182,8 +220,15 @@ mod tests {
             let backfill = Some(Backfill { suspect, ..store.windows()[0].backfill.unwrap() });
             let window = &Window { backfill, ..store.windows().remove(0) };
             let records = vec![Seen { offset: 0, timestamp: 0, committed: true, record: *record }];
-            let mut absorber =
-                Absorber { store, window, partition: 0, dating: None, unseen_from: 0, latest: NOW };
+            let mut absorber = Absorber {
+                store,
+                window,
+                partition: 0,
+                dating: None,
+                copies: Copies::From(0),
+                latest: NOW,
+                claimed: 0,
+            };
             ready(absorber.take(&Sifted { records, ..<_>::default() }, NOW));
             ready(store.key_states(self.window, &[record.key.zip(record.identity).unwrap()], NOW))[0].floor
         }

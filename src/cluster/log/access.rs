@@ -1,20 +1,16 @@
-//! The three requests that reading takes, sent to the right broker and retried across leader moves.
+//! The requests that reading takes, sent to the right broker and retried across leader moves.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use kafka_protocol::error::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{
-    FetchRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse, TopicName,
-};
+use kafka_protocol::messages::{FetchRequest, MetadataRequest, MetadataResponse, TopicName};
 use kafka_protocol::protocol::{Request, StrBytes};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -30,8 +26,8 @@ const FETCHES_MAX: usize = 8;
 /// Far below the ten minutes after which a broker hangs up.
 const IDLE_MAX: Duration = Duration::from_secs(60);
 /// For what a broker has in memory. A frozen broker must not use up a look-up's time.
-const QUICK_ANSWER: Duration = Duration::from_secs(5);
-const SLOW_ANSWER: Duration = Duration::from_secs(30);
+pub(super) const QUICK_ANSWER: Duration = Duration::from_secs(5);
+pub(super) const SLOW_ANSWER: Duration = Duration::from_secs(30);
 /// How long a broker may hold a fetch that has nothing to return yet. Kafka 3.7 gives up on a read
 /// from tiered storage after this. Only offsets that exist are fetched, so no other read waits.
 const FETCH_WAIT_MS: i32 = 10_000;
@@ -68,10 +64,10 @@ pub struct Topic {
 }
 
 #[derive(Clone, Debug)]
-struct Leader {
-    address: Address,
+pub(super) struct Leader {
+    pub address: Address,
     /// Sent with each request, so that a deposed leader does not answer from its stale log.
-    epoch: i32,
+    pub epoch: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,20 +109,27 @@ impl Log {
 
     /// Asked once, as `listing` is. It never creates the topic.
     pub async fn topic(&self, name: &str) -> Result<Arc<Topic>, LogError> {
-        let metadata = self.metadata(Some(name)).await?;
-        let missing = || LogError::Missing(name.to_owned());
-        let topic = metadata.topics.first().ok_or_else(missing)?;
-        if topic.error_code == ResponseError::UnknownTopicOrPartition.code() {
-            return Err(missing());
-        }
-        LogError::check(topic.error_code, name)?;
-        Ok(Arc::new(Topic::new(topic, &metadata)))
+        self.topics(&[name]).await?.remove(0)
     }
 
-    /// Fails if the name has come to mean another topic.
+    /// In the order of `names`.
+    pub(super) async fn topics(&self, names: &[&str]) -> Result<Vec<Result<Arc<Topic>, LogError>>, LogError> {
+        let metadata = self.metadata(Some(names)).await?;
+        let named = metadata.topics.iter().filter_map(|topic| Some((topic.name.as_ref()?.as_str(), topic)));
+        let named: HashMap<_, _> = named.collect();
+        let describe = |&name: &&str| {
+            let exists = |topic: &&&MetadataResponseTopic| {
+                topic.error_code != ResponseError::UnknownTopicOrPartition.code()
+            };
+            let topic = named.get(name).filter(exists).ok_or_else(|| LogError::Missing(name.to_owned()))?;
+            LogError::check(topic.error_code, name)?;
+            Ok(Arc::new(Topic::new(topic, &metadata)))
+        };
+        Ok(names.iter().map(describe).collect())
+    }
+
     pub(super) async fn same_topic(&self, name: &str, id: TopicId) -> Result<Arc<Topic>, LogError> {
-        let topic = self.topic(name).await?;
-        if topic.id == id { Ok(topic) } else { Err(LogError::Replaced(name.to_owned())) }
+        self.topic(name).await?.if_same(id)
     }
 
     /// As `same_topic`, but patient.
@@ -217,55 +220,23 @@ impl Log {
     }
 
     async fn try_offsets(&self, topic: &Topic, partitions: &[i32], at: At) -> Result<Offsets, LogError> {
-        let (timestamp, isolation) = match at {
-            At::Start => (-2, Isolation::Uncommitted),
-            At::Timestamp(timestamp) => (timestamp.max(0), Isolation::Uncommitted),
-            At::LastStable => (-1, Isolation::Committed),
-            At::HighWatermark | At::LeaderEnd => (-1, Isolation::Uncommitted),
-        };
-        // A "debugging" replica is told where the leader's own copy ends. It needs no further rights.
-        let replica_id = if at == At::LeaderEnd { -2 } else { -1 };
-        let mut by_leader = HashMap::<Address, Vec<_>>::new();
-        for &partition in partitions {
-            let leader = topic.leader(partition)?;
-            let wanted = ListOffsetsPartition::default()
-                .with_partition_index(partition)
-                .with_current_leader_epoch(leader.epoch)
-                .with_timestamp(timestamp);
-            by_leader.entry(leader.address).or_default().push(wanted);
-        }
-        let ask = |(address, wanted)| async move {
-            let wanted =
-                ListOffsetsTopic::default().with_name(topic_name(&topic.name)).with_partitions(wanted);
-            let request = ListOffsetsRequest::default()
-                .with_replica_id(replica_id.into())
-                .with_isolation_level(isolation as i8)
-                .with_topics(vec![wanted]);
-            self.call(Some(address), 2..=7, &request, if timestamp < 0 { QUICK_ANSWER } else { SLOW_ANSWER })
-                .await
-        };
-        let mut offsets = Offsets::new();
-        for response in join_all(by_leader.into_iter().map(ask)).await {
-            for found in response?.topics.iter().flat_map(|topic| &topic.partitions) {
-                LogError::check(found.error_code, &topic.name)?;
-                if found.offset >= 0 {
-                    offsets.insert(found.partition_index, found.offset);
-                }
-            }
-        }
-        match partitions.iter().find(|partition| !offsets.contains_key(partition)) {
-            Some(&partition) if timestamp < 0 => Err(topic.no_leader(partition)),
-            _ => Ok(offsets),
+        let listed = self.list_offsets(&[(topic, partitions.to_vec())], at).await.remove(0);
+        let missing = partitions.iter().find(|partition| !listed.offsets.contains_key(partition));
+        match (listed.error, missing) {
+            (Some(error), _) => Err(error),
+            (None, Some(&partition)) if !matches!(at, At::Timestamp(_)) => Err(topic.no_leader(partition)),
+            (None, _) => Ok(listed.offsets),
         }
     }
 
-    async fn metadata(&self, name: Option<&str>) -> Result<MetadataResponse, ClusterError> {
-        let topics = name.map(|name| vec![MetadataRequestTopic::default().with_name(Some(topic_name(name)))]);
+    async fn metadata(&self, names: Option<&[&str]>) -> Result<MetadataResponse, ClusterError> {
+        let topic = |name: &&str| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
+        let topics = names.map(|names| names.iter().map(topic).collect());
         let request = MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(false);
-        self.call(None, 4..=12, &request, if name.is_some() { QUICK_ANSWER } else { SLOW_ANSWER }).await
+        self.call(None, 4..=12, &request, if names.is_some() { QUICK_ANSWER } else { SLOW_ANSWER }).await
     }
 
-    async fn call<R: Request>(
+    pub(super) async fn call<R: Request>(
         &self,
         broker: Option<Address>,
         versions: RangeInclusive<i16>,
@@ -318,7 +289,12 @@ impl Topic {
         }
     }
 
-    fn leader(&self, partition: i32) -> Result<Leader, LogError> {
+    /// Fails if the name has come to mean another topic.
+    pub(super) fn if_same(self: Arc<Self>, id: TopicId) -> Result<Arc<Self>, LogError> {
+        if self.id == id { Ok(self) } else { Err(LogError::Replaced(self.name.clone())) }
+    }
+
+    pub(super) fn leader(&self, partition: i32) -> Result<Leader, LogError> {
         self.leaders.lock().get(&partition).cloned().ok_or_else(|| self.no_leader(partition))
     }
 
@@ -327,6 +303,6 @@ impl Topic {
     }
 }
 
-fn topic_name(name: &str) -> TopicName {
+pub(super) fn topic_name(name: &str) -> TopicName {
     TopicName(StrBytes::from_string(name.to_owned()))
 }

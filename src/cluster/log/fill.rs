@@ -10,10 +10,11 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use tokio::sync::Semaphore;
 
-use super::absorb::Absorber;
+use super::absorb::{Absorber, Copies};
 use super::dating::Dating;
 use super::progress::Meter;
 use super::{At, Isolation, LogError, Source};
+use crate::dedup::trail::Trail;
 use crate::dedup::{Backfill, Position, Positions, Time, Window, Windows};
 
 const REPLICATION_POLL: Duration = Duration::from_millis(50);
@@ -24,6 +25,8 @@ pub struct Fill<L> {
     source: L,
     window: Window,
     stretches: Vec<Stretch>,
+    /// What the window has although its trail has a gap before it.
+    ahead: Trail,
     /// When the partitions ended where the stretches do.
     ended_at: Time,
     /// The log has records from before the stretches.
@@ -42,7 +45,13 @@ struct Stretch {
 }
 
 impl<L: Source> Fill<L> {
-    pub async fn plan(source: L, window: Window, lookback: Duration) -> Result<Self, LogError> {
+    pub async fn plan(
+        source: L,
+        mut window: Window,
+        trail: Trail,
+        lookback: Duration,
+    ) -> Result<Self, LogError> {
+        let ahead = go_back_to_gaps(&mut window, trail);
         await_replication(&source, &window).await?;
         let ended_at = source.now();
         let stable = source.offsets(At::LastStable).await?;
@@ -59,7 +68,7 @@ impl<L: Source> Fill<L> {
         };
         let stretches: Vec<_> = ends.iter().map(stretch).collect();
         let leaves_older_records = stretches.iter().any(|stretch| stretch.from > starts[&stretch.partition]);
-        Ok(Self { source, window, stretches, ended_at, leaves_older_records })
+        Ok(Self { source, window, stretches, ahead, ended_at, leaves_older_records })
     }
 
     pub fn offsets(&self) -> u64 {
@@ -101,7 +110,7 @@ impl<L: Source> Fill<L> {
                 if stable[&stretch.partition] >= stretch.end {
                     let _turn = turns.acquire().await;
                     // They have raised their floors already.
-                    let mut absorber = Absorber { unseen_from: i64::MAX, ..self.absorber(store, stretch) };
+                    let mut absorber = Absorber { copies: Copies::None, ..self.absorber(store, stretch) };
                     let ended = stretch.last_stable..stretch.end;
                     self.absorb(&mut absorber, ended, Isolation::Committed, &Meter::default()).await?;
                     stretch.last_stable = stretch.end;
@@ -114,12 +123,13 @@ impl<L: Source> Fill<L> {
         let (window, &Stretch { partition, dating, end, .. }) = (&self.window, stretch);
         let saved = window.positions.get(&partition).filter(|saved| saved.offset <= end);
         let missed_until = window.backfill.and_then(|backfill| backfill.missed_until);
-        let unseen_from = missed_until.map_or(i64::MAX, |_| saved.map_or(0, |saved| saved.offset));
+        let copies =
+            missed_until.map_or(Copies::None, |_| Copies::From(saved.map_or(0, |saved| saved.offset)));
         let latest = match saved {
             None if window.backfill.is_some_and(|backfill| !backfill.cold) => self.ended_at,
             saved => saved.map_or(Time(0), |saved| saved.at),
         };
-        Absorber { store, window, partition, dating, unseen_from, latest }
+        Absorber { store, window, partition, dating, copies, latest, claimed: 0 }
     }
 
     async fn absorb<S: Windows>(
@@ -130,12 +140,32 @@ impl<L: Source> Fill<L> {
         meter: &Meter,
     ) -> Result<(), LogError> {
         let mut pages = pin!(self.source.pages(absorber.partition, offsets, isolation));
-        while let Some(page) = pages.try_next().await? {
+        let ahead = self.ahead.tracks.get(&absorber.partition);
+        while let Some(mut page) = pages.try_next().await? {
+            page.records.retain(|seen| ahead.is_none_or(|ahead| !ahead.has(seen.offset)));
             let older_than_window = absorber.take(&page, self.source.now()).await?;
             meter.add_page(page.offsets, older_than_window, page.unreadable);
         }
         Ok(())
     }
+}
+
+/// Takes the window's positions back to what others wrote just before them, and the follower had yet to read.
+/// Returns the runs in between, which need no second reading.
+fn go_back_to_gaps(window: &mut Window, mut trail: Trail) -> Trail {
+    let saved = window.positions.clone();
+    trail.hold_back(&mut window.positions);
+    if !trail.is_followed() || window.backfill.is_none_or(|backfill| backfill.cold) {
+        return Trail::default();
+    }
+    for (partition, track) in &mut trail.tracks {
+        let end = saved.get(partition).map_or(0, |saved| saved.offset);
+        track.runs.retain_mut(|run| {
+            run.end = run.end.min(end);
+            run.start > 0 && !run.is_empty()
+        });
+    }
+    trail
 }
 
 /// Only what is replicated can be read, and the rest may raise floors.
@@ -175,16 +205,12 @@ fn starting_point(
         None => (by_time.start, None),
     };
     let dating = Dating { not_before, ..dating };
-    let Some(forgotten) = &window.forgotten else { return (from, Some(dating)) };
-    match &forgotten.ends {
-        Some(ends) if ends.topic_id != window.topic_id => (from, Some(dating)),
-        Some(ends) => (from.max(ends.offsets.get(&partition).copied().unwrap_or(0)), Some(dating)),
-        // No offset tells what was forgotten, so a record counts only if it is known to be newer.
-        None if not_before > Some(forgotten.at) => (from, Some(dating)),
-        None => {
-            (from, (dating.now.since(forgotten.at) > span.saturating_add(dating.lookback)).then_some(dating))
-        }
+    if let Some(offset) = window.forgotten_below(partition, not_before) {
+        return (from.max(offset), Some(dating));
     }
+    // No offset tells what was forgotten, so records count only if none of that can be dated inside the window.
+    let forgotten_at = window.forgotten.as_ref().map_or(Time(0), |forgotten| forgotten.at);
+    (from, (dating.now.since(forgotten_at) > span.saturating_add(dating.lookback)).then_some(dating))
 }
 
 #[cfg(test)]

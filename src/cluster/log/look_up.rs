@@ -9,6 +9,7 @@ use futures_util::TryStreamExt;
 use super::dating::Dating;
 use super::{At, Isolation, LogError, Seen, Source};
 use crate::dedup::floor::{Marking, partition_key};
+use crate::dedup::trail::OwnWrite;
 use crate::dedup::{self, Expired, InTransaction, Settlement, Time, Window, Windows};
 use crate::rules::Fingerprint;
 
@@ -27,6 +28,8 @@ const BLIND_OFFSETS: i64 = 1 << 18;
 pub struct Found {
     /// Of each identity that is committed, if its age is known.
     dates: HashMap<Fingerprint, Time>,
+    /// Of the same identities.
+    offsets: HashMap<Fingerprint, i64>,
     markings: Vec<Marking>,
     /// The identity of each key's last record, if that has one.
     last_of: HashMap<Fingerprint, Fingerprint>,
@@ -66,15 +69,9 @@ pub async fn look_up(source: &impl Source, window: &Window, claims: &[Expired]) 
         Some((offset, _)) => offset,
         None => (search.offset(At::HighWatermark).await? - BLIND_OFFSETS).max(0),
     };
-    let forgotten_until = match &window.forgotten {
-        None => 0,
-        Some(forgotten) => match &forgotten.ends {
-            Some(ends) if ends.topic_id != window.topic_id => 0,
-            Some(ends) => ends.offsets.get(&partition).copied().unwrap_or(0),
-            None if known.is_some_and(|(_, at)| at > forgotten.at) => 0,
-            // No offset tells the write from a copy that was forgotten.
-            None => return Ok(Found::default()),
-        },
+    let Some(forgotten_until) = window.forgotten_below(partition, known.map(|(_, at)| at)) else {
+        // No offset tells the write from a copy that was forgotten.
+        return Ok(Found::default());
     };
     let from = from.max(forgotten_until);
     let awaits_commit = claims.iter().any(|expired| expired.claim.transaction != InTransaction::No);
@@ -145,7 +142,10 @@ impl<L: Source> Search<'_, L> {
         {
             found.markings.extend(marking(seen, false));
             let date = dating.date(seen.timestamp).filter(|&date| date >= self.window.oldest(now));
+            // It may be a copy from before the identity was forgotten.
+            let date = date.filter(|_| self.window.forgotten_ids.at(identity).is_none());
             found.dates.extend(date.map(|date| (identity, date)));
+            found.offsets.insert(identity, seen.offset);
         }
         // Floors first, as places need them; and in one order, so that a simulated run repeats.
         found.markings.sort_by_key(|marking| (marking.needs_floor, marking.at));
@@ -182,6 +182,11 @@ impl Found {
                 && self.complete
                 && found.len() == identities.len()
                 && keys.iter().all(ends_on_own);
+            for (identity, _) in &found {
+                let base_offset = self.offsets.get(identity).copied();
+                let write = OwnWrite { partition: claim.partition, count: 1, base_offset, transaction: None };
+                store.note_own(claim.window, &write);
+            }
             let settling = async {
                 // A transaction's own copy may be aborted, although another is committed.
                 if has_landed && claim.transaction == InTransaction::No {

@@ -1,12 +1,15 @@
-//! Reading the log with the proxy's own credentials: for `scan`, to warm the window, and to learn
-//! what became of a write in doubt. It joins no group and commits no offset.
+//! Reading the log with the proxy's own credentials: for `scan`, to warm the window and keep it
+//! whole, and to learn what became of a write in doubt. It joins no group and commits no offset.
 
 mod absorb;
 mod access;
 mod dating;
 mod error;
 mod fill;
+mod first_copy;
+pub mod follow;
 mod look_up;
+mod offsets;
 mod page;
 mod progress;
 mod reader;
@@ -22,7 +25,7 @@ pub use page::{Logged, Page, Unreadable};
 pub use progress::{Meter, Progress};
 pub use reader::Reader;
 pub use source::{Seen, Sifted, Source, positions};
-pub use warmer::Warmer;
+pub use warmer::{WarmSettings, Warmer};
 
 /// What `check` and `run` say when they cannot, before the cause.
 pub const NEEDS_THE_LOG: &str = "this cluster has no topic ids, so duplicates are dropped or tagged only where the proxy \

@@ -78,6 +78,14 @@ impl Page {
         (self.bytes() as u64).div_ceil(self.offset_count().max(1)) as usize
     }
 
+    /// The offset and producer id of each marker that ends a transaction.
+    pub fn markers(&self) -> impl Iterator<Item = (i64, i64)> {
+        let headers = entries(&self.batches).filter_map(|entry| Some(Batch::parse(entry).ok()?.header));
+        let markers =
+            headers.filter(|header| header.is_control() && self.offsets.contains(&header.base_offset));
+        markers.map(|header| (header.base_offset, header.numbering.producer_id))
+    }
+
     /// Visits the records in order. This takes CPU time, so keep it off the threads that serve clients.
     pub fn visit(&self, mut visit: impl FnMut(&Logged)) -> Vec<Unreadable> {
         let mut aborted = self.aborted.clone();

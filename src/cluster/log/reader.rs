@@ -61,7 +61,11 @@ impl Reader {
 
     fn fetch(&self) -> Option<AbortOnDropHandle<Result<Page, LogError>>> {
         let left = usize::try_from(self.unread.end - self.unread.start).ok().filter(|&left| left > 0)?;
-        let expected = left.saturating_mul(self.bytes_per_offset).saturating_add(PAGE_BYTES_MIN);
+        let expected = match left {
+            // A broker sends the first batch whole, however little is asked for.
+            1 => 1,
+            _ => left.saturating_mul(self.bytes_per_offset).saturating_add(PAGE_BYTES_MIN),
+        };
         let page = self.source.clone().page(self.unread.clone(), expected.min(self.page_bytes) as i32);
         Some(AbortOnDropHandle::new(tokio::spawn(page)))
     }

@@ -75,6 +75,7 @@ impl Sieve {
         registry.outcome()?;
         Ok(Sifted {
             records,
+            markers: page.markers().collect(),
             offsets: page.offset_count(),
             unreadable: unreadable.first().map(|batch| batch.cause),
         })

@@ -1,4 +1,4 @@
-//! One topic's log, as a backfill and looking up a write need it. The simulation has its own.
+//! One topic's log, as a backfill, a follower and looking up a write need it. The simulation has its own.
 #![cfg_attr(
     feature = "internals",
     expect(async_fn_in_trait, reason = "only used with concrete sources, whose futures are Send")
@@ -38,20 +38,17 @@ pub trait Source {
 
 /// Where the partitions ended at `now`. One whose end is not replicated is left out: what lies beyond its
 /// high watermark is older than `now`, and its end may yet be truncated.
-pub async fn positions<F: Future<Output = Result<Offsets, LogError>>>(
-    offsets: impl Fn(At) -> F,
-    now: Time,
-) -> Result<Positions, LogError> {
-    let ends = offsets(At::LeaderEnd).await?;
-    let replicated = offsets(At::HighWatermark).await?;
-    let ends = ends.into_iter().filter(|(partition, end)| replicated.get(partition) >= Some(end));
-    Ok(ends.map(|(partition, offset)| (partition, Position { offset, at: now })).collect())
+pub fn positions(leader_ends: &Offsets, high_watermarks: &Offsets, now: Time) -> Positions {
+    let ends = leader_ends.iter().filter(|&(partition, end)| high_watermarks.get(partition) >= Some(end));
+    ends.map(|(&partition, &offset)| (partition, Position { offset, at: now })).collect()
 }
 
 /// The records of a run of offsets.
 #[derive(Debug, Default)]
 pub struct Sifted {
     pub records: Vec<Seen>,
+    /// The offset and producer id of each marker that ends a transaction.
+    pub markers: Vec<(i64, i64)>,
     pub offsets: u64,
     /// Why a batch among them was left out.
     pub unreadable: Option<WireError>,

@@ -28,10 +28,8 @@ pub trait Registry: Sync {
     fn schema(&self, name: SchemaName) -> Result<Arc<Schema>, Fault>;
 }
 
-#[cfg(any(test, feature = "internals"))]
 pub struct NoRegistry;
 
-#[cfg(any(test, feature = "internals"))]
 impl Registry for NoRegistry {
     fn schema(&self, _: SchemaName) -> Result<Arc<Schema>, Fault> {
         Err(Fault::NoRegistry)

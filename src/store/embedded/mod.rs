@@ -20,9 +20,9 @@ use super::format::directory::{Boot, Catalog, Run, Segment};
 use super::memory::replay::Replayed;
 use super::memory::{Memory, MemoryLimits};
 use super::{Broker, Clock, OpenError, StoreSettings};
-use crate::dedup::{Backfill, Ends, Forgotten, StoreError};
+use crate::dedup::{Backfill, Ends, Forgotten, StoreError, WindowId};
 use crate::report::Report;
-use crate::rules::Rules;
+use crate::rules::{Fingerprint, Rules};
 
 const UPKEEP_EVERY: Duration = Duration::from_millis(100);
 const SLOW_UPKEEP_EVERY: u32 = 10;
@@ -280,6 +280,17 @@ impl Embedded {
         });
         self.memory.forget(topic, record);
         saved.and(self.memory.journal.flush())
+    }
+
+    /// As `Window::forget_ids`. A new journal is synced, so this outlasts a power cut as `forget` does.
+    pub fn forget_ids(&self, window: WindowId, identities: &[Fingerprint]) -> Result<bool, StoreError> {
+        let mut files = self.files.lock();
+        if self.closed.load(Ordering::Relaxed) {
+            return Err(StoreError("the proxy is stopping".into()));
+        }
+        let fits = self.memory.forget_ids(window, identities, self.clock.now())?;
+        let saved = self.rewrite_journal(&mut files);
+        self.check(saved).map(|()| fits)
     }
 
     /// Makes the journal count what has been learnt from the log so far.

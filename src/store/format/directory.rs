@@ -2,11 +2,13 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::PackedMark;
+use crate::dedup::trail::Trail;
 use crate::dedup::{
     Attempts, Claim, ClaimId, Decision, Forgotten, Ledger, Ledgers, Position, Producer, RuleHistory,
     Settlement, Time, TopicPartition, Window, WindowId,
@@ -95,6 +97,15 @@ pub enum Change<'a> {
         claim: Option<Claim>,
         at: Time,
     },
+    /// Offsets that the proxy has written.
+    Wrote {
+        window: WindowId,
+        partition: i32,
+        offsets: Range<i64>,
+    },
+    /// It is merged into the window's own.
+    Trail(WindowId, Cow<'a, Trail>),
+    TrailEmptied(WindowId),
 }
 
 /// A change to a partition's newest ledger, which is far smaller than the ledger.

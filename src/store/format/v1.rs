@@ -152,6 +152,8 @@ impl SavedWindow {
             backfill,
             positions,
             forgotten,
+            forgotten_ids: dedup::ForgottenIds::default(),
+            is_behind: false,
         };
         // Under other identities its tombstones left no trace, so the log is read for their floors.
         if window.rule.values_can_set_keys_back() {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::directory::Broker;
+use crate::dedup::trail::{OwnWrites, Trail};
 use crate::dedup::{Claim, Forgotten, Position, RuleHistory, Time, Window};
 use crate::rules::Rules;
 
@@ -67,6 +68,13 @@ pub struct Described {
 pub struct Parts {
     pub claim: Claim,
     pub shards: u64,
+}
+
+/// What a replica has added to a window's trail, on its way to the one that follows the log.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TrailNews {
+    pub trail: Trail,
+    pub own_writes: OwnWrites,
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {

@@ -1,14 +1,16 @@
 //! Rules, windows, claims and floors.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{layouts, stored_as};
 use crate::dedup::floor::{Mark, Place};
+use crate::dedup::trail::{Following, OwnWrites, Track, Trail};
 use crate::dedup::{
-    Backfill, Claim, ClaimState, Ends, Forgotten, InTransaction, Position, RuleHistory, Settlement, Time,
-    Window, WindowId,
+    Backfill, Claim, ClaimState, Ends, Forgotten, ForgottenIds, InTransaction, Position, RuleHistory,
+    Settlement, Time, Window, WindowId,
 };
 use crate::rules::value::{Document, SchemaFile};
 use crate::rules::{Action, Fingerprint, Identity, Match, Offsets, Pattern, Rule, Rules, Scope, WindowFrom};
@@ -44,6 +46,7 @@ layouts! {
 
 // Format 2.
 stored_as! {
+    ForgottenIds: Arc<BTreeMap<Fingerprint, Time>> = |ids| ids.0.clone(), ForgottenIds;
     Rules: Vec<Rule> = |rules| rules.iter().map(|rule| Rule::clone(rule)).collect(), Rules::new;
     SchemaFile: (Vec<Document>, Option<String>) =
         |file| (file.parts().0.to_vec(), file.parts().1.map(str::to_owned)),
@@ -84,7 +87,17 @@ layouts! {
         backfill: Option<Backfill>,
         positions: BTreeMap<i32, Position>,
         forgotten: Option<Forgotten>,
+        forgotten_ids: ForgottenIds,
+        is_behind: bool,
     }
+    struct Trail { tracks: BTreeMap<i32, Track> }
+    struct Track { runs: Vec<Range<i64>>, gaps_after: Option<Time>, read_to: i64, epoch_end: Option<(i32, i64)> }
+    struct OwnWrites {
+        records: u64,
+        unplaced: BTreeMap<i32, u64>,
+        transactions: BTreeMap<(i32, i64, u64), Range<i64>>,
+    }
+    struct Following { read_at: Time, bypass_share: f64 }
     struct Backfill { cold: bool, missed_until: Option<Time>, suspect: bool, opened_at: Time }
     enum Settlement {
         Remember { replicated: bool, end_offset: Option<i64> },

@@ -95,6 +95,9 @@ impl Memory {
             }
         }
         self.fill_in(&mut findings);
+        if !findings.twins.is_empty() {
+            window.state.lock().window.forgotten_ids.void(identities, &mut findings.twins);
+        }
         if !findings.twins.is_empty() && self.may_be_overtaken(&window) {
             findings.coverage = findings.coverage.behind_closed_window();
         }

@@ -12,6 +12,7 @@ mod producers;
 pub mod replay;
 mod shard;
 mod table;
+mod trails;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -30,6 +31,7 @@ use self::table::Table;
 use self::windows::Open;
 use super::StoreStatus;
 use crate::dedup::floor::{KeyState, Marking};
+use crate::dedup::trail::OwnWrite;
 use crate::dedup::{
     Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState,
     Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed,
@@ -311,5 +313,9 @@ impl Windows for Memory {
             self.enter_at(&open, &batch.identities, false, now);
         }
         Ok(())
+    }
+
+    fn note_own(&self, window: WindowId, write: &OwnWrite) {
+        self.add_own(window, write);
     }
 }

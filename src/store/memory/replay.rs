@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Memory;
 use crate::dedup::floor::WRITE_MAY_LINGER;
-use crate::dedup::{Backfill, ClaimState, Probe, Time};
+use crate::dedup::{Backfill, ClaimState, Probe, Time, Trails};
 use crate::rules::{Fingerprint, Identified};
 use crate::store::format::directory::{Change, Fact, Segment};
 use crate::store::format::frames::{self, Damage};
@@ -100,6 +100,11 @@ impl Memory {
                 (replayed.segments, replayed.archive_is_partial) = (segments.into_owned(), partial);
                 self.table.raise_horizon(horizon);
             }
+            Change::Wrote { window, partition, offsets } => {
+                self.change_open(window, |state| state.trail.track(partition).add(offsets));
+            }
+            Change::Trail(window, trail) => self.extend_trail(window, &trail),
+            Change::TrailEmptied(window) => self.set_following(window, None),
             Change::Complete => replayed.complete += 1,
         }
     }
@@ -154,6 +159,7 @@ impl Memory {
     /// Each part is written under its own lock, so it falls in order with that part's changes.
     pub fn snapshot(&self, now: Time) {
         self.snapshot_windows();
+        self.snapshot_trails();
         self.snapshot_producers();
         self.snapshot_claims(now);
         // Waits for claims that left before their turn to reach the archive's queue.

@@ -12,10 +12,11 @@ use parking_lot::{Mutex, RwLock};
 use super::Memory;
 use super::census::Census;
 use super::marks::Floors;
+use crate::dedup::trail::{Following, OwnWrites, Trail};
 use crate::dedup::{
-    Backfill, Forgotten, Positions, RuleHistory, StoreError, Time, TopicId, Unsure, Window, WindowId,
+    Backfill, Forgotten, Positions, RuleHistory, StoreError, Time, TopicId, Trails, Unsure, Window, WindowId,
 };
-use crate::rules::Rule;
+use crate::rules::{Fingerprint, Rule};
 use crate::store::WindowStatus;
 use crate::store::format::directory::Change;
 
@@ -40,6 +41,9 @@ pub struct State {
     pub swept_at: Time,
     /// Like its positions, but not saved, and not standing still during a backfill.
     pub written_to: Positions,
+    pub trail: Trail,
+    pub own_writes: OwnWrites,
+    pub following: Option<Following>,
     pub closed: bool,
 }
 
@@ -117,6 +121,9 @@ impl Memory {
             used_at: now,
             swept_at: now,
             written_to: Positions::new(),
+            trail: Trail::default(),
+            own_writes: OwnWrites::default(),
+            following: None,
             closed: false,
         });
         let open = Arc::new(Open {
@@ -223,6 +230,18 @@ impl Memory {
         forgotten.insert(topic.to_owned(), record);
     }
 
+    /// As `Window::forget_ids`.
+    pub fn forget_ids(
+        &self,
+        id: WindowId,
+        identities: &[Fingerprint],
+        now: Time,
+    ) -> Result<bool, StoreError> {
+        let (_no_window_opens, mut fits) = (self.forgotten.lock(), false);
+        self.amend_window(&*self.still_open(id)?, |window| fits = window.forget_ids(identities, now));
+        Ok(fits)
+    }
+
     pub fn windows(&self) -> Vec<Window> {
         self.all_windows().iter().map(|open| open.state.lock().window.clone()).collect()
     }
@@ -230,6 +249,10 @@ impl Memory {
     /// Moves positions forward. With `backfill_finished`, the log has been read up to them.
     pub fn advance(&self, id: WindowId, positions: &Positions, backfill_finished: bool) {
         let Some(open) = self.window_by_id(id) else { return };
+        let backfill = open.state.lock().window.backfill;
+        if backfill_finished && backfill.is_some_and(|backfill| backfill.missed_until.is_some()) {
+            self.extend_trail(id, &Trail::up_to(positions));
+        }
         self.amend_window(&open, |window| {
             window.backfill.take_if(|_| backfill_finished);
             positions.iter().for_each(|(&partition, &position)| window.advance(partition, position));
@@ -309,6 +332,7 @@ impl Memory {
             let (keys, used_at, warming) =
                 (state.census.total(), state.used_at, state.window.backfill.is_some());
             let is_unused = keys == 0 && state.window.is_unused(used_at, now);
+            let following = state.following;
             drop(state);
             if is_unused {
                 self.close_window(open.id);
@@ -319,6 +343,7 @@ impl Memory {
                 keys,
                 held: terms.span.min(now.since(horizon)),
                 warming: warming || self.is_restoring(),
+                following,
             };
             // In format 1 a topic that was created again had two windows for a while.
             if by_topic.get(&open.topic).is_none_or(|(other_used_at, _)| *other_used_at < used_at) {

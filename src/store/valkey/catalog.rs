@@ -213,6 +213,7 @@ impl Catalog {
             if let Some(Sharded { window, .. }) = self.window_mut(id) {
                 (window.valid_from, window.floor) =
                     (window.valid_from.max(old.valid_from), window.floor.max(old.floor));
+                window.forgotten_ids.merge(BTreeMap::clone(&old.forgotten_ids.0));
             }
             if let Some(backfill) = old.backfill.filter(|backfill| backfill.suspect) {
                 self.open_backfill(id, old.positions.clone(), backfill);

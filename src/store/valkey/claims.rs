@@ -75,6 +75,7 @@ impl Valkey {
         let (leased, twins) = join(entering, try_join_all(shards)).await;
         let mut twins = leased.and(twins)?.concat();
         twins.sort_by_key(|&(position, _)| position);
+        window.forgotten_ids.void(identities, &mut twins);
         let mut coverage = window.coverage(now);
         if self.may_miss_floors(view, window) {
             coverage = Coverage { lacks: Some(Unsure::StoreAway), ..Coverage::NONE };

@@ -82,6 +82,16 @@ impl Keys {
         self.key(HOME, format_args!("ends:{:032x}", window.0))
     }
 
+    /// The list of what replicas have added to trails, and a hash with each window's trail.
+    pub fn trails(&self) -> [String; 2] {
+        ["trail-news", "trails"].map(|name| self.key(HOME, name))
+    }
+
+    /// What the replica that follows the log has found.
+    pub fn following(&self) -> String {
+        self.key(HOME, "following")
+    }
+
     pub fn shard_group(&self, window: WindowId, shard: usize, shards: usize) -> Group {
         ((window.0 % self.groups() as u128) as usize + shard * self.groups() / shards) % self.groups()
     }

@@ -14,6 +14,7 @@ mod scripts;
 mod session;
 mod shards;
 mod topology;
+mod trails;
 mod upkeep;
 mod url;
 mod windows;
@@ -39,6 +40,7 @@ pub use self::url::Url;
 use super::format::valkey::{Parts, Replica, ReplicaId, digest};
 use super::{Broker, Clock};
 use crate::dedup::floor::{KeyState, Marking};
+use crate::dedup::trail::OwnWrite;
 use crate::dedup::{
     self, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
     Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
@@ -114,6 +116,7 @@ pub struct Valkey {
     own_claims: DashMap<ClaimId, Parts>,
     local: DashMap<WindowId, windows::Local>,
     missed: Mutex<missed::Missed>,
+    trails: trails::Shared,
     fatal: watch::Sender<Option<String>>,
     tasks: Mutex<JoinSet<()>>,
 }
@@ -165,6 +168,7 @@ impl Valkey {
             own_claims: DashMap::new(),
             local: DashMap::new(),
             missed: Mutex::default(),
+            trails: trails::Shared::default(),
             fatal: watch::Sender::new(None),
             tasks: Mutex::default(),
         });
@@ -172,6 +176,7 @@ impl Valkey {
         let mut tasks = this.tasks.lock();
         tasks.spawn(this.clone().keep_beating());
         tasks.spawn(this.clone().keep_up());
+        tasks.spawn(this.clone().keep_sending_news());
         drop(tasks);
         Ok(this)
     }
@@ -247,6 +252,8 @@ impl Valkey {
         self.stop().await;
         let leaving = async {
             self.beat().await?;
+            self.send_news().await.ok();
+            self.save_trails(&self.view.load_full()).await.ok();
             self.amend(|catalog| Ok(catalog.head_mut().replicas.remove(&self.id))).await
         };
         if self.fatal.borrow().is_none()
@@ -437,5 +444,9 @@ impl Windows for Valkey {
 
     async fn note_unclaimed(&self, topic: &str, batch: &Unclaimed, now: Time) -> Result<(), StoreError> {
         Ok(self.pass_unclaimed(topic, batch, now).await?)
+    }
+
+    fn note_own(&self, window: WindowId, write: &OwnWrite) {
+        self.add_own(window, write);
     }
 }

@@ -12,6 +12,7 @@ use super::scripts::SWEEP;
 use super::session::View;
 use super::topology::{check_server, primaries};
 use super::{Valkey, roster};
+use crate::dedup::trail::Following;
 use crate::dedup::{Time, WindowId};
 use crate::store::format::valkey::{Described, Sharded};
 use crate::store::{StoreStatus, WindowStatus};
@@ -125,15 +126,20 @@ impl Valkey {
         let latest = view.by_topic.iter().filter_map(|(topic, windows)| {
             Some((topic, windows.iter().max_by_key(|window| self.used_at(window.id))?))
         });
-        let mut windows = Vec::new();
+        let (mut windows, mut following) = (Vec::new(), self.read_following(view).await?);
         for window in BTreeMap::from_iter(latest).into_values() {
-            windows.push(self.window_status(view, window));
+            windows.push(self.window_status(view, window, following.remove(&window.id)));
         }
         status.windows = try_join_all(windows).await?;
         Ok(status)
     }
 
-    async fn window_status(&self, view: &View, window: &Sharded) -> Result<WindowStatus, Fault> {
+    async fn window_status(
+        &self,
+        view: &View,
+        window: &Sharded,
+        following: Option<Following>,
+    ) -> Result<WindowStatus, Fault> {
         let entries = async |group| {
             let [shard, ..] = self.keys.shard(group, window.id);
             let header: Option<Vec<u8>> =
@@ -150,6 +156,7 @@ impl Valkey {
             keys: try_join_all(self.groups_of(window).map(entries)).await?.iter().sum(),
             held: window.rule.window,
             warming: window.backfill.is_some() || self.has_missed(&window.topic) || is_overtaken,
+            following,
         })
     }
 }

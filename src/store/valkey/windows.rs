@@ -4,18 +4,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::try_join_all;
 
-use super::Valkey;
 use super::catalog::{decode, new_window_id};
 use super::keys::HOME;
 use super::link::Fault;
 use super::scripts::{COVER, READ};
 use super::session::View;
 use super::topology::primaries;
+use super::{Valkey, random};
+use crate::dedup::trail::Trail;
 use crate::dedup::{
     Backfill, Catalog as _, Ends, Forgotten, Position, Positions, Time, TopicId, Window, WindowId,
     keep_earlier,
 };
-use crate::rules::Rule;
+use crate::rules::{Fingerprint, Rule};
 use crate::store::format::valkey::{Sharded, encode};
 
 /// More spread a hot topic more evenly, and leave room to grow. Each costs a call for each batch.
@@ -86,6 +87,18 @@ impl Valkey {
         })
         .await?;
         self.session().await.map(drop)
+    }
+
+    /// As `Window::forget_ids`. Returns once every replica knows.
+    pub async fn forget_ids(&self, id: WindowId, identities: &[Fingerprint]) -> Result<bool, Fault> {
+        let forgetting = self.amend(|catalog| {
+            catalog.still_open(id)?;
+            catalog.head_mut().barrier = random();
+            let now = self.clock.now();
+            Ok(catalog.window_mut(id).is_some_and(|sharded| sharded.window.forget_ids(identities, now)))
+        });
+        let fits = forgetting.await?;
+        self.session().await.map(|_| fits)
     }
 
     pub async fn windows(&self) -> Result<Vec<Window>, Fault> {
@@ -206,7 +219,9 @@ impl Valkey {
         positions
             .into_iter()
             .for_each(|(partition, position)| self.note_position(window, partition, position));
-        self.cover(&view, window, &self.positions(window)).await
+        let mut positions = self.positions(window);
+        self.saved_trail(&view, id).await?.hold_back(&mut positions);
+        self.cover(&view, window, &positions).await
     }
 
     /// Whether this replica is the one to run the window's backfill.
@@ -236,6 +251,9 @@ impl Valkey {
             return Ok(());
         };
         self.cover(&view, window, &positions).await?;
+        if window.backfill.is_some_and(|backfill| backfill.missed_until.is_some()) {
+            self.send_trail(id, Trail::up_to(&positions)).await?;
+        }
         self.amend(|catalog| {
             if let Some(Sharded { window, warmer, .. }) = catalog.window_mut(id)
                 && *warmer == Some(self.id)

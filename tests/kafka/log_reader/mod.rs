@@ -1,6 +1,8 @@
-//! What kdedup reads from the log by itself: `scan`, warm start and writes in doubt.
+//! What kdedup reads from the log by itself: `scan`, warm start, what bypasses it, writes in doubt and `explain`.
 
 mod doubt;
+mod explain;
+mod follow;
 mod reading;
 mod scan;
 mod speed;

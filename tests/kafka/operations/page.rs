@@ -6,7 +6,7 @@ use super::browser::Browser;
 use super::{rule, write};
 use crate::support::cluster::Cluster;
 use crate::support::proxy::Proxy;
-use crate::support::raw::Batch;
+use crate::support::raw::{Batch, Connection, Record};
 use crate::support::wait_until;
 
 const MARKUP: &str = "<img src=x><b>client</b>";
@@ -36,6 +36,15 @@ fn the_page_follows_the_proxy_and_fetches_nothing_from_elsewhere() {
     );
     page.expect("#clients td:first-child, #producers td:first-child", &[MARKUP, "raw", MARKUP]);
     page.expect("#unsure td, #rules td:nth-child(4)", &["None so far.", "any", "any"]);
+    write(
+        &mut Connection::to_leader(&cluster.bootstrap(), &views, 0),
+        &views,
+        &Batch::of(vec![Record::keyless("v"); 10_000]),
+    );
+    let bypass = "document.querySelector('#topics tr:last-child td:nth-child(11)').textContent";
+    wait_until("the share that bypasses", || {
+        page.evaluate(bypass).as_str().is_some_and(|text| text.starts_with("97."))
+    });
     for shape in ["#traffic .forwarded", "#traffic .duplicates", "#ages rect"] {
         let is_drawn =
             format!("[...document.querySelectorAll({shape:?})].some((each) => each.getBBox().height > 20)");

@@ -4,6 +4,7 @@ use super::{DESCRIBE, LOGIN, MUTUAL, PASSWORD, READ, SECURE, connect_as, secured
 use crate::support::admin::Topic;
 use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Connection};
+use crate::support::wait_until;
 
 const NO_ACCESS: &str = "cannot read the log";
 
@@ -72,6 +73,13 @@ fn without_read_access_the_proxy_says_so_once_and_works_as_before() {
             assert_eq!(alice.produce(&topic, 0, &Batch::keys(["logged", "new"])).error_code, 0);
         }
         assert_eq!(secured.sorted_keys(&topic), ["logged", "logged", "new"]);
+        let mut leader = Connection::to_leader(&secured.cluster.bootstrap(), &topic, 1);
+        assert_eq!(leader.produce(&topic, 1, &Batch::keys(["past"])).error_code, 0);
+        wait_until("following to stop", || proxy.status()["topics"][0]["follow_lag_seconds"].is_null());
+        let explain = ["explain", "--json", "--admin", &proxy.admin(), "--topic", &topic.name, "--id", "new"];
+        let answer: serde_json::Value = serde_json::from_slice(&proxy.cli(&explain).stdout).unwrap();
+        let is_bare = answer["first_copy"].is_null() && answer["log_problem"].is_string();
+        assert!(answer["in_window"] == true && answer["since"].is_string() && is_bare, "{answer}");
         let log = proxy.log();
         let said: Vec<_> = log.lines().filter(|line| line.contains(NO_ACCESS)).collect();
         assert!(matches!(said[..], [line] if line.contains(cause)), "{log}");

@@ -38,8 +38,24 @@ impl Cluster {
     /// Returns once every broker knows the topic and every leader serves it.
     pub fn create_topic(&self, name: &str, partitions: i32, configs: &[(&str, &str)]) -> Topic {
         let nodes = *self.node_ids().end();
+        let replicas = |partition| (0..self.replicas()).map(|rank| 1 + (partition + rank) % nodes).collect();
+        self.create_assigned(name, partitions, replicas, configs)
+    }
+
+    /// One partition, led by the first of these nodes.
+    pub fn create_topic_on(&self, name: &str, nodes: &[i32], configs: &[(&str, &str)]) -> Topic {
+        self.create_assigned(name, 1, |_| nodes.to_vec(), configs)
+    }
+
+    fn create_assigned(
+        &self,
+        name: &str,
+        partitions: i32,
+        replicas: impl Fn(i32) -> Vec<i32>,
+        configs: &[(&str, &str)],
+    ) -> Topic {
         let assignment = |partition| {
-            let replicas = (0..self.replicas()).map(|rank| BrokerId(1 + (partition + rank) % nodes));
+            let replicas = replicas(partition).into_iter().map(BrokerId);
             CreatableReplicaAssignment::default()
                 .with_partition_index(partition)
                 .with_broker_ids(replicas.collect())

@@ -51,6 +51,9 @@ struct Link {
 pub struct Traffic {
     pub produce_requests: usize,
     pub other_requests: usize,
+    /// These two are among the others.
+    pub fetch_requests: usize,
+    pub offset_requests: usize,
     /// In a version that the disguise does not offer. Each cuts its connection, as a broker would.
     pub unsupported_requests: usize,
     /// Those that have been passed on, so not those being held.
@@ -131,6 +134,8 @@ impl Network {
         each.fold(Traffic::default(), |sum, one| Traffic {
             produce_requests: sum.produce_requests + one.produce_requests,
             other_requests: sum.other_requests + one.other_requests,
+            fetch_requests: sum.fetch_requests + one.fetch_requests,
+            offset_requests: sum.offset_requests + one.offset_requests,
             unsupported_requests: sum.unsupported_requests + one.unsupported_requests,
             responses: sum.responses + one.responses,
             most_in_flight: sum.most_in_flight.max(one.most_in_flight),
@@ -198,6 +203,8 @@ impl State {
             return None;
         }
         let api = ApiKey::try_from(key).ok();
+        traffic.fetch_requests += usize::from(api == Some(ApiKey::Fetch));
+        traffic.offset_requests += usize::from(api == Some(ApiKey::ListOffsets));
         match api {
             Some(ApiKey::Produce) => traffic.produce_requests += 1,
             _ => traffic.other_requests += 1,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Output};
+use std::time::Instant;
 
 use super::admin::Topic;
 use super::cluster::Cluster;
@@ -134,6 +135,20 @@ impl Proxy {
             };
             let has_window = status["topics"].as_array().unwrap().iter().any(is_warm);
             if status["store"]["healthy"] == true && has_window { Ok(()) } else { Err(status) }
+        });
+    }
+
+    /// Until the proxy says that its window has all that the log had at this call.
+    #[track_caller]
+    pub fn wait_until_followed(&self, topic: &Topic) {
+        let called = Instant::now();
+        retry("the log to be followed", || {
+            let (waited, status) = (called.elapsed().as_secs_f64(), self.status());
+            let is_followed = |own: &serde_json::Value| {
+                own["topic"] == *topic.name
+                    && own["follow_lag_seconds"].as_f64().is_some_and(|lag| lag + 0.01 < waited)
+            };
+            if status["topics"].as_array().unwrap().iter().any(is_followed) { Ok(()) } else { Err(status) }
         });
     }
 

@@ -128,7 +128,7 @@ impl Cluster {
         }
     }
 
-    fn append(&mut self, place: Place, numbering: Numbering, records: &[Record], fate: Fate) -> i64 {
+    pub fn append(&mut self, place: Place, numbering: Numbering, records: &[Record], fate: Fate) -> i64 {
         let (first, offset) = (self.entries.len(), self.partition(place).end_offset());
         self.entries.extend((offset..).zip(records).map(|(offset, &record)| Entry {
             record,
@@ -159,7 +159,7 @@ impl Cluster {
         }
     }
 
-    fn write_marker(&mut self, place: Place, (producer_id, epoch): Producer, commit: bool) {
+    pub fn write_marker(&mut self, place: Place, (producer_id, epoch): Producer, commit: bool) {
         let fate = if commit { Fate::Visible } else { Fate::Aborted(self.now) };
         for entry in &mut self.entries {
             if entry.fate == Fate::Open && entry.producer_id == producer_id && entry.place == place {

@@ -1,6 +1,6 @@
 //! What goes wrong, or is done by an operator, while a run is stormy.
 
-use kdedup::dedup::{Catalog, Changed, Edited, Producers, TopicPartition};
+use kdedup::dedup::{Catalog, Changed, Edited, Ends, Producers, TopicPartition};
 
 use super::World;
 use super::host::{Host, at_once};
@@ -101,7 +101,12 @@ impl<H: Host> World<H> {
                 self.host.reload(scene);
             }
             Fault::Forget => {
-                if self.host.forget(TOPICS[topic], now) {
+                let partitions = scene.cluster.topics[topic].partitions.iter();
+                let offsets = (0..).zip(partitions.map(|partition| partition.end_offset())).collect();
+                let ends = Ends { topic_id: scene.cluster.topic_id(topic).into_bytes(), offsets };
+                let is_blind = !scene.plan.reads_log || scene.chance.one_in(2);
+                if self.host.forget(TOPICS[topic], (!is_blind).then_some(ends), now) {
+                    scene.judge.topics[topic].forgotten_blind.extend(is_blind.then_some(now));
                     scene.judge.topics[topic].forgotten.push(now);
                 }
             }
@@ -118,6 +123,7 @@ impl<H: Host> World<H> {
     pub(super) fn calm_down(&mut self) {
         note!("faults stop");
         self.scene.stormy = false;
+        self.bypasser.end_transaction(&mut self.scene);
         self.grant_all();
         for partition in self.scene.cluster.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
             partition.under_min_isr = false;

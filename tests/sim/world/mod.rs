@@ -1,6 +1,7 @@
 //! One run: model clients, the real exchanges and store, and a model cluster, on one thread and one
 //! imaginary clock. A step is whatever is due first.
 
+mod bypass;
 mod chance;
 mod client;
 mod connection;
@@ -19,6 +20,7 @@ use kdedup::report::Report;
 use kdedup::wire::addresses::Addressed;
 use strum::VariantArray;
 
+use self::bypass::Bypasser;
 pub use self::chance::Chance;
 use self::client::{Client, Scene};
 use self::connection::Connection;
@@ -70,6 +72,7 @@ struct World<H: Host> {
     host: H,
     report: Arc<Report>,
     clients: Vec<Client>,
+    bypasser: Bypasser,
     connections: Vec<Connection<H::Store>>,
     upkeep_at: Time,
     summary: Summary,
@@ -106,6 +109,7 @@ pub fn run_plan<H: Host>(plan: Plan, mut chance: Chance) -> Result<Summary, Brok
     let world = World {
         host: H::start(report.clone(), &mut scene),
         clients: (0..scene.plan.clients).map(|id| Client::new(id, &mut scene)).collect(),
+        bypasser: Bypasser::new(&mut scene),
         scene,
         report,
         connections: Vec::new(),
@@ -131,6 +135,10 @@ impl<H: Host> World<H> {
                 let fault = chance.pick(&plan.faults);
                 self.inject(fault);
                 self.summary.faults += 1;
+            }
+            let Scene { plan, chance, stormy, .. } = &mut self.scene;
+            if *stormy && plan.bypass_odds.is_some_and(|odds| chance.one_in(odds)) {
+                self.bypasser.act(&mut self.scene);
             }
             if self.scene.plan.pretends {
                 Unsure::VARIANTS.iter().for_each(|&reason| self.report.topic(TOPICS[0]).unsure(reason, 4));

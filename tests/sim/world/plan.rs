@@ -38,6 +38,10 @@ pub struct Plan {
     pub window_from: WindowFrom,
     /// Whether the proxy may read the log.
     pub reads_log: bool,
+    /// Whether it also learns what is written past it.
+    pub follows: bool,
+    /// A producer writes straight to the brokers after one step in so many.
+    pub bypass_odds: Option<usize>,
     /// The proxy is told only to observe, and every counter keeps moving. The judge must object.
     pub pretends: bool,
     /// So low that larger compressed batches pass unread.
@@ -88,6 +92,8 @@ impl Plan {
             false => Tombstones::None,
         };
         let by_key = identity == Identity::Key;
+        let reads_log = !chance.one_in(3);
+        let follows = reads_log && !chance.one_in(4);
         Self {
             clients: 1 + chance.below(3),
             topics: chance.pick(&[1, 1, TOPICS.len()]),
@@ -110,7 +116,9 @@ impl Plan {
                 window: Duration::from_secs(chance.pick(&[1, 20, 3600, 3600])),
             },
             window_from: if chance.one_in(5) { WindowFrom::Seen } else { WindowFrom::Written },
-            reads_log: !chance.one_in(3),
+            reads_log,
+            follows,
+            bypass_odds: chance.pick(&[None, None, Some(8), Some(30)]).filter(|_| follows),
             pretends: false,
             low_decompression_limit: chance.one_in(12),
             tight_memory: chance.one_in(8),

@@ -13,7 +13,7 @@ use tracing::warn;
 use super::{ENDS_MAX, Warmer};
 use crate::cluster::Check;
 use crate::cluster::log::{At, LogError, NEEDS_THE_LOG};
-use crate::dedup::{TopicId, Window};
+use crate::dedup::{StoreError, TopicId, Window};
 
 /// Bounds the connections to each broker.
 const CHECKS_AT_ONCE: usize = 8;
@@ -97,11 +97,12 @@ impl Warmer {
         Ok(went_back)
     }
 
-    pub(super) async fn start_over(&self, window: &Window) -> Result<(), LogError> {
+    pub(super) async fn start_over(&self, window: &Window) -> Result<(), StoreError> {
         self.store.start_over(window.id).await?;
         warn!(
             topic = ?window.topic,
-            "the topic's offsets have gone back, as when it is deleted and created again: its window starts empty"
+            "the topic's offsets have gone back, as after an unclean election or when it is deleted and created again: its \
+             window starts empty"
         );
         Ok(())
     }

@@ -17,7 +17,7 @@ const LISTING_EVERY: Duration = Duration::from_secs(60);
 const LISTINGS_APART_MIN: Duration = Duration::from_secs(1);
 
 impl Warmer {
-    pub(super) async fn follow_topics(&self) {
+    pub(super) async fn list_topics(&self) {
         let (mut listed_at, mut stands_for) = (Instant::now(), Duration::ZERO);
         loop {
             let revision = self.store.history().revision();

@@ -1,10 +1,12 @@
 //! Keeps the store's windows in step with the log, while traffic flows.
 
 mod checks;
+mod following;
 mod listing;
 mod positions;
 #[cfg(test)]
 mod tests;
+mod truncation;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -19,16 +21,20 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
+use super::first_copy::{Located, first_copy};
 use super::sieve::Sieve;
 use super::{At, Fill, Found, Log, LogError, Meter, Progress, Topic, look_up};
 use crate::cluster::{Dialer, SchemaRegistry, TopicWatch};
-use crate::dedup::{Catalog as _, Ends, Expired, Revision, TopicId, Window, WindowId};
+use crate::dedup::{Catalog as _, Ends, Expired, Revision, Time, TopicId, Window, WindowId};
+use crate::report::Report;
+use crate::rules::Fingerprint;
 use crate::store::Store;
 
 /// The proxy calls itself ready after this long, whether or not warming has ended.
 const READY_AFTER: Duration = Duration::from_secs(30);
 /// Long enough for a cluster to replace a dead leader. Twins wait meanwhile.
 const LOOK_UP_MAX: Duration = Duration::from_secs(15);
+const SEARCH_MAX: Duration = Duration::from_secs(20);
 const ENDS_MAX: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
 const BACKFILLS_EVERY: Duration = Duration::from_millis(100);
@@ -36,21 +42,33 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WINDOWS_AT_ONCE: usize = 8;
 const PARTITIONS_AT_ONCE: usize = 4;
+const FOLLOWED_AT_ONCE: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WarmSettings {
+    pub enabled: bool,
+    /// How much further back than one window to read.
+    pub lookback: Duration,
+    /// Whether to learn what is written past the running proxy.
+    pub follow: bool,
+}
 
 pub struct Warmer {
     log: Arc<Log>,
     store: Store,
+    report: Arc<Report>,
     topics: Arc<TopicWatch>,
     registry: Arc<SchemaRegistry>,
     /// `None` if warming is switched off. Writes in doubt are still looked up.
     lookback: Option<Duration>,
+    follows: bool,
     started: Instant,
     warm: AtomicBool,
     /// The rules for which every existing topic has a window.
     listed: Mutex<Option<Revision>>,
     /// The window that each topic with a rule had at the last listing.
     listing: Mutex<Vec<(WindowId, Arc<Topic>)>>,
-    /// The windows whose backfills were taken up since `follow_topics` last looked.
+    /// The windows whose backfills were taken up since `list_topics` last looked.
     met: Mutex<HashSet<WindowId>>,
     has_met: Notify,
     /// The cluster turns the proxy's own requests away.
@@ -63,16 +81,20 @@ pub struct Warmer {
     wake: Notify,
     window_turns: Semaphore,
     partition_turns: Semaphore,
+    follow_turns: Semaphore,
+    search_turn: Semaphore,
 }
 
 impl Warmer {
-    pub fn new(dialer: Arc<Dialer>, store: Store, lookback: Option<Duration>) -> Arc<Self> {
+    pub fn new(dialer: Arc<Dialer>, store: Store, report: Arc<Report>, settings: &WarmSettings) -> Arc<Self> {
         Arc::new(Self {
             log: Arc::new(Log::new(dialer, PATIENCE)),
             store,
             topics: Arc::default(),
             registry: Arc::default(),
-            lookback,
+            report,
+            lookback: settings.enabled.then_some(settings.lookback),
+            follows: settings.follow,
             started: Instant::now(),
             warm: false.into(),
             listed: Mutex::default(),
@@ -87,6 +109,8 @@ impl Warmer {
             wake: Notify::new(),
             window_turns: Semaphore::new(WINDOWS_AT_ONCE),
             partition_turns: Semaphore::new(PARTITIONS_AT_ONCE),
+            follow_turns: Semaphore::new(FOLLOWED_AT_ONCE),
+            search_turn: Semaphore::new(1),
         })
     }
 
@@ -98,9 +122,10 @@ impl Warmer {
         let this = self.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
             tokio::join!(
-                this.follow_topics(),
+                this.list_topics(),
                 this.renew_positions(),
                 this.run_backfills(),
+                this.follow_logs(),
                 this.make_checks()
             );
         }))
@@ -143,6 +168,26 @@ impl Warmer {
             look_up(&self.sieve(topic, &window), &window, claims).await
         };
         self.attempt(LOOK_UP_MAX, looking).await.unwrap_or_default()
+    }
+
+    /// For `explain`. The error says why the log could not be searched to the end.
+    pub async fn first_copy(
+        &self,
+        window: &Window,
+        identity: Fingerprint,
+        date: Time,
+    ) -> Result<Option<Located>, String> {
+        if self.locked_out.load(Relaxed) {
+            return Err("the cluster turns the proxy's own requests away".to_owned());
+        }
+        let searching = async {
+            let _turn = self.search_turn.acquire().await;
+            let topic = self.log.same_topic(&window.topic, window.topic_id).await?;
+            first_copy(&self.sieve(topic, window), window, (identity, date)).await
+        };
+        let found = timeout(SEARCH_MAX, searching).await;
+        let found = found.map_err(|_| format!("the search of the log was given up after {SEARCH_MAX:?}"))?;
+        found.map_err(|error| error.to_string())
     }
 
     fn sieve(&self, topic: Arc<Topic>, window: &Window) -> Sieve {
@@ -282,7 +327,7 @@ impl Warmer {
             return Ok(None);
         }
         let source = self.sieve(self.log.same_topic(&topic, window.topic_id).await?, &window);
-        let fill = Fill::plan(source, window, lookback).await?;
+        let fill = Fill::plan(source, window, self.store.read_trail(id).await?, lookback).await?;
         let offsets = fill.offsets();
         meter.0.lock().offsets = offsets;
         if offsets > 0 {

@@ -25,7 +25,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Warmer;
+use super::{WarmSettings, Warmer};
 use crate::cluster::{Address, Confirmation, Dialer, Upstream};
 use crate::dedup::{Catalog as _, TopicId, Window};
 use crate::report::Report;
@@ -83,7 +83,9 @@ fn answer(mut request: Bytes, port: u16, topics: &BTreeMap<&str, Vec<i64>>) -> a
                     None => found.with_error_code(unknown),
                 }
             });
-            let topic = ListOffsetsTopicResponse::default().with_partitions(found.collect());
+            let topic = ListOffsetsTopicResponse::default()
+                .with_name(asked.name.clone())
+                .with_partitions(found.collect());
             ListOffsetsResponse::default().with_topics(vec![topic]).encode(&mut out, VERSION)?;
         }
         _ => {
@@ -131,7 +133,8 @@ impl Running {
         let rules = Rules::new(vec![Rule { topics: vec!["*".parse().unwrap()], ..Rule::default() }]);
         let store = Store::open(&settings, rules, Clock::start(), Arc::new(Report::new())).await.unwrap();
         let dialer = Dialer::new(Upstream { bootstrap, ..Upstream::default() }).unwrap();
-        let warmer = Warmer::new(dialer.into(), store.clone(), Some(Duration::ZERO));
+        let settings = WarmSettings { enabled: true, lookback: Duration::ZERO, follow: false };
+        let warmer = Warmer::new(dialer.into(), store.clone(), Arc::default(), &settings);
         Self { _parts: (warmer.start().await, dir), topics, store, warmer }
     }
 

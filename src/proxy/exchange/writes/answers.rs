@@ -155,6 +155,7 @@ impl Writes {
         context: &Context<S>,
     ) -> Answer {
         let (part, tally) = (&write.parts[at], Tally::of(write, at, attempt.verdicts.clone()));
+        dedup::note_own(context.store(), (attempt, part.rule()), outcome, context.now);
         match (part.settle(context, attempt, outcome).await, outcome) {
             (Ok(settled), Outcome::Written { base_offset, durability }) => {
                 if let Some(topic) = part.topic.as_ref().filter(|_| settled.unremembered) {

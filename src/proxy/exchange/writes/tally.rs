@@ -114,16 +114,18 @@ impl Tally {
         report.duplicates(&String::from_utf8_lossy(&self.client_id), ages, window);
         if let Some(audit) = shared.report.audit() {
             let (seed, limit) = (shared.store.seed(), shared.limits.decompressed_bytes);
-            let registry = shared.registry.clone();
+            let (registry, history) = (shared.registry.clone(), shared.store.history());
+            let is_own = |rule: &Arc<Rule>| self.rule.as_ref() == Some(rule);
+            let ruling = (action, history.rules().iter().position(is_own).map(|index| index + 1));
             // The batch was read when it was decided. Only a tally from before the audit began has none.
-            shared.run(self.heavy, move || self.audit(&audit, action, (&*registry, seed), limit)).await.ok();
+            shared.run(self.heavy, move || self.audit(&audit, ruling, (&*registry, seed), limit)).await.ok();
         }
     }
 
     fn audit(
         &self,
         audit: &Audit,
-        action: Action,
+        (action, rule_number): (Action, Option<usize>),
         (registry, seed): (&dyn Registry, u64),
         limit: usize,
     ) -> Result<(), WireError> {
@@ -146,6 +148,7 @@ impl Tally {
                 timestamp: batch.header.base_timestamp.wrapping_add(record.timestamp_delta),
                 record: &record,
                 rule: &rule,
+                rule_number,
                 registry,
             });
         }

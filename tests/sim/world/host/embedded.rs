@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kdedup::dedup::{Forgotten, RuleHistory, Time};
+use kdedup::dedup::{Ends, Forgotten, RuleHistory, Time};
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
 use kdedup::rules::Action;
@@ -138,9 +138,9 @@ impl Host for Embedded {
         }
     }
 
-    fn forget(&mut self, topic: &str, now: Time) -> bool {
+    fn forget(&mut self, topic: &str, ends: Option<Ends>, now: Time) -> bool {
         let Some(process) = &self.process else { return false };
-        let record = next_forget(&mut self.catalog.forgotten, topic, now);
+        let record = next_forget(&mut self.catalog.forgotten, topic, ends, now);
         process.memory().review_windows(now);
         process.memory().forget(topic, record);
         process.memory().journal.flush().ok();

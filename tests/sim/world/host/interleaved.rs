@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use kdedup::dedup::floor::{KeyState, Marking};
+use kdedup::dedup::trail::OwnWrite;
 use kdedup::dedup::{
     Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers,
     RuleHistory, Serial, Settlement, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId,
@@ -66,6 +67,7 @@ impl<S: Store> Windows for Interleaved<S> {
     in_turn! {
         fn is_open(window: WindowId) -> bool;
         fn may_have_floors(window: WindowId) -> bool;
+        fn note_own(window: WindowId, write: &OwnWrite) -> ();
     }
     in_turn! {
         async fn claim(claim: &Claim, identities: &[Fingerprint], probe: Probe, now: Time) -> Findings;

@@ -2,6 +2,7 @@
 
 mod disk;
 mod embedded;
+mod following;
 mod interleaved;
 mod reader;
 mod replicas;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use kdedup::dedup::{Forgotten, Store, Time};
+use kdedup::dedup::{Ends, Forgotten, Store, Time};
 use kdedup::proxy::exchange::{ExchangeLimits, Shared};
 use kdedup::report::Report;
 use kdedup::store::memory::Memory;
@@ -48,7 +49,7 @@ pub trait Host {
     fn reload(&mut self, scene: &mut Scene);
 
     /// Returns whether the operator is told that it worked.
-    fn forget(&mut self, topic: &str, now: Time) -> bool;
+    fn forget(&mut self, topic: &str, ends: Option<Ends>, now: Time) -> bool;
 
     /// Returns the replica that the fault has killed.
     fn inject(&mut self, kind: usize, scene: &mut Scene) -> Option<usize>;
@@ -74,9 +75,14 @@ fn limits(scene: &Scene) -> ExchangeLimits {
     ExchangeLimits { decompressed_bytes: if scene.plan.low_decompression_limit { 70 } else { 1 << 20 } }
 }
 
-fn next_forget(forgotten: &mut BTreeMap<String, Forgotten>, topic: &str, now: Time) -> Forgotten {
+fn next_forget(
+    forgotten: &mut BTreeMap<String, Forgotten>,
+    topic: &str,
+    ends: Option<Ends>,
+    now: Time,
+) -> Forgotten {
     let earliest = forgotten.get(topic).map(|previous| previous.at + Duration::from_millis(1));
-    let record = Forgotten { at: now.max(earliest.unwrap_or_default()), ends: None };
+    let record = Forgotten { at: now.max(earliest.unwrap_or_default()), ends };
     forgotten.insert(topic.to_owned(), record.clone());
     record
 }

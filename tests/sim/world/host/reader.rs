@@ -14,7 +14,7 @@ use futures_util::{Stream, StreamExt, stream};
 use kdedup::cluster::log::{
     At, Fill, Found, Isolation, LogError, Meter, Seen, Sifted, Source, look_up, positions,
 };
-use kdedup::dedup::{Catalog, Expired, Time, Unsure, Window, WindowId};
+use kdedup::dedup::{Catalog, Expired, Time, Trails, Unsure, Window, WindowId};
 use kdedup::report::Report;
 use kdedup::rules::Identifier;
 use kdedup::rules::value::NoRegistry;
@@ -25,6 +25,7 @@ use kdedup::wire::record::Records;
 use tokio::sync::Semaphore;
 
 use super::at_once;
+use super::following::Following;
 use crate::kafka::frames::encode_batch;
 use crate::kafka::{Entry, Fate, PARTITIONS, Place, TOPICS};
 use crate::world::client::Scene;
@@ -32,12 +33,15 @@ use crate::world::client::Scene;
 const PAGE_OFFSETS: i64 = 5;
 const POSITIONS_EVERY: Duration = Duration::from_secs(10);
 
+pub type Task = Pin<Box<dyn Future<Output = ()>>>;
+
 /// It dies with its process.
 pub struct Reader {
     memory: Arc<Memory>,
     report: Arc<Report>,
     log: Rc<RefCell<Log>>,
-    tasks: Vec<Pin<Box<dyn Future<Output = ()>>>>,
+    tasks: Vec<Task>,
+    following: Following,
     filling: Rc<RefCell<BTreeSet<WindowId>>>,
     /// Backfills that have been read, and are closed once what was learnt is saved.
     filled: Rc<RefCell<Vec<(Window, kdedup::dedup::Positions)>>>,
@@ -51,14 +55,16 @@ struct Log {
     topic_ids: [[u8; 16]; TOPICS.len()],
     /// Each partition's records, high watermark and end.
     partitions: BTreeMap<(usize, i32), (Vec<Entry>, i64, i64)>,
+    /// The offset and producer of each partition's markers.
+    markers: BTreeMap<(usize, i32), Vec<(i64, i64)>>,
     /// Calls that are answered before the next round.
     answers_left: usize,
 }
 
-struct Topic {
+pub struct Topic {
     log: Rc<RefCell<Log>>,
-    index: usize,
-    window: Window,
+    pub index: usize,
+    pub window: Window,
     seed: u64,
 }
 
@@ -67,16 +73,16 @@ impl Reader {
         if !scene.plan.reads_log {
             memory.do_without_log();
         }
-        let (log, tasks, filling, filled) = Default::default();
-        Self { memory, report, log, tasks, filling, filled, positions_due: scene.now }
+        let (log, tasks, following, filling, filled) = Default::default();
+        Self { memory, report, log, tasks, following, filling, filled, positions_due: scene.now }
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.tasks.is_empty()
+        !self.tasks.is_empty() || self.following.is_busy()
     }
 
-    /// `save_learnt` comes before a backfill is finished.
-    pub fn upkeep(&mut self, scene: &mut Scene, save_learnt: impl FnOnce()) {
+    /// `save_learnt` comes before anything says that the log has been read.
+    pub fn upkeep(&mut self, scene: &mut Scene, mut save_learnt: impl FnMut()) {
         let mut expired = self.memory.take_expired(scene.now);
         expired.sort_by_key(|expired| (expired.claim.window, expired.claim.partition));
         let place = |expired: &Expired| (expired.claim.window, expired.claim.partition);
@@ -91,12 +97,20 @@ impl Reader {
             }
         }
         let renews_positions = reads && scene.now >= self.positions_due;
-        if self.tasks.is_empty() && !renews_positions {
+        let follows = reads && scene.plan.follows && self.following.is_due(scene.now);
+        for window in self.memory.windows() {
+            if window.is_behind {
+                scene.judge.behind.push(scene.now);
+            }
+            if !scene.plan.follows {
+                self.memory.set_following(window.id, None);
+            }
+        }
+        if self.tasks.is_empty() && !renews_positions && !follows {
             return;
         }
         self.look_at(scene);
-        self.tasks
-            .retain_mut(|task| task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        poll_all(&mut self.tasks);
         let filled = self.filled.take();
         if !filled.is_empty() {
             save_learnt();
@@ -109,13 +123,19 @@ impl Reader {
                 self.memory.advance(window.id, &positions, true);
             }
         }
+        if follows {
+            let mut following = std::mem::take(&mut self.following);
+            following.upkeep((&self.memory, |window| self.topic(window)), scene, save_learnt);
+            self.following = following;
+        }
         if renews_positions {
             self.positions_due = scene.now + POSITIONS_EVERY;
             self.log.borrow_mut().answers_left = usize::MAX;
             for window in windows {
                 let topic = self.topic(window);
-                let positions = at_once(positions(|at| topic.offsets(at), scene.now)).unwrap_or_default();
-                self.memory.advance(topic.window.id, &positions, false);
+                let [ends, replicated] = [At::LeaderEnd, At::HighWatermark]
+                    .map(|at| at_once(topic.offsets(at)).unwrap_or_default());
+                self.memory.advance(topic.window.id, &positions(&ends, &replicated, scene.now), false);
             }
         }
     }
@@ -136,6 +156,9 @@ impl Reader {
             let end = stored.end_offset();
             let watermark = stored.batches.get(stored.replicated).map_or(end, |batch| batch.offset);
             log.partitions.insert((topic, partition as i32), (entries.copied().collect(), watermark, end));
+            let markers = stored.batches.iter().filter(|batch| batch.entries.is_empty());
+            let markers = markers.map(|marker| (marker.offset, marker.numbering.producer_id));
+            log.markers.insert((topic, partition as i32), markers.collect());
             log.topic_ids[topic] = cluster.topic_id(topic).into_bytes();
         }
     }
@@ -171,7 +194,7 @@ impl Reader {
         async move {
             let turns = Semaphore::new(1);
             let reading = async {
-                let fill = Fill::plan(topic, window.clone(), Duration::ZERO).await?;
+                let fill = Fill::plan(topic, window.clone(), memory.trail(window.id), Duration::ZERO).await?;
                 fill.read(&*memory, &turns, &Meter::default()).await.map(|()| fill)
             };
             let read = reading.await;
@@ -187,7 +210,29 @@ impl Reader {
     }
 }
 
+pub fn poll_all(tasks: &mut Vec<Task>) {
+    tasks.retain_mut(|task| task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+}
+
 impl Topic {
+    pub fn is_stable(&self) -> bool {
+        let log = self.log.borrow();
+        (0..PARTITIONS as i32)
+            .all(|index| self.find(&log, index, At::LastStable) == self.find(&log, index, At::LeaderEnd))
+    }
+
+    /// The records below the high watermark, each with whether it is below the last stable offset too.
+    pub fn replicated(&self) -> Vec<(usize, bool)> {
+        let (log, mut records) = (self.log.borrow(), Vec::new());
+        for partition in 0..PARTITIONS as i32 {
+            let (entries, watermark, _) = &log.partitions[&(self.index, partition)];
+            let stable = self.find(&log, partition, At::LastStable);
+            let replicated = entries.iter().filter(|entry| entry.offset < *watermark);
+            records.extend(replicated.map(|entry| (entry.record.send, Some(entry.offset) < stable)));
+        }
+        records
+    }
+
     async fn ask<T>(&self, answer: impl FnOnce(&Log) -> T) -> Result<T, LogError> {
         std::future::poll_fn(|_| {
             let mut log = self.log.borrow_mut();
@@ -236,7 +281,14 @@ impl Topic {
                 record: identifier.identify(&record),
             }
         });
-        Sifted { records: records.collect(), offsets: offsets.end.abs_diff(offsets.start), unreadable: None }
+        let markers =
+            log.markers[&(self.index, partition)].iter().filter(|marker| offsets.contains(&marker.0));
+        Sifted {
+            records: records.collect(),
+            markers: markers.copied().collect(),
+            offsets: offsets.end.abs_diff(offsets.start),
+            unreadable: None,
+        }
     }
 }
 

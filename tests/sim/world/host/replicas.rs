@@ -14,9 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kdedup::dedup::floor::{KeyState, Marking};
+use kdedup::dedup::trail::OwnWrite;
 use kdedup::dedup::{
-    Backfill, Catalog, Changed, Claim, ClaimId, ClaimState, Coverage, Edited, Findings, Forgotten, Known,
-    Probe, ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId,
+    Backfill, Catalog, Changed, Claim, ClaimId, ClaimState, Coverage, Edited, Ends, Findings, Forgotten,
+    Known, Probe, ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId,
     TopicPartition, Unclaimed, Unsure, WindowId, Windows,
 };
 use kdedup::proxy::exchange::Shared;
@@ -60,6 +61,8 @@ struct Server {
     vouched_until: [Time; REPLICAS],
     /// What each replica has to make up for, by topic.
     missed: Vec<(usize, String, Unclaimed)>,
+    /// What each has yet to add to the trails.
+    unsent: Vec<(usize, WindowId, OwnWrite)>,
     /// One call in so many fails.
     failure_odds: Option<u32>,
     has_failed: bool,
@@ -109,6 +112,7 @@ impl Host for Replicas {
             cut_off_until: Default::default(),
             vouched_until: [scene.now + QUARANTINE; REPLICAS],
             missed: Vec::new(),
+            unsent: Vec::new(),
             failure_odds: None,
             has_failed: false,
             has_refused: false,
@@ -175,11 +179,11 @@ impl Host for Replicas {
         }
     }
 
-    fn forget(&mut self, topic: &str, now: Time) -> bool {
+    fn forget(&mut self, topic: &str, ends: Option<Ends>, now: Time) -> bool {
         if self.inspect(|_| ()).is_none() {
             return false;
         }
-        self.memory().forget(topic, next_forget(&mut self.forgotten, topic, now));
+        self.memory().forget(topic, next_forget(&mut self.forgotten, topic, ends, now));
         true
     }
 
@@ -191,6 +195,7 @@ impl Host for Replicas {
         match TROUBLES[kind] {
             Trouble::Kill => {
                 self.down_until[replica] = until;
+                server.unsent.retain(|unsent| unsent.0 != replica);
                 return Some(replica);
             }
             Trouble::Pause if self.awake_at[replica] > now => {}
@@ -261,11 +266,14 @@ impl Replicas {
 
     /// Each replica that reaches the store makes up for what it has missed, and vouches anew.
     fn beat(&self, now: Time) {
-        let Server { memory, cut_off_until, vouched_until, missed, .. } = &mut *self.server.lock();
+        let Server { memory, cut_off_until, vouched_until, missed, unsent, .. } = &mut *self.server.lock();
         for replica in (0..REPLICAS).filter(|&replica| cut_off_until[replica] <= now) {
             for (_, topic, batch) in missed.extract_if(.., |missed| missed.0 == replica) {
                 at_once(memory.note_unclaimed(&topic, &batch, now)).unwrap();
                 memory.open_backfills(Backfill::after_positions(false, now), now);
+            }
+            for (_, window, write) in unsent.extract_if(.., |unsent| unsent.0 == replica) {
+                memory.note_own(window, &write);
             }
             vouched_until[replica] = now + QUARANTINE;
         }
@@ -397,6 +405,10 @@ impl Windows for Link {
 
     fn is_open(&self, window: WindowId) -> bool {
         self.memory().is_open(window)
+    }
+
+    fn note_own(&self, window: WindowId, write: &OwnWrite) {
+        self.server.lock().unsent.push((self.replica, window, *write));
     }
 
     fn may_have_floors(&self, _: WindowId) -> bool {

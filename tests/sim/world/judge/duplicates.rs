@@ -61,6 +61,15 @@ impl Judge {
     }
 
     fn should_have_stopped(&self, earlier: &Entry, later: &Entry) -> Option<&Terms> {
+        let copy = self.send_of(later);
+        // Without the log's ends, the first round after a `forget` cannot tell what was forgotten.
+        let (original, blind) = (self.send_of(earlier), &self.topics[later.place.topic].forgotten_blind);
+        if original.bypass.is_some() && blind.iter().any(|&at| !original.follows_a_round_since(at)) {
+            return None;
+        }
+        if copy.bypass.is_some() || !self.send_of(earlier).is_learnt_at(copy.first_sent.time) {
+            return None;
+        }
         let terms = self.twins_in_one_window(earlier, later)?;
         let follows_a_change =
             terms.only_last_counts() && self.key_changed(self.send_of(earlier), later, terms);
@@ -73,8 +82,10 @@ impl Judge {
         let copy = self.send_of(later);
         let from = original.first_sent.min(copy.first_sent).time;
         self.sends.iter().any(|other| {
-            let changes_it =
-                terms.same_key(&other.event, &copy.event) && !terms.are_twins(&other.event, &copy.event);
+            // Read in an open transaction, it is the key's last record and yet no twin.
+            let may_abort = other.bypass.is_some() && other.delivery == Delivery::Transactional;
+            let changes_it = terms.same_key(&other.event, &copy.event)
+                && (may_abort || !terms.are_twins(&other.event, &copy.event));
             (changes_it || (other.may_be_unreadable && other.event.place == later.place))
                 && other.first_sent.time <= later.appended_at
                 && other.settled_by() >= from
@@ -141,8 +152,13 @@ impl Judge {
                             }))
                 };
                 let changed = || !terms.only_last_counts() && self.sends.iter().any(sets_back);
+                let is_behind =
+                    || self.behind.iter().any(|&behind| behind <= at && at <= behind + NOTICED_WITHIN);
                 under_way(copy)
-                    && (changed() || may_meet_a_floor() || self.key_in_doubt(copy, terms, from, at))
+                    && (changed()
+                        || is_behind()
+                        || may_meet_a_floor()
+                        || self.key_in_doubt(copy, terms, from, at))
             }
             Unsure::InDoubt => {
                 let unanswered = |twin: &Sent| !twin.went_smoothly() && (self.disturbed || twin.attempts > 1);
@@ -214,6 +230,7 @@ impl Judge {
             send.aborted_at.is_some()
                 || send.attempts > 1
                 || send.may_be_unreadable
+                || self.may_be_read_as_a_copy(send)
                 // The log reader may have come upon it before its acknowledgement.
                 || (may_warm && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
                 || (self.disturbed && (!send.went_smoothly() || send.delivery.acks() != -1))

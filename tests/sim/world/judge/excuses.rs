@@ -61,6 +61,8 @@ excuses! {
     SentBeforeTheRule,
     /// The shared store failed at the twin's commit.
     CommitMissed,
+    /// The key's last record, or its first copy, bypassed the proxy, and no round of the follower had ended since.
+    BypassUnread,
     /// Under `any`, the key's last record had no twin in the window, so it looked new.
     LookedNew,
     /// Under `any`, the key's last record is a value without an identity.
@@ -170,8 +172,8 @@ impl Judge {
     /// New records go by a deleted topic's window until one has a twin. Only the log could bring them over.
     pub(super) fn came_before_its_window(&self, send: &Sent) -> bool {
         let topic = &self.topics[send.event.place.topic];
-        // A simulated `forget` never gets the log's ends, so the log brings nothing back after one.
-        (!self.reads_log || topic.forgotten.iter().any(|&at| at <= send.first_sent.time))
+        // After a `forget` that did not get the log's ends, the log brings nothing back.
+        (!self.reads_log || topic.forgotten_blind.iter().any(|&at| at <= send.first_sent.time))
             && topic.deleted.iter().any(|&at| at <= send.settled_by())
             && topic.met.iter().skip(1).any(|met| met.0 >= send.first_sent.time)
     }

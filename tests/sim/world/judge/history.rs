@@ -18,6 +18,10 @@ pub type Ruling = (Time, Option<Action>, Terms);
 pub struct History {
     pub rules: Vec<Ruling>,
     pub forgotten: Vec<Time>,
+    /// Those of them at which the log's ends could not be asked for.
+    pub forgotten_blind: Vec<Time>,
+    /// When the latest round of the follower began that found all records stable, and ended.
+    pub read_whole_at: Time,
     /// When each incarnation ended.
     pub deleted: Vec<Time>,
     /// When the proxy began to take the topic for the one with this id. Noted from the first deletion on.

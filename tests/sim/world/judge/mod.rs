@@ -3,6 +3,7 @@
 //! This file takes note of what happens. `model` says what is right, and each promise is checked in
 //! a file of its own.
 
+mod bypass;
 mod counters;
 mod duplicates;
 mod excuses;
@@ -20,6 +21,7 @@ use kdedup::report::Report;
 use kdedup::rules::WindowFrom;
 use kdedup::wire::batch::Numbering;
 
+use self::bypass::Bypass;
 use self::counters::Counters;
 use self::excuses::Excuse;
 pub use self::excuses::Excused;
@@ -73,6 +75,8 @@ pub struct Judge {
     pub store_refused: Vec<Time>,
     /// Times at which a replica had not been heard from.
     pub replica_silent: Vec<Time>,
+    /// Times at which the follower of a window was behind.
+    pub behind: Vec<Time>,
     /// When a process was killed.
     pub kills: Vec<Time>,
     /// When claims were read back from a journal or a store, and whether its end may have been lost.
@@ -91,6 +95,7 @@ pub struct Judge {
     window_from: WindowFrom,
     long_silences: bool,
     reads_log: bool,
+    follows: bool,
     tight_memory: bool,
 }
 
@@ -125,6 +130,7 @@ struct Sent {
     scattered: bool,
     /// The proxy may have missed the end of its transaction.
     end_missed: bool,
+    bypass: Option<Bypass>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -182,6 +188,7 @@ impl Judge {
             store_failed: Vec::new(),
             store_refused: Vec::new(),
             replica_silent: Vec::new(),
+            behind: Vec::new(),
             kills: Vec::new(),
             recoveries: Vec::new(),
             strays: Vec::new(),
@@ -195,6 +202,7 @@ impl Judge {
             window_from: plan.window_from,
             long_silences: plan.long_silences,
             reads_log: plan.reads_log,
+            follows: plan.follows,
             tight_memory: plan.tight_memory,
         }
     }
@@ -252,6 +260,7 @@ impl Judge {
             torn: false,
             scattered: false,
             end_missed: false,
+            bypass: None,
         }));
         self.sends[first..].iter().map(|send| send.event.record).collect()
     }

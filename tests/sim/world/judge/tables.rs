@@ -149,6 +149,15 @@ impl Judge {
     fn excuse_last(&self, position: usize, send: &Sent, terms: &Terms, cluster: &Cluster) -> Option<Excuse> {
         let entry = &cluster.entries[position];
         let (last, topic) = (self.send_of(entry), &self.topics[entry.place.topic]);
+        let is_unread = |other: &Sent| {
+            (other.event.record.send == entry.record.send
+                || (!terms.only_last_counts() && terms.are_twins(&other.event, &last.event)))
+                && other.first_sent.position <= position
+                && other.is_unread_at(send.first_sent.time)
+        };
+        if self.sends.iter().any(is_unread) {
+            return Some(Excuse::BypassUnread);
+        }
         if !terms.only_last_counts() {
             match terms.identity_of(&last.event) {
                 None if entry.record.value.is_some() => return Some(Excuse::NoIdentity),
