@@ -151,10 +151,13 @@ pub trait Trails {
     /// What was learnt from those offsets must have been saved.
     fn extend_trail(&self, window: WindowId, seen: &Trail);
 
-    /// `None` if the log is not followed, which empties the trail.
+    /// For a window that is not followed, whose trail would only grow.
+    fn empty_trail(&self, window: WindowId);
+
+    /// `None` if the log is not followed.
     fn set_following(&self, window: WindowId, following: Option<Following>);
 
-    async fn set_behind(&self, window: WindowId, is_behind: bool) -> Result<(), StoreError>;
+    async fn set_behind(&self, windows: &[(WindowId, bool)]) -> Result<(), StoreError>;
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

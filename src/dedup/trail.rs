@@ -24,7 +24,7 @@ pub struct Track {
     pub runs: Vec<Range<i64>>,
     /// All that is not among them was written after this. `None` until the log has been looked at.
     pub gaps_after: Option<Time>,
-    /// The log was read up to here, so a marker before it may be among the runs.
+    /// The log has been read once up to here. The gaps before it had records of open transactions.
     pub read_to: i64,
     /// A leader epoch, and how far the runs reached before it ended.
     pub epoch_end: Option<(i32, i64)>,

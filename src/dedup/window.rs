@@ -258,12 +258,13 @@ impl Window {
     /// The offset below which a partition's records were forgotten, among records that are known to be
     /// written after `not_before`. `None` if no offset tells.
     pub fn forgotten_below(&self, partition: i32, not_before: Option<Time>) -> Option<i64> {
-        let Some(forgotten) = &self.forgotten else { return Some(0) };
-        match &forgotten.ends {
-            Some(ends) if ends.topic_id != self.topic_id => Some(0),
-            Some(ends) => Some(ends.offsets.get(&partition).copied().unwrap_or(0)),
-            None => (not_before > Some(forgotten.at)).then_some(0),
-        }
+        // Offsets may have gone back since, so time comes first.
+        let Some(forgotten) = self.forgotten.as_ref().filter(|forgotten| not_before <= Some(forgotten.at))
+        else {
+            return Some(0);
+        };
+        let ends = forgotten.ends.as_ref()?;
+        Some(ends.offsets.get(&partition).filter(|_| ends.topic_id == self.topic_id).map_or(0, |&end| end))
     }
 
     /// Widens any backfill that is open already.

@@ -188,12 +188,12 @@ impl Store {
         }
     }
 
-    /// Replaces a window by an empty one that lacks the whole log. Returns once nothing uses the old one.
-    pub async fn start_over(&self, window: WindowId) -> Result<(), StoreError> {
+    /// Replaces each window by an empty one that lacks the whole log. Returns once nothing uses the old ones.
+    pub async fn start_over(&self, windows: &[WindowId]) -> Result<(), StoreError> {
         match &self.backend {
-            Backend::Valkey(store) => Ok(store.start_over(window).await?),
+            Backend::Valkey(store) => Ok(store.start_over(windows).await?),
             Backend::Embedded(store) => {
-                store.memory.start_over(window, self.clock.now());
+                windows.iter().for_each(|&window| store.memory.start_over(window, self.clock.now()));
                 store.memory.journal.flush()
             }
         }
@@ -222,6 +222,16 @@ impl Store {
             Backend::Embedded(store) => Ok(store.memory.trail(window)),
             Backend::Valkey(store) => Ok(store.read_trail(window).await?),
         }
+    }
+
+    /// As `extend_trail`, for such a process too.
+    pub async fn add_to_trail(&self, window: WindowId, seen: Trail) -> Result<(), StoreError> {
+        self.save_learnt().await;
+        match &self.backend {
+            Backend::Embedded(store) => store.memory.extend_trail(window, &seen),
+            Backend::Valkey(store) => store.send_trail(window, seen).await?,
+        }
+        Ok(())
     }
 
     /// Whether this process is the one to run the window's backfill. It comes first.
@@ -362,10 +372,11 @@ impl Trails for Store {
         fn track(window: WindowId, partition: i32) -> Track;
         fn extend_trail(window: WindowId, seen: &Trail) -> ();
         fn take_own_writes(window: WindowId) -> OwnWrites;
+        fn empty_trail(window: WindowId) -> ();
         fn set_following(window: WindowId, following: Option<Following>) -> ();
     }
     delegate! {
-        async fn set_behind(window: WindowId, is_behind: bool) -> ();
+        async fn set_behind(windows: &[(WindowId, bool)]) -> ();
     }
 }
 

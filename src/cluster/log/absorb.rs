@@ -78,8 +78,9 @@ impl<S: Windows> Absorber<'_, S> {
         let mut raises: Vec<_> =
             records.iter().map(|seen| seen.record.always_raises_floor(window.rule.matching)).collect();
         let (mut markings, mut older_than_window, mut put_off) = (Vec::new(), 0, Vec::new());
-        // With no backfill to hold drops back, no record may justify one before the floors after it have risen.
-        let floors_first = window.backfill.is_none() && records.iter().any(|seen| seen.record.key.is_some());
+        // Drops go on meanwhile, so no record may justify one before the floors after it have risen.
+        let floors_first =
+            self.copies == Copies::Bypassed && records.iter().any(|seen| seen.record.key.is_some());
         for committed in [true, false] {
             let (mut indexes, mut dated) = (Vec::new(), Vec::new());
             for (index, seen) in records.iter().enumerate().filter(|(_, seen)| seen.committed == committed) {

@@ -18,13 +18,12 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::LogError;
-use crate::cluster::{Address, Client, ClusterError, Dialer, cluster_id};
+use super::connections::{Connections, IDLE_MAX};
+use crate::cluster::{Address, ClusterError, Dialer, cluster_id};
 use crate::dedup::TopicId;
 
 /// Bounds the connections to each broker, and the responses that are arriving at once.
 const FETCHES_MAX: usize = 8;
-/// Far below the ten minutes after which a broker hangs up.
-const IDLE_MAX: Duration = Duration::from_secs(60);
 /// For what a broker has in memory. A frozen broker must not use up a look-up's time.
 pub(super) const QUICK_ANSWER: Duration = Duration::from_secs(5);
 pub(super) const SLOW_ANSWER: Duration = Duration::from_secs(30);
@@ -35,15 +34,11 @@ const FETCH_WAIT_MS: i32 = 10_000;
 /// An offset for each partition.
 pub type Offsets = BTreeMap<i32, i64>;
 
-/// With the time of its last use.
-type IdleClient = (Client, Instant);
-
 pub struct Log {
-    dialer: Arc<Dialer>,
+    connections: Arc<Connections>,
     /// How long one request is retried.
     patience: Duration,
-    /// `None` stands for any broker.
-    idle: Mutex<HashMap<Option<Address>, Vec<IdleClient>>>,
+    is_in_haste: bool,
     fetches: Semaphore,
 }
 
@@ -61,6 +56,8 @@ pub struct Topic {
     pub id: TopicId,
     pub partitions: i32,
     leaders: Mutex<HashMap<i32, Leader>>,
+    /// The leader epochs of the partitions that had no leader when it was described.
+    pub(super) unled: HashMap<i32, i32>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,7 +88,13 @@ pub enum Isolation {
 impl Log {
     pub fn new(dialer: Arc<Dialer>, patience: Duration) -> Self {
         let fetches = Semaphore::new(FETCHES_MAX);
-        Self { dialer, patience, idle: Mutex::default(), fetches }
+        Self { connections: Arc::new(Connections::new(dialer)), patience, is_in_haste: false, fetches }
+    }
+
+    /// The same log for one caller, whom a broker that is slower than usual does not hold up.
+    pub(super) fn in_haste(&self) -> Self {
+        let (connections, fetches) = (self.connections.clone(), Semaphore::new(FETCHES_MAX));
+        Self { connections, patience: Duration::ZERO, is_in_haste: true, fetches }
     }
 
     /// It is asked for once, so that a wrong address fails fast.
@@ -104,7 +107,7 @@ impl Log {
 
     /// A broker tells this without a login.
     pub(super) async fn predates_topic_ids(&self) -> bool {
-        self.dialer.bootstrap().await.is_ok_and(|client| client.predates_topic_ids())
+        self.connections.dialer.bootstrap().await.is_ok_and(|client| client.predates_topic_ids())
     }
 
     /// Asked once, as `listing` is. It never creates the topic.
@@ -134,7 +137,13 @@ impl Log {
 
     /// As `same_topic`, but patient.
     pub(super) async fn await_topic(&self, name: &str, id: TopicId) -> Result<Arc<Topic>, LogError> {
-        let unknown = Topic { name: name.to_owned(), id, partitions: 0, leaders: Mutex::default() };
+        let unknown = Topic {
+            name: name.to_owned(),
+            id,
+            partitions: 0,
+            leaders: Mutex::default(),
+            unled: HashMap::new(),
+        };
         self.retrying(&unknown, || self.same_topic(name, id)).await
     }
 
@@ -177,7 +186,7 @@ impl Log {
             .with_topics(vec![wanted]);
         // From version 13 on a topic is named by its id.
         let versions = if topic.id == TopicId::default() { 4..=12 } else { 4..=17 };
-        let response = self.call(Some(leader.address), versions, &request, SLOW_ANSWER).await?;
+        let response = self.call(Some(leader.address), versions, request, SLOW_ANSWER).await?;
         LogError::check(response.error_code, &topic.name)?;
         let fetched = response.responses.into_iter().flat_map(|topic| topic.partitions).next();
         // A client over its quota is answered with nothing, and told how long to wait.
@@ -233,44 +242,20 @@ impl Log {
         let topic = |name: &&str| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
         let topics = names.map(|names| names.iter().map(topic).collect());
         let request = MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(false);
-        self.call(None, 4..=12, &request, if names.is_some() { QUICK_ANSWER } else { SLOW_ANSWER }).await
+        self.call(None, 4..=12, request, if names.is_some() { QUICK_ANSWER } else { SLOW_ANSWER }).await
     }
 
-    pub(super) async fn call<R: Request>(
+    pub(super) async fn call<R: Request<Response: Send> + Send + Sync + 'static>(
         &self,
         broker: Option<Address>,
         versions: RangeInclusive<i16>,
-        request: &R,
+        request: R,
         timeout: Duration,
     ) -> Result<R::Response, ClusterError> {
-        let mut pooled = self.take_idle(&broker);
-        loop {
-            let reused = pooled.is_some();
-            let mut client = match (pooled.take(), &broker) {
-                (Some(client), _) => client,
-                (None, Some(address)) => self.dialer.connect(address).await?,
-                (None, None) => self.dialer.bootstrap().await?,
-            };
-            client.timeout = timeout;
-            match client.call(versions.clone(), request).await {
-                Ok(response) => {
-                    self.idle.lock().entry(broker).or_default().push((client, Instant::now()));
-                    return Ok(response);
-                }
-                // The broker may have restarted since this connection was last used.
-                Err(ClusterError::Lost { .. }) if reused => {}
-                Err(error) => return Err(error),
-            }
+        match self.is_in_haste {
+            true => self.connections.call_in_haste(broker, versions, request, timeout).await,
+            false => self.connections.call(broker, versions, &request, timeout).await,
         }
-    }
-
-    fn take_idle(&self, broker: &Option<Address>) -> Option<Client> {
-        let mut idle = self.idle.lock();
-        idle.retain(|_, clients| {
-            clients.retain(|(_, since)| since.elapsed() < IDLE_MAX);
-            !clients.is_empty()
-        });
-        idle.get_mut(broker)?.pop().map(|(client, _)| client)
     }
 }
 
@@ -281,7 +266,9 @@ impl Topic {
             let address = Address::new(broker.host.as_str(), u16::try_from(broker.port).ok()?);
             Some((partition.partition_index, Leader { address, epoch: partition.leader_epoch }))
         });
+        let unled = topic.partitions.iter().filter(|partition| partition.leader_id.0 < 0);
         Self {
+            unled: unled.map(|partition| (partition.partition_index, partition.leader_epoch)).collect(),
             name: topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default(),
             id: topic.topic_id.into_bytes(),
             partitions: topic.partitions.len() as i32,

@@ -80,6 +80,26 @@ impl<L: Source> Fill<L> {
         self.stretches.iter().map(|stretch| (stretch.partition, position(stretch))).collect()
     }
 
+    /// What `read` has seen for good. Open transactions stay a gap, which outlasts this process.
+    pub fn trail(&self) -> Trail {
+        let mut trail = Trail::default();
+        // Unless records were missed, this has not looked for second copies among those of others.
+        for stretch in self.stretches.iter().filter(|_| self.window.believed_from().is_some()) {
+            let track = trail.track(stretch.partition);
+            track.add(0..stretch.last_stable);
+            track.read_to = stretch.end;
+            let open_since = self
+                .window
+                .positions
+                .get(&stretch.partition)
+                .filter(|saved| saved.offset <= stretch.last_stable);
+            let is_stable = stretch.last_stable == stretch.end;
+            track.gaps_after =
+                Some(if is_stable { self.ended_at } else { open_since.map_or(Time(0), |saved| saved.at) });
+        }
+        trail
+    }
+
     /// A partition is read while it holds one of `turns`.
     pub async fn read(&self, store: &impl Windows, turns: &Semaphore, meter: &Meter) -> Result<(), LogError> {
         let mut readings = Vec::new();

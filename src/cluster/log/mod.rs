@@ -3,6 +3,7 @@
 
 mod absorb;
 mod access;
+mod connections;
 mod dating;
 mod error;
 mod fill;

@@ -32,6 +32,12 @@ type Asked = BTreeMap<usize, BTreeMap<i32, i32>>;
 /// A topic's name, a partition, an error code and an offset.
 type Answer = (String, i32, i16, i64);
 
+impl Topic {
+    pub(super) fn whole(&self) -> Wanted<'_> {
+        (self, (0..self.partitions).collect())
+    }
+}
+
 impl Log {
     /// Asked once. The result is in the order of `wanted`.
     pub(super) async fn list_offsets(&self, wanted: &[Wanted<'_>], at: At) -> Vec<Listed> {
@@ -62,7 +68,7 @@ impl Log {
             async move {
                 let timeout = if timestamp < 0 { QUICK_ANSWER } else { SLOW_ANSWER };
                 let mut answers = Vec::new();
-                for topic in self.call(Some(address), 2..=7, &request, timeout).await?.topics {
+                for topic in self.call(Some(address), 2..=7, request, timeout).await?.topics {
                     answers.extend(topic.partitions.iter().map(|found| {
                         (topic.name.to_string(), found.partition_index, found.error_code, found.offset)
                     }));
@@ -96,7 +102,7 @@ impl Log {
                 .with_topics(topics.collect());
             async move {
                 let mut answers = Vec::new();
-                for topic in self.call(Some(address), 3..=4, &request, QUICK_ANSWER).await?.topics {
+                for topic in self.call(Some(address), 3..=4, request, QUICK_ANSWER).await?.topics {
                     answers.extend(topic.partitions.iter().map(|found| {
                         (topic.topic.to_string(), found.partition, found.error_code, found.end_offset)
                     }));

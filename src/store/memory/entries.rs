@@ -51,6 +51,7 @@ impl Memory {
         let identities: Vec<_> = records.iter().map(|record| record.0).collect();
         let merged =
             self.merge(open, &identities, |position| Entry::written(replicated, records[position].1), now);
+        self.count_evicted(open, if replicated { merged.left_out } else { 0 });
         let (window, newest) = (open.id, merged.dates.iter().copied().max().unwrap_or(now));
         let fact = match replicated {
             true => Fact::Learnt {
@@ -127,6 +128,7 @@ impl Memory {
         now: Time,
     ) -> Merged {
         let (terms, mut merged, mut replaced) = (self.terms(open, now), Merged::default(), Vec::new());
+        let window_start = open.state.lock().window.oldest(now);
         self.table.each(identities, open.id.0, now, |position, spot| {
             let (new, old) = (entry(position), spot.entry().filter(|old| old.date >= terms.oldest));
             let claims: Vec<_> = spot.claims().collect();
@@ -136,7 +138,12 @@ impl Memory {
             let worth =
                 |entry: Entry| (entry.kind == Kind::Erased, entry.kind == Kind::Replicated, entry.date);
             let better = old.is_none_or(|old| worth(old) < worth(new));
-            if better && (terms.oldest..=now).contains(&new.date) && spot.put(new, terms.expiry_class) {
+            if !better || !(window_start..=now).contains(&new.date) {
+                return;
+            }
+            if new.date < terms.oldest || !spot.put(new, terms.expiry_class) {
+                merged.left_out += 1;
+            } else {
                 replaced.extend(old.map(|old| old.date));
                 merged.identities.push(identities[position]);
                 merged.dates.push(new.date);
@@ -157,6 +164,8 @@ struct Merged {
     /// Those that were added, and their dates.
     identities: Vec<Fingerprint>,
     dates: Vec<Time>,
+    /// How many the memory limit had no room for.
+    left_out: u64,
     /// The positions of those that had an entry or claims, with whether they had the one, and the others.
     known: Vec<(u32, bool, Vec<u32>)>,
 }

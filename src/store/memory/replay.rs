@@ -104,7 +104,7 @@ impl Memory {
                 self.change_open(window, |state| state.trail.track(partition).add(offsets));
             }
             Change::Trail(window, trail) => self.extend_trail(window, &trail),
-            Change::TrailEmptied(window) => self.set_following(window, None),
+            Change::TrailEmptied(window) => self.empty_trail(window),
             Change::Complete => replayed.complete += 1,
         }
     }

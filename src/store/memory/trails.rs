@@ -54,20 +54,24 @@ impl Trails for Memory {
         });
     }
 
-    fn set_following(&self, window: WindowId, following: Option<Following>) {
+    fn empty_trail(&self, window: WindowId) {
         self.change_open(window, |state| {
-            state.following = following;
-            if following.is_none() {
-                state.own_writes = OwnWrites::default();
-                if std::mem::take(&mut state.trail).is_followed() {
-                    self.journal.append(&Change::TrailEmptied(window), &[]);
-                }
+            state.own_writes = OwnWrites::default();
+            if std::mem::take(&mut state.trail).is_followed() {
+                self.journal.append(&Change::TrailEmptied(window), &[]);
             }
         });
     }
 
-    async fn set_behind(&self, window: WindowId, is_behind: bool) -> Result<(), StoreError> {
-        self.amend_window(&*self.still_open(window)?, |window| window.is_behind = is_behind);
+    fn set_following(&self, window: WindowId, following: Option<Following>) {
+        self.change_open(window, |state| state.following = following);
+    }
+
+    async fn set_behind(&self, windows: &[(WindowId, bool)]) -> Result<(), StoreError> {
+        for &(id, is_behind) in windows {
+            self.window_by_id(id)
+                .inspect(|open| self.amend_window(open, |window| window.is_behind = is_behind));
+        }
         Ok(())
     }
 }

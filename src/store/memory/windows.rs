@@ -224,8 +224,9 @@ impl Memory {
         let mut forgotten = self.forgotten.lock();
         for open in self.windows_of(topic) {
             let next = open.state.lock().window.after_forget(self.new_window_id(), &record);
+            let trail = Trail::up_to(&next.positions);
             self.close_window(open.id);
-            self.add_window(next, record.at);
+            self.extend_trail(self.add_window(next, record.at), &trail);
         }
         forgotten.insert(topic.to_owned(), record);
     }
@@ -249,10 +250,6 @@ impl Memory {
     /// Moves positions forward. With `backfill_finished`, the log has been read up to them.
     pub fn advance(&self, id: WindowId, positions: &Positions, backfill_finished: bool) {
         let Some(open) = self.window_by_id(id) else { return };
-        let backfill = open.state.lock().window.backfill;
-        if backfill_finished && backfill.is_some_and(|backfill| backfill.missed_until.is_some()) {
-            self.extend_trail(id, &Trail::up_to(positions));
-        }
         self.amend_window(&open, |window| {
             window.backfill.take_if(|_| backfill_finished);
             positions.iter().for_each(|(&partition, &position)| window.advance(partition, position));
@@ -311,6 +308,10 @@ impl Memory {
 
     fn count_evictions(&self, open: &Open) {
         let evicted = open.state.lock().census.drop_before(self.table.horizon());
+        self.count_evicted(open, evicted);
+    }
+
+    pub(super) fn count_evicted(&self, open: &Open, evicted: u64) {
         if evicted > 0 {
             self.evicted.fetch_add(evicted, Relaxed);
             self.report.topic(&open.topic).unsure(Unsure::Evicted, evicted);

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Valkey;
 use super::catalog::decode;
 use super::keys::HOME;
 use super::link::Fault;
 use super::session::View;
+use super::{LEASE, Valkey};
 use crate::dedup::trail::{Following, OwnWrite, OwnWrites, Track, Trail};
 use crate::dedup::{StoreError, Trails, WindowId};
 use crate::store::format::valkey::{TrailNews, encode};
@@ -35,6 +35,7 @@ pub struct Shared {
     unsent: Mutex<HashMap<WindowId, TrailNews>>,
     /// `None` unless this replica follows the log.
     followed: Mutex<Option<HashMap<WindowId, Followed>>>,
+    exchanged_at: Mutex<Option<Instant>>,
 }
 
 struct Followed {
@@ -91,7 +92,7 @@ impl Valkey {
         })
     }
 
-    pub(super) async fn send_trail(&self, window: WindowId, trail: Trail) -> Result<(), Fault> {
+    pub async fn send_trail(&self, window: WindowId, trail: Trail) -> Result<(), Fault> {
         self.push(&vec![(window, TrailNews { trail, ..TrailNews::default() })]).await
     }
 
@@ -109,13 +110,17 @@ impl Valkey {
             return Ok(false);
         }
         let ([list, hash], link) = (self.keys.trails(), &view.groups[HOME]);
-        if self.trails.followed.lock().is_none() {
+        // Another replica may have followed meanwhile, and have taken the news.
+        let exchanged_at = *self.trails.exchanged_at.lock();
+        if self.trails.followed.lock().is_none() || exchanged_at.is_none_or(|at| at.elapsed() >= LEASE) {
             let stored: Vec<(Vec<u8>, Vec<u8>)> = link.query(redis::cmd("HGETALL").arg(hash)).await?;
-            let read = |(id, trail): &(Vec<u8>, Vec<u8>)| {
-                Ok((decode(id)?, Followed { trail: decode(trail)?, ..Followed::default() }))
-            };
-            *self.trails.followed.lock() = Some(stored.iter().map(read).collect::<Result<_, Fault>>()?);
+            let mut all = self.trails.followed.lock();
+            let all = all.get_or_insert_default();
+            for (id, trail) in stored {
+                all.entry(decode(&id)?).or_default().trail.merge(&decode(&trail)?);
+            }
         }
+        *self.trails.exchanged_at.lock() = Some(Instant::now());
         self.send_news().await?;
         let taken: Option<Vec<Vec<u8>>> = link.query(redis::cmd("LPOP").arg(list).arg(NEWS_MAX)).await?;
         for news in taken.unwrap_or_default() {
@@ -205,18 +210,22 @@ impl Trails for Valkey {
         self.change_followed(window, |followed| followed.extend(seen));
     }
 
-    fn set_following(&self, window: WindowId, following: Option<Following>) {
-        self.change_followed(window, |followed| match following {
-            Some(_) => followed.following = following,
-            None => {
-                *followed = Followed { is_saved: followed.trail == Trail::default(), ..Followed::default() }
-            }
+    fn empty_trail(&self, window: WindowId) {
+        self.change_followed(window, |followed| {
+            followed.is_saved &= std::mem::take(&mut followed.trail) == Trail::default();
+            followed.own_writes = OwnWrites::default();
         });
     }
 
-    async fn set_behind(&self, window: WindowId, is_behind: bool) -> Result<(), StoreError> {
+    fn set_following(&self, window: WindowId, following: Option<Following>) {
+        self.change_followed(window, |followed| followed.following = following);
+    }
+
+    async fn set_behind(&self, windows: &[(WindowId, bool)]) -> Result<(), StoreError> {
         let amending = self.amend(|catalog| {
-            catalog.window_mut(window).into_iter().for_each(|sharded| sharded.window.is_behind = is_behind);
+            for &(id, is_behind) in windows {
+                catalog.window_mut(id).into_iter().for_each(|sharded| sharded.window.is_behind = is_behind);
+            }
             Ok(())
         });
         Ok(amending.await?)

@@ -86,7 +86,12 @@ impl Valkey {
             Ok(())
         })
         .await?;
-        self.session().await.map(drop)
+        let view = self.session().await?;
+        // Without the log's ends, the catalog's positions are those of the last backfill.
+        for window in view.by_topic.get(topic).into_iter().flatten().filter(|_| record.ends.is_some()) {
+            self.send_trail(window.id, Trail::up_to(&window.positions)).await.ok();
+        }
+        Ok(())
     }
 
     /// As `Window::forget_ids`. Returns once every replica knows.
@@ -141,19 +146,18 @@ impl Valkey {
         view.groups[HOME].pipeline(sharing.pexpire(&key, window.rule.window.as_millis() as i64)).await
     }
 
-    /// Replaces a window by an empty one that lacks the whole log. Returns once no replica uses the old one.
-    pub async fn start_over(&self, id: WindowId) -> Result<(), Fault> {
+    /// Replaces each window by an empty one that lacks the whole log. Returns once no replica uses the old ones.
+    pub async fn start_over(&self, ids: &[WindowId]) -> Result<(), Fault> {
         let backfill = Backfill { cold: true, ..Backfill::after_positions(true, self.clock.now()) };
         self.amend(|catalog| {
-            let Some(Sharded { mut window, shards, .. }) =
-                catalog.windows.get(&id).map(|old| Sharded::clone(old))
-            else {
-                return Ok(());
-            };
-            window.open_backfill(backfill);
-            catalog.close_window(id);
-            if let Some(next) = window.started_over(new_window_id) {
-                catalog.add_window(next, shards);
+            for id in ids {
+                let Some(old) = catalog.windows.get(id) else { continue };
+                let Sharded { mut window, shards, .. } = Sharded::clone(old);
+                window.open_backfill(backfill);
+                catalog.close_window(*id);
+                if let Some(next) = window.started_over(new_window_id) {
+                    catalog.add_window(next, shards);
+                }
             }
             Ok(())
         })
@@ -251,9 +255,6 @@ impl Valkey {
             return Ok(());
         };
         self.cover(&view, window, &positions).await?;
-        if window.backfill.is_some_and(|backfill| backfill.missed_until.is_some()) {
-            self.send_trail(id, Trail::up_to(&positions)).await?;
-        }
         self.amend(|catalog| {
             if let Some(Sharded { window, warmer, .. }) = catalog.window_mut(id)
                 && *warmer == Some(self.id)

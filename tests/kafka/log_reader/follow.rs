@@ -193,6 +193,60 @@ fn while_the_follower_is_behind_other_producers_no_keyed_record_is_dropped() {
 }
 
 #[test]
+fn a_first_bypass_that_cannot_be_fetched_stops_keyed_drops_too() {
+    let cluster = Cluster::shared();
+    let scene = Scene::with(Proxy::to(&cluster.bootstrap_of(RELAYED)), None, &[]);
+    scene.through([Record::new("a", "1")]);
+    scene.follow();
+    let fetch = cluster.relay.trap(ApiKey::Fetch, scene.topic.id.as_bytes(), Fault::HoldRequest);
+    scene.past([Record::tombstone("k")]);
+    wait_until("drops to stop", || scene.passed(&["a"]) == ["a"]);
+    assert_eq!(metric(&scene.proxy, "kdedup_bypassed_records_total", &scene.topic), 0.0);
+    fetch.release();
+}
+
+#[test]
+fn it_follows_while_a_backfill_reads() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("follow", 1);
+    write(&cluster.bootstrap(), &topic, 0, &Batch::keys(["earlier"]));
+    let backfill = cluster.relay.trap(ApiKey::Fetch, topic.id.as_bytes(), Fault::HoldRequest);
+    let mut proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]);
+    proxy.spawn();
+    backfill.wait();
+    proxy.wait_for_log("clients can connect");
+    let scene = Scene { cluster, topic, proxy, _store: None };
+    scene.follow();
+    scene.through([version("1")]);
+    scene.past([Record::tombstone("k")]);
+    scene.follow();
+    scene.through([version("2")]);
+    assert_eq!(scene.values(), ["value", "1", "-", "2"]);
+    backfill.release();
+    scene.proxy.wait_until_warm(&scene.topic);
+    scene.follow();
+    assert_eq!(scene.passed(&["earlier", "k"]), NONE);
+}
+
+#[test]
+fn a_silent_broker_does_not_keep_the_others_from_being_followed() {
+    let cluster = Cluster::shared();
+    let topics = [2, 1]
+        .map(|leader| cluster.create_topic_on(&unique("follow"), &[leader], &[("min.insync.replicas", "1")]));
+    let names = ["--topic", &topics[0].name, "--topic", &topics[1].name];
+    let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&names).started();
+    topics.iter().for_each(|topic| proxy.wait_until_followed(topic));
+    // Each is given up after 5 s. Rounds that waited for that would meet one each.
+    let traps =
+        [(); 6].map(|()| cluster.relay.trap(ApiKey::ListOffsets, &topics[0].name, Fault::HoldRequest));
+    wait_until("a trap to spring", || traps.iter().any(|trap| trap.has_sprung()));
+    (1..traps.len()).for_each(|_| proxy.wait_until_followed(&topics[1]));
+    assert!(!traps.iter().all(|trap| trap.has_sprung()));
+    traps.iter().for_each(|trap| trap.release());
+    proxy.wait_until_followed(&topics[0]);
+}
+
+#[test]
 fn a_transaction_past_the_proxy_raises_floors_at_once_and_stops_copies_once_committed() {
     for scene in Scene::on_each_store(&[]) {
         let options = Options::transactional(&unique("past"));

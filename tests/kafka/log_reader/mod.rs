@@ -3,6 +3,7 @@
 mod doubt;
 mod explain;
 mod follow;
+mod follow_speed;
 mod reading;
 mod scan;
 mod speed;

@@ -140,6 +140,10 @@ impl Trap {
         wait_until("the trap to spring", || self.sprung.load(SeqCst));
     }
 
+    pub fn has_sprung(&self) -> bool {
+        self.sprung.load(SeqCst)
+    }
+
     pub fn release(&self) {
         self.released.store(true, SeqCst);
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::LOOK_EVERY;
 use crate::dedup::Time;
 use crate::dedup::trail::Following;
 
@@ -24,6 +25,8 @@ struct Readings {
     bypassed: f64,
     weighed_at: Time,
     bypassed_at: Option<Time>,
+    /// When a reading began of records that may have bypassed the proxy, if none has succeeded since.
+    unread_since: Option<Time>,
     /// Since `take_bypassed`.
     uncounted: u64,
 }
@@ -60,9 +63,20 @@ impl Gauge {
         Following { read_at, bypass_share: bypassed / (own + bypassed).max(1.0) }
     }
 
-    /// Whether tombstones that others wrote seconds ago are likely to be unread.
-    pub fn is_behind(&self, now: Time) -> bool {
-        let Readings { read_at, bypassed_at, .. } = *self.0.lock();
-        now.since(read_at) > LAG_TOLERATED && bypassed_at.is_some_and(|at| read_at < at + BYPASS_EXPECTED_FOR)
+    pub(super) fn begin_reading(&self, now: Time) {
+        self.0.lock().unread_since.get_or_insert(now);
+    }
+
+    pub(super) fn end_reading(&self) {
+        self.0.lock().unread_since = None;
+    }
+
+    /// Whether tombstones that others wrote seconds ago are likely to be unread. A lag alone does not say so: it
+    /// comes with every broker that dies. `was_behind` may be an earlier follower's word.
+    pub fn is_behind(&self, was_behind: bool, now: Time) -> bool {
+        let Readings { read_at, bypassed_at, unread_since, .. } = *self.0.lock();
+        let is_expected = was_behind || bypassed_at.is_some_and(|at| read_at < at + BYPASS_EXPECTED_FOR);
+        (is_expected && now.since(read_at) > LAG_TOLERATED)
+            || unread_since.is_some_and(|since| now.since(since) > LAG_TOLERATED - LOOK_EVERY)
     }
 }

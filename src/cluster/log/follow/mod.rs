@@ -35,6 +35,8 @@ const UNPLACED_EXPECTED_FOR: Duration = Duration::from_secs(30);
 pub struct Follower {
     partitions: BTreeMap<i32, Partition>,
     gauge: Arc<Gauge>,
+    /// A backfill is reading what came before this follower's first look.
+    is_beside_backfill: bool,
 }
 
 #[derive(Default)]
@@ -71,8 +73,14 @@ pub struct Readable {
 impl Follower {
     /// It goes on from where a backfill or an earlier follower has left the trail.
     pub fn new(trail: &Trail, now: Time) -> Self {
-        let read_at = trail.tracks.values().filter_map(|track| track.gaps_after).min().unwrap_or(now);
-        Self { partitions: BTreeMap::new(), gauge: Arc::new(Gauge::new(read_at)) }
+        let read_at = trail
+            .tracks
+            .values()
+            .filter_map(|track| track.gaps_after)
+            .filter(|&at| at > Time(0))
+            .min()
+            .unwrap_or(now);
+        Self { partitions: BTreeMap::new(), gauge: Arc::new(Gauge::new(read_at)), is_beside_backfill: false }
     }
 
     pub fn gauge(&self) -> Arc<Gauge> {
@@ -99,16 +107,21 @@ impl Follower {
     pub fn review(&mut self, store: &impl Trails, window: &Window, look: &Look) -> Vec<i32> {
         self.awaits_markers(store, window, look.at);
         let mut trail = store.trail(window.id);
-        if !trail.is_followed() {
-            let Some(start) = starting_trail(window, look) else { return Vec::new() };
+        let is_filling = window.believed_from().is_some();
+        if std::mem::replace(&mut self.is_beside_backfill, is_filling) && !is_filling {
+            // The backfill may have ended before that first look.
+            self.partitions.values_mut().for_each(|partition| partition.read_to = None);
+        }
+        if !trail.is_followed() && !is_filling {
+            let Some(start) = starting_trail(window, &trail, look) else { return Vec::new() };
             store.extend_trail(window.id, &start);
             trail.merge(&start);
         }
         let (mut seen, mut unread) = (Trail::default(), Vec::new());
         for (&index, &offset) in &look.leader_ends {
             let (partition, track) = (self.partitions.entry(index).or_default(), trail.track(index));
-            let read_to =
-                partition.begin(track, Position { offset, at: look.at }, look.last_stable.get(&index));
+            let end = Position { offset, at: look.at };
+            let read_to = partition.begin(track, end, look.last_stable.get(&index), is_filling);
             let unseen = count(&track.gaps(read_to..offset)) - partition.markers.ended();
             // A rule that only counts leaves `acks=0` as it is, so those writes have no offsets.
             let unplaced = if window.rule.enforces() { 0 } else { partition.unplaced.0 as i64 };
@@ -118,10 +131,14 @@ impl Follower {
                 partition.finish(offset, seen.track(index));
                 seen.track(index).add(read_to..offset);
             }
-            if !track.gaps(0..if is_all_own { read_to } else { offset }).is_empty() {
-                unread.push(index);
+            let has_gaps = !track.gaps(0..if is_all_own { read_to } else { offset }).is_empty();
+            if has_gaps || is_filling {
                 seen.track(index).gaps_after = None;
             }
+            unread.extend((if is_filling { !is_all_own } else { has_gaps }).then_some(index));
+        }
+        if unread.is_empty() && look.leader_ends.len() == look.partitions as usize {
+            self.gauge.end_reading();
         }
         store.extend_trail(window.id, &seen);
         self.note_lag(look.partitions);
@@ -140,6 +157,9 @@ impl Follower {
         for (&index, partition) in &mut self.partitions {
             let limits = readable.last_stable.get(&index).zip(readable.high_watermarks.get(&index));
             let Some((&last_stable, &high_watermark)) = limits else { continue };
+            if partition.has_unread(&store.track(window.id, index), high_watermark) {
+                gauge.begin_reading(source.now());
+            }
             readings.push(async move {
                 let _turn = turns.acquire().await;
                 let seen = Track::default();
@@ -151,7 +171,8 @@ impl Follower {
         }
         let (tracks, outcomes): (_, Vec<_>) = join_all(readings).await.into_iter().unzip();
         self.note_lag(self.partitions.len() as i32);
-        (Trail { tracks }, outcomes.into_iter().collect())
+        let outcome = outcomes.into_iter().collect::<Result<(), _>>().inspect(|()| self.gauge.end_reading());
+        (Trail { tracks }, outcome)
     }
 
     /// A partition that has never had a look, or that is new and unread, leaves the lag to grow.
@@ -165,11 +186,17 @@ impl Follower {
 
 impl Partition {
     /// Returns the offset from which nothing has been read.
-    fn begin(&mut self, track: &Track, end: Position, last_stable: Option<&i64>) -> i64 {
+    fn begin(&mut self, track: &Track, end: Position, last_stable: Option<&i64>, is_filling: bool) -> i64 {
+        if is_filling && self.read_to.is_none() {
+            self.read_to = Some(end);
+            self.markers.skip_read(end.offset, false);
+        }
         // A backfill, or another replica, may have read on.
         let (first_gap, read_to) = (track.first_gap(), self.read_to.get_or_insert(track.first_gap()));
-        *read_to =
-            Position { offset: read_to.offset.max(first_gap.offset), at: read_to.at.max(first_gap.at) };
+        *read_to = Position {
+            offset: read_to.offset.max(first_gap.offset).max(track.read_to),
+            at: read_to.at.max(first_gap.at),
+        };
         self.looked_to = Some(end);
         self.markers.skip_read(track.read_to, track.read_to <= self.fetched_to);
         self.fetched_to = self.fetched_to.max(track.read_to);
@@ -178,6 +205,12 @@ impl Partition {
             self.unplaced.0 = 0;
         }
         read_to.offset
+    }
+
+    fn has_unread(&self, track: &Track, high_watermark: i64) -> bool {
+        let unread =
+            self.read_to.zip(self.looked_to).map(|(from, to)| from.offset..to.offset.min(high_watermark));
+        unread.is_some_and(|unread| !track.gaps(unread).is_empty())
     }
 
     /// All below `offset` has now been read once, or needs no reading.
@@ -192,15 +225,15 @@ impl Partition {
     }
 }
 
-/// For a window that had no backfill, or was not followed for a while. What lies before its positions, or
-/// before this look, is left unread.
-fn starting_trail(window: &Window, look: &Look) -> Option<Trail> {
+/// For a window that had no backfill, or was not followed for a while. `own` has its writes since then.
+/// What lies before them and before its positions is left unread.
+fn starting_trail(window: &Window, own: &Trail, look: &Look) -> Option<Trail> {
     let start = |index| {
         let end = Position { offset: *look.leader_ends.get(&index)?, at: look.at };
-        Some((
-            index,
-            window.positions.get(&index).filter(|known| known.offset <= end.offset).map_or(end, |it| *it),
-        ))
+        let first_own = own.tracks.get(&index).and_then(|track| track.runs.first());
+        let first_own = first_own.map(|run| Position { offset: run.start, at: Time(0) });
+        let known = [window.positions.get(&index).copied(), first_own, Some(end)];
+        Some((index, known.into_iter().flatten().min_by_key(|known| known.offset)?))
     };
     Some(Trail::up_to(&(0..look.partitions).map(start).collect::<Option<_>>()?))
 }

@@ -36,8 +36,10 @@ impl<L: Source, S: Windows + Trails> Reading<'_, L, S> {
         };
         let end = high_watermark.min(looked_to.offset);
         // Their transactions were open when they were first read. Only the trail knows how old they can be.
-        let waited_since = self.track().first_gap().at;
-        self.read_gaps(0..from.offset.min(self.last_stable), waited_since, Copies::None).await?;
+        let (waited_since, is_filling) = (self.track().first_gap().at, self.window.believed_from().is_some());
+        if !is_filling {
+            self.read_gaps(0..from.offset.min(self.last_stable), waited_since, Copies::None).await?;
+        }
 
         // Under `observe` the proxy's own records may be among them, and would pass for their own copies.
         let may_be_own = !self.window.rule.enforces() && self.partition.unplaced.0 > 0;
@@ -56,7 +58,8 @@ impl<L: Source, S: Windows + Trails> Reading<'_, L, S> {
             self.read_gaps(unread, from.at, copies).await?;
         }
         self.partition.finish(end, &mut self.seen);
-        if !self.gaps(0..looked_to.offset).is_empty() {
+        self.seen.read_to = if is_filling { 0 } else { self.partition.fetched_to };
+        if is_filling || !self.gaps(0..looked_to.offset).is_empty() {
             self.seen.gaps_after = None;
         }
         Ok(())
@@ -81,7 +84,7 @@ impl<L: Source, S: Windows + Trails> Reading<'_, L, S> {
         if let [first, .., last] = &spans[..]
             && spans.len() > FETCHED_APART_MAX
         {
-            spans = Vec::from([first.start..last.end]);
+            spans = Vec::from_iter(Some(first.start..last.end));
         }
         for span in spans {
             let stable = self.last_stable.clamp(span.start, span.end);
@@ -143,7 +146,6 @@ impl<L: Source, S: Windows + Trails> Reading<'_, L, S> {
         self.seen.add(offsets.start..open.start);
         self.seen.add(open.end..offsets.end);
         self.partition.fetched_to = self.partition.fetched_to.max(offsets.end);
-        self.seen.read_to = self.partition.fetched_to;
         Ok(())
     }
 }

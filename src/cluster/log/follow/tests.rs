@@ -27,7 +27,9 @@ impl Scene {
         history.advance(Rules::new(vec![rule.clone()]));
         store.set_history(history, START);
         let id = store.window("t", [1; 16], &rule, START).now_or_never().unwrap().unwrap();
-        store.advance(id, &[(0, Position { offset: 0, at: START })].into(), true);
+        let positions = [(0, Position { offset: 0, at: START })].into();
+        store.extend_trail(id, &Trail::up_to(&positions));
+        store.advance(id, &positions, true);
         let follower = Follower::new(&store.trail(id), START);
         Self { window: store.windows().remove(0), store, follower, now: START }
     }

@@ -42,7 +42,7 @@ impl Warmer {
     async fn check(&self, Check { topic, went_back }: &Check, turns: &Semaphore) -> Result<bool, LogError> {
         let Some(window) = self.store.window_without_id(topic).await? else { return Ok(true) };
         if *went_back {
-            self.start_over(&window).await?;
+            self.start_over(&[&window]).await?;
         } else {
             // Positions stand still during a backfill, and so do not cover what is written meanwhile.
             let Some(window) = self.once_filled(topic).await? else { return Ok(false) };
@@ -92,18 +92,20 @@ impl Warmer {
         let went_back = (window.positions.iter())
             .any(|(partition, position)| ends.get(partition).is_none_or(|&end| end < position.offset));
         if went_back {
-            self.start_over(window).await?;
+            self.start_over(&[window]).await?;
         }
         Ok(went_back)
     }
 
-    pub(super) async fn start_over(&self, window: &Window) -> Result<(), StoreError> {
-        self.store.start_over(window.id).await?;
-        warn!(
-            topic = ?window.topic,
-            "the topic's offsets have gone back, as after an unclean election or when it is deleted and created again: its \
-             window starts empty"
-        );
+    pub(super) async fn start_over(&self, windows: &[&Window]) -> Result<(), StoreError> {
+        self.store.start_over(&Vec::from_iter(windows.iter().map(|window| window.id))).await?;
+        for window in windows {
+            warn!(
+                topic = ?window.topic,
+                "the topic's offsets have gone back, as after an unclean election or when it is deleted and \
+                 created again: its window starts empty"
+            );
+        }
         Ok(())
     }
 

@@ -9,7 +9,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Warmer;
-use crate::cluster::log::follow::{ANSWERS_AWAITED_FOR, Follower, Gauge, LOOK_EVERY, Look, Readable};
+use super::followed::Followed;
+use crate::cluster::log::follow::{ANSWERS_AWAITED_FOR, Follower, LOOK_EVERY, Look, Readable};
 use crate::cluster::log::offsets::Wanted;
 use crate::cluster::log::{At, LogError, Topic, joined};
 use crate::dedup::trail::Trail;
@@ -17,9 +18,6 @@ use crate::dedup::{StoreError, Trails, Window, WindowId};
 
 /// This is how a new partition is noticed. A leader that has moved is asked for at once.
 const METADATA_EVERY: Duration = Duration::from_secs(5);
-const DENIAL_LASTS: Duration = Duration::from_secs(60);
-/// A broker that has just started may not know a topic yet.
-const MISSING_BELIEVED_AFTER: Duration = Duration::from_secs(10);
 
 /// What lasts from round to round.
 #[derive(Default)]
@@ -28,20 +26,6 @@ struct Rounds {
     reads: JoinSet<(WindowId, Follower, Result<(), LogError>)>,
     /// `None` if the next round is to ask for Metadata.
     described_at: Option<Instant>,
-}
-
-struct Followed {
-    /// `None` while it reads.
-    follower: Option<Follower>,
-    gauge: Arc<Gauge>,
-    topic: Described,
-}
-
-enum Described {
-    NotYet,
-    Yes(Arc<Topic>),
-    MissingSince(Instant),
-    DeniedAt(Instant),
 }
 
 /// A window that takes part in a round.
@@ -69,8 +53,12 @@ impl Warmer {
     async fn round(self: &Arc<Self>, rounds: &mut Rounds) -> Result<(), StoreError> {
         while let Some(ended) = rounds.reads.try_join_next() {
             let (id, follower, outcome) = joined(std::future::ready(ended)).await;
-            rounds.followed.entry(id).and_modify(|followed| followed.follower = Some(follower));
-            outcome.unwrap_or_else(|error| self.note_failure(rounds, id, &error));
+            let Some(followed) = rounds.followed.get_mut(&id) else { continue };
+            followed.follower = Some(follower);
+            match outcome {
+                Ok(()) => followed.note_success(),
+                Err(error) => self.note_failure(rounds, id, &error),
+            }
         }
         // In this order, a backfill that has ended is on the trail.
         let windows = self.store.windows().await?;
@@ -80,15 +68,10 @@ impl Warmer {
         }
         let open: HashSet<_> = windows.iter().map(|window| window.id).collect();
         rounds.followed.retain(|id, _| open.contains(id));
-        let follows = self.follows && !self.locked_out.load(Relaxed);
-        if follows {
+        if self.follows {
             self.look_and_read(rounds, &windows).await?;
         }
-        for window in windows.iter().filter(|window| window.backfill.is_none() || !follows) {
-            let followed = rounds.followed.get(&window.id).filter(|followed| follows && followed.can_read());
-            self.publish(window, followed.map(|followed| &*followed.gauge)).await?;
-        }
-        Ok(())
+        self.publish(rounds, &windows).await
     }
 
     async fn look_and_read(
@@ -96,10 +79,9 @@ impl Warmer {
         rounds: &mut Rounds,
         windows: &[Window],
     ) -> Result<(), StoreError> {
-        let filled = windows.iter().filter(|window| window.backfill.is_none());
-        let filled: Vec<_> = filled.map(|window| (window, self.store.trail(window.id))).collect();
-        let is_fresh = self.describe_if_due(rounds, &filled).await;
-        let mut all = self.look(rounds, filled).await;
+        let trails: Vec<_> = windows.iter().map(|window| (window, self.store.trail(window.id))).collect();
+        let is_fresh = self.describe_if_due(rounds, &trails).await;
+        let mut all = self.look(rounds, trails).await;
         self.start_over_where_cut(&mut all, is_fresh).await?;
         if all.is_empty() {
             return Ok(());
@@ -110,13 +92,18 @@ impl Warmer {
         }
         let mut unread = Vec::new();
         for looked in &all {
-            let follower = rounds.follower(looked.window.id);
-            let partitions =
-                follower.map(|follower| follower.review(&self.store, looked.window, &looked.look));
+            let followed = rounds.followed.get_mut(&looked.window.id);
+            let partitions = followed.and_then(|followed| {
+                let partitions = followed.follower.as_mut()?.review(&self.store, looked.window, &looked.look);
+                if partitions.is_empty() && followed.topic.is_some() {
+                    followed.note_success();
+                }
+                Some(partitions)
+            });
             unread.push((&*looked.topic, partitions.unwrap_or_default()));
         }
-        let last_stable = self.log.list_offsets(&unread, At::LastStable).await;
-        let high_watermarks = self.log.list_offsets(&unread, At::HighWatermark).await;
+        let last_stable = self.hasty_log.list_offsets(&unread, At::LastStable).await;
+        let high_watermarks = self.hasty_log.list_offsets(&unread, At::HighWatermark).await;
         for ((looked, stable), readable) in all.iter().zip(last_stable).zip(high_watermarks) {
             let followed =
                 rounds.followed.get_mut(&looked.window.id).filter(|_| !readable.offsets.is_empty());
@@ -134,49 +121,43 @@ impl Warmer {
     }
 
     /// Returns whether it asked.
-    async fn describe_if_due(&self, rounds: &mut Rounds, filled: &[(&Window, Trail)]) -> bool {
-        let (mut is_due, mut windows) =
-            (rounds.described_at.is_none_or(|at| at.elapsed() >= METADATA_EVERY), vec![]);
-        for (window, trail) in filled {
-            let followed = rounds.followed.entry(window.id).or_insert_with(|| self.new_followed(trail));
-            match &followed.topic {
-                Described::DeniedAt(at) if at.elapsed() < DENIAL_LASTS => continue,
-                Described::NotYet => is_due = true,
-                Described::Yes(topic) => is_due |= trail.tracks.range(topic.partitions..).next().is_some(),
-                _ => {}
+    async fn describe_if_due(&self, rounds: &mut Rounds, trails: &[(&Window, Trail)]) -> bool {
+        let mut is_due = rounds.described_at.is_none_or(|at| at.elapsed() >= METADATA_EVERY);
+        let (now, mut windows) = (self.store.clock().now(), Vec::new());
+        for (window, trail) in trails {
+            let followed = rounds.followed.entry(window.id);
+            let followed = followed.or_insert_with(|| Followed::new(Follower::new(trail, now)));
+            if self.locked_out.load(Relaxed) {
+                followed.refuse();
+            } else if followed.may_ask() {
+                let is_outgrown =
+                    |topic: &Arc<Topic>| trail.tracks.range(topic.partitions..).next().is_some();
+                is_due |= followed.topic.as_ref().map_or(followed.can_read(), is_outgrown);
+                windows.push(window);
             }
-            windows.push((window, trail));
         }
         if !is_due || windows.is_empty() {
             return false;
         }
-        let names: Vec<_> = windows.iter().map(|(window, _)| &*window.topic).collect();
-        let Ok(topics) = self.log.topics(&names).await.inspect_err(|error| self.note(error)) else {
-            return false;
-        };
+        let names: Vec<_> = windows.iter().map(|window| &*window.topic).collect();
+        let topics = self.hasty_log.topics(&names).await;
+        let is_fresh = topics.is_ok();
         rounds.described_at = Some(Instant::now());
-        for ((window, trail), topic) in windows.into_iter().zip(topics) {
+        for (window, topic) in
+            windows.iter().zip(topics.unwrap_or_else(|error| vec![Err(error); names.len()]))
+        {
             match topic.and_then(|topic| topic.if_same(window.topic_id)) {
-                Ok(topic) => rounds.followed.entry(window.id).and_modify(|followed| {
-                    if !followed.can_read() && followed.follower.is_some() {
-                        *followed = self.new_followed(trail);
-                    }
-                    followed.topic = Described::Yes(topic);
-                }),
-                Err(error) => {
-                    self.note_failure(rounds, window.id, &error);
-                    continue;
-                }
-            };
+                Ok(topic) => _ = rounds.followed.entry(window.id).and_modify(|it| it.topic = Some(topic)),
+                Err(error) => self.note_failure(rounds, window.id, &error),
+            }
         }
-        true
+        is_fresh
     }
 
-    async fn look<'a>(&self, rounds: &mut Rounds, filled: Vec<(&'a Window, Trail)>) -> Vec<Looked<'a>> {
+    async fn look<'a>(&self, rounds: &mut Rounds, trails: Vec<(&'a Window, Trail)>) -> Vec<Looked<'a>> {
         let (at, mut all, mut awaiting) = (self.store.clock().now(), Vec::new(), Vec::new());
-        for (window, trail) in filled {
-            let Some(Followed { follower, topic: Described::Yes(topic), .. }) =
-                rounds.followed.get_mut(&window.id)
+        for (window, trail) in trails {
+            let Some(Followed { follower, topic: Some(topic), .. }) = rounds.followed.get_mut(&window.id)
             else {
                 continue;
             };
@@ -186,9 +167,9 @@ impl Warmer {
             all.push(Looked { window, topic: topic.clone(), trail, look, leader_epochs: BTreeMap::new() });
         }
         let mut wanted: Vec<Wanted> = all.iter().map(|looked| &*looked.topic).zip(awaiting).collect();
-        let last_stable = self.log.list_offsets(&wanted, At::LastStable).await;
-        wanted.iter_mut().for_each(|(topic, partitions)| *partitions = (0..topic.partitions).collect());
-        let ends = self.log.list_offsets(&wanted, At::LeaderEnd).await;
+        let last_stable = self.hasty_log.list_offsets(&wanted, At::LastStable).await;
+        wanted.iter_mut().for_each(|wanted| *wanted = wanted.0.whole());
+        let ends = self.hasty_log.list_offsets(&wanted, At::LeaderEnd).await;
         for ((looked, stable), ends) in all.iter_mut().zip(last_stable).zip(ends) {
             (looked.look.last_stable, looked.look.leader_ends) = (stable.offsets, ends.offsets);
             looked.leader_epochs = ends.leader_epochs;
@@ -210,50 +191,32 @@ impl Warmer {
         self.store.save_learnt().await;
         self.store.extend_trail(window.id, &seen);
         self.report.topic(&window.topic).bypassed(follower.gauge().take_bypassed());
-        self.store.set_following(window.id, Some(follower.gauge().following()));
+        outcome.iter().for_each(|()| self.store.set_following(window.id, Some(follower.gauge().following())));
         (window.id, follower, outcome)
     }
 
-    async fn publish(&self, window: &Window, gauge: Option<&Gauge>) -> Result<(), StoreError> {
-        self.store.set_following(window.id, gauge.map(Gauge::following));
-        if let Some(bypassed @ 1..) = gauge.map(Gauge::take_bypassed) {
-            self.report.topic(&window.topic).bypassed(bypassed);
+    async fn publish(&self, rounds: &mut Rounds, windows: &[Window]) -> Result<(), StoreError> {
+        let (now, mut changed) = (self.store.clock().now(), Vec::new());
+        for window in windows {
+            let followed = rounds.followed.get(&window.id);
+            let gauge = followed.filter(|followed| followed.can_read()).map(|followed| &*followed.gauge);
+            self.store.set_following(window.id, gauge.map(|gauge| gauge.following()));
+            if let Some(bypassed @ 1..) = gauge.map(|gauge| gauge.take_bypassed()) {
+                self.report.topic(&window.topic).bypassed(bypassed);
+            }
+            if followed.is_none_or(|followed| !followed.keeps_trail()) {
+                self.store.empty_trail(window.id);
+            }
+            let is_behind = gauge.is_some_and(|gauge| gauge.is_behind(window.is_behind, now));
+            changed.extend((is_behind != window.is_behind).then_some((window.id, is_behind)));
         }
-        let is_behind = gauge.is_some_and(|gauge| gauge.is_behind(self.store.clock().now()));
-        if is_behind != window.is_behind { self.store.set_behind(window.id, is_behind).await } else { Ok(()) }
+        if changed.is_empty() { Ok(()) } else { self.store.set_behind(&changed).await }
     }
 
     fn note_failure(&self, rounds: &mut Rounds, id: WindowId, error: &LogError) {
         self.note(error);
-        let Some(followed) = rounds.followed.get_mut(&id) else { return };
-        match (error, &followed.topic) {
-            (LogError::Missing(_) | LogError::Replaced(_), Described::MissingSince(_)) => {}
-            (LogError::Missing(_) | LogError::Replaced(_), _) => {
-                followed.topic = Described::MissingSince(Instant::now());
-            }
-            _ if error.is_lack_of_access() => followed.topic = Described::DeniedAt(Instant::now()),
-            _ => rounds.described_at = None,
-        }
-    }
-
-    fn new_followed(&self, trail: &Trail) -> Followed {
-        let follower = Follower::new(trail, self.store.clock().now());
-        Followed { gauge: follower.gauge(), follower: Some(follower), topic: Described::NotYet }
-    }
-}
-
-impl Rounds {
-    fn follower(&mut self, id: WindowId) -> Option<&mut Follower> {
-        self.followed.get_mut(&id)?.follower.as_mut()
-    }
-}
-
-impl Followed {
-    fn can_read(&self) -> bool {
-        match self.topic {
-            Described::NotYet | Described::Yes(_) => true,
-            Described::MissingSince(since) => since.elapsed() < MISSING_BELIEVED_AFTER,
-            Described::DeniedAt(_) => false,
+        if rounds.followed.get_mut(&id).is_some_and(|followed| !followed.note_refusal(error)) {
+            rounds.described_at = None;
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Keeps the store's windows in step with the log, while traffic flows.
 
 mod checks;
+mod followed;
 mod following;
 mod listing;
 mod positions;
@@ -55,6 +56,8 @@ pub struct WarmSettings {
 
 pub struct Warmer {
     log: Arc<Log>,
+    /// For the rounds of following.
+    hasty_log: Log,
     store: Store,
     report: Arc<Report>,
     topics: Arc<TopicWatch>,
@@ -87,8 +90,10 @@ pub struct Warmer {
 
 impl Warmer {
     pub fn new(dialer: Arc<Dialer>, store: Store, report: Arc<Report>, settings: &WarmSettings) -> Arc<Self> {
+        let log = Arc::new(Log::new(dialer, PATIENCE));
         Arc::new(Self {
-            log: Arc::new(Log::new(dialer, PATIENCE)),
+            hasty_log: log.in_haste(),
+            log,
             store,
             topics: Arc::default(),
             registry: Arc::default(),
@@ -353,6 +358,7 @@ impl Warmer {
         if self.window(id).await.is_none_or(|now| now.backfill != backfill) {
             return Ok(None);
         }
+        self.store.add_to_trail(id, fill.trail()).await?;
         self.store.finish_backfill(id, fill.positions()).await?;
         let Progress { older_than_window, problem, .. } = meter.0.lock().clone();
         if let Some(problem) = problem {

@@ -57,7 +57,7 @@ impl Warmer {
         let described =
             described.filter_map(|((window, old), now)| Some((*window, now.ok()?.if_same(old.id).ok()?)));
         let (windows, topics): (Vec<_>, Vec<_>) = described.unzip();
-        let wanted: Vec<_> = topics.iter().map(|topic| (&**topic, (0..topic.partitions).collect())).collect();
+        let wanted: Vec<_> = topics.iter().map(|topic| topic.whole()).collect();
         let now = self.store.clock().now();
         let ends = self.log.list_offsets(&wanted, At::LeaderEnd).await;
         let replicated = self.log.list_offsets(&wanted, At::HighWatermark).await;

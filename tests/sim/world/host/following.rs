@@ -60,8 +60,7 @@ impl Following {
         scene: &mut Scene,
         save_learnt: impl FnOnce(),
     ) {
-        let windows: Vec<_> =
-            memory.windows().into_iter().filter(|window| window.backfill.is_none()).collect();
+        let windows: Vec<_> = memory.windows();
         if scene.now >= self.look_due {
             self.look_due = scene.now + LOOK_EVERY;
             windows.iter().for_each(|window| self.begin_round(memory, topic(window.clone()), scene));
@@ -75,11 +74,10 @@ impl Following {
             memory.extend_trail(window, &seen);
             scene.judge.followed(&due, scene.now);
             whole.into_iter().for_each(|(topic, at)| scene.judge.topics[topic].read_whole_at = at);
-            let is_behind = follower.gauge().is_behind(scene.now);
-            if let Some(window) = windows.iter().find(|open| open.id == window && open.is_behind != is_behind)
-            {
-                at_once(memory.set_behind(window.id, is_behind)).ok();
-            }
+            windows
+                .iter()
+                .filter(|open| open.id == window)
+                .for_each(|open| publish(memory, open, &follower.gauge(), scene.now));
             self.followed.entry(window).and_modify(|followed| followed.follower = Some(follower));
         }
     }
@@ -95,13 +93,14 @@ impl Following {
             Followed { gauge: follower.gauge(), follower: Some(follower) }
         });
         let Some(mut follower) = followed.follower.take() else {
-            if followed.gauge.is_behind(scene.now) {
-                at_once(memory.set_behind(topic.window.id, true)).ok();
-            }
-            return;
+            return publish(memory, &topic.window, &followed.gauge, scene.now);
         };
         let (memory, ended, mut due) = (memory.clone(), self.ended.clone(), topic.replicated());
         let mut whole = topic.is_stable().then_some((topic.index, scene.now));
+        // What came before its first look is the backfill's to read.
+        if topic.window.believed_from().is_some() {
+            (due, whole) = (Vec::new(), None);
+        }
         self.rounds.push(Box::pin(async move {
             let mut seen = Trail::default();
             if let Err(error) = round(&mut follower, &memory, &topic, &mut seen).await {
@@ -130,6 +129,13 @@ impl Following {
             }
         }
         is_cut
+    }
+}
+
+fn publish(memory: &Memory, window: &Window, gauge: &Gauge, now: Time) {
+    let is_behind = gauge.is_behind(window.is_behind, now);
+    if is_behind != window.is_behind {
+        at_once(memory.set_behind(&[(window.id, is_behind)])).ok();
     }
 }
 

@@ -14,7 +14,8 @@ use futures_util::{Stream, StreamExt, stream};
 use kdedup::cluster::log::{
     At, Fill, Found, Isolation, LogError, Meter, Seen, Sifted, Source, look_up, positions,
 };
-use kdedup::dedup::{Catalog, Expired, Time, Trails, Unsure, Window, WindowId};
+use kdedup::dedup::trail::Trail;
+use kdedup::dedup::{Catalog, Expired, Positions, Time, Trails, Unsure, Window, WindowId};
 use kdedup::report::Report;
 use kdedup::rules::Identifier;
 use kdedup::rules::value::NoRegistry;
@@ -44,7 +45,7 @@ pub struct Reader {
     following: Following,
     filling: Rc<RefCell<BTreeSet<WindowId>>>,
     /// Backfills that have been read, and are closed once what was learnt is saved.
-    filled: Rc<RefCell<Vec<(Window, kdedup::dedup::Positions)>>>,
+    filled: Rc<RefCell<Vec<(Window, Positions, Trail)>>>,
     positions_due: Time,
 }
 
@@ -103,7 +104,7 @@ impl Reader {
                 scene.judge.behind.push(scene.now);
             }
             if !scene.plan.follows {
-                self.memory.set_following(window.id, None);
+                self.memory.empty_trail(window.id);
             }
         }
         if self.tasks.is_empty() && !renews_positions && !follows {
@@ -115,11 +116,12 @@ impl Reader {
         if !filled.is_empty() {
             save_learnt();
         }
-        for (window, positions) in filled {
+        for (window, positions, trail) in filled {
             // A backfill that has widened meanwhile is read again.
             if self.memory.windows().iter().any(|now| (now.id, now.backfill) == (window.id, window.backfill))
             {
                 note!("the backfill of {} is closed", window.topic);
+                self.memory.extend_trail(window.id, &trail);
                 self.memory.advance(window.id, &positions, true);
             }
         }
@@ -201,7 +203,7 @@ impl Reader {
             filling.borrow_mut().remove(&window.id);
             match read {
                 Ok(fill) => {
-                    filled.borrow_mut().push((window, fill.positions()));
+                    filled.borrow_mut().push((window, fill.positions(), fill.trail()));
                     fill.follow_transactions(&*memory, &turns).await.ok();
                 }
                 Err(error) => note!("warming fails: {error}"),

@@ -7,6 +7,7 @@ use super::model::Event;
 use super::{Judge, Moment, NOTICED_WITHIN, Sent};
 use crate::kafka::Cluster;
 use crate::kafka::frames::Record;
+use crate::world::START;
 use crate::world::client::habits::Delivery;
 
 /// When the first round of the follower ended that began after the record was replicated, and the first that
@@ -27,6 +28,16 @@ impl Sent {
 
     pub(super) fn follows_a_round_since(&self, time: Time) -> bool {
         self.bypass.is_some_and(|bypass| bypass.written_after > time)
+    }
+
+    /// The window may date it by the look before its write.
+    pub(super) fn dated_from(&self) -> Time {
+        self.bypass.map_or(self.first_sent.time, |bypass| bypass.written_after.max(START))
+    }
+
+    /// If it is a copy, the window can only tell once it has been read.
+    pub(super) fn read_at(&self) -> Option<Time> {
+        self.bypass?.read_at
     }
 
     /// If so, it must stop its copies.

@@ -56,17 +56,21 @@ impl Judge {
     pub(super) fn twins_in_one_window(&self, earlier: &Entry, later: &Entry) -> Option<&Terms> {
         let (a, b) = (self.send_of(earlier), self.send_of(later));
         let from = a.first_sent.min(b.first_sent).time;
-        let terms = self.topics[later.place.topic].window_over(from, later.appended_at)?;
-        (terms.are_twins(&a.event, &b.event) && earlier.incarnation == later.incarnation).then_some(terms)
+        // Without the log's ends, the first round after a `forget` cannot tell what was forgotten.
+        let mut blind = self.topics[later.place.topic].forgotten_blind.iter();
+        if a.bypass.is_some() && blind.any(|&at| !a.follows_a_round_since(at)) {
+            return None;
+        }
+        let until = b.read_at().unwrap_or(later.appended_at);
+        let terms = self.topics[later.place.topic].window_over(from, until)?;
+        (terms.are_twins(&a.event, &b.event)
+            && until + TICK < a.dated_from() + terms.window
+            && earlier.incarnation == later.incarnation)
+            .then_some(terms)
     }
 
     fn should_have_stopped(&self, earlier: &Entry, later: &Entry) -> Option<&Terms> {
         let copy = self.send_of(later);
-        // Without the log's ends, the first round after a `forget` cannot tell what was forgotten.
-        let (original, blind) = (self.send_of(earlier), &self.topics[later.place.topic].forgotten_blind);
-        if original.bypass.is_some() && blind.iter().any(|&at| !original.follows_a_round_since(at)) {
-            return None;
-        }
         if copy.bypass.is_some() || !self.send_of(earlier).is_learnt_at(copy.first_sent.time) {
             return None;
         }
@@ -112,7 +116,7 @@ impl Judge {
         let lost_ledger =
             |twin: &Sent, batches| twin.delivery.is_numbered() && self.ledger_lost_within(batches, twin, at);
         // A twin under another key has no place among this key's records, so any floor stands against it.
-        let may_meet_a_floor = || {
+        let may_meet_a_floor = |copy: &Sent, original: &Sent| {
             let has_its_key = |other: &Sent| {
                 other.event.record.send != copy.event.record.send
                     && terms.same_key(&other.event, &copy.event)
@@ -154,17 +158,21 @@ impl Judge {
                 let changed = || !terms.only_last_counts() && self.sends.iter().any(sets_back);
                 let is_behind =
                     || self.behind.iter().any(|&behind| behind <= at && at <= behind + NOTICED_WITHIN);
+                // Of two copies that race, the one that is counted may land first.
+                let raced = || under_way(original) && may_meet_a_floor(original, copy);
                 under_way(copy)
                     && (changed()
+                        || raced()
                         || is_behind()
-                        || may_meet_a_floor()
+                        || may_meet_a_floor(copy, original)
                         || self.key_in_doubt(copy, terms, from, at))
             }
             Unsure::InDoubt => {
                 let unanswered = |twin: &Sent| !twin.went_smoothly() && (self.disturbed || twin.attempts > 1);
                 struck(&|twin| unanswered(twin) || lost_ledger(twin, 1))
                     || twins().any(|twin| store_failed(twin.first_sent.time, twin.settled_by()))
-                    || (under_way(copy) && (may_meet_a_floor() || self.key_in_doubt(copy, terms, from, at)))
+                    || (under_way(copy)
+                        && (may_meet_a_floor(copy, original) || self.key_in_doubt(copy, terms, from, at)))
             }
             Unsure::OpenTransaction => struck(&|twin| {
                 let transaction = |send: &Sent| (send.run, send.delivered_at.or(send.aborted_at));
@@ -178,6 +186,8 @@ impl Judge {
                         store_failed(open.first_sent.time, open.settled_by())
                             || self.is_claimed_again(open, at)
                             || open.end_missed
+                            // A replica may die between noting a commit and ending its claims.
+                            || self.kills.iter().any(|at| (open.last_sent..=open.settled_by()).contains(at))
                             || (!open.has_ended() && lost_ledger(open, 1))
                     }
                     _ => false,

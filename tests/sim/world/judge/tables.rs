@@ -32,6 +32,10 @@ impl Judge {
             let lost = send.delivery.acks() != -1 && cluster.entries.iter().any(truncated);
             let (mut point, mut excuse, mut left_on) = (None, Excuse::LeaderOnly.when(lost), None);
             excuse = excuse.or(Excuse::SequenceReused.when(self.swallowed_by_its_own_fault(send, cluster)));
+            let aborted = |entry: &Entry| {
+                matches!(entry.fate, Fate::Aborted(_)) && self.send_of(entry).batch == send.batch
+            };
+            excuse = excuse.or(Excuse::StrayEndTxn.when(send.torn && cluster.entries.iter().any(aborted)));
             // A late copy of its batch is judged by the rule of that time.
             let late = turn.start().checked_sub(1).map_or(Time(0), |last| cluster.entries[last].appended_at);
             let rules = || {
@@ -195,7 +199,11 @@ impl Judge {
                 || (original.shares_lane(replay)
                     && original.attempts == 1
                     && earlier.record.send < later.record.send);
+            // The follower raises the floor of the key under which it finds a copy.
+            let is_known =
+                !original.is_unread_at(replay.first_sent.time) || earlier.record.key == later.record.key;
             came_first
+                && is_known
                 && self.twins_in_one_window(earlier, later).is_some()
                 && !self.counters.moved(later.place.topic, Unsure::Evicted, span)
                 && !self.passed_for_an_expired_twin(at, later, cluster)
