@@ -170,8 +170,13 @@ fn window(criterion: &mut Criterion) {
 
 fn store(criterion: &mut Criterion) {
     let (dir, clock) = (tempfile::tempdir().unwrap(), Clock::start());
-    let settings =
-        StoreSettings { dir: dir.path().to_owned(), memory: WINDOW_BYTES, ledgers: 10, producer_idle: HOUR };
+    let settings = StoreSettings {
+        dir: dir.path().to_owned(),
+        memory: WINDOW_BYTES,
+        disk: None,
+        ledgers: 10,
+        producer_idle: HOUR,
+    };
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let store = runtime
         .block_on(Store::open(&settings, drive::rules("key", HOUR), clock.clone(), Arc::new(Report::new())))

@@ -16,7 +16,7 @@ tests:
         alertname: KdedupWindowShorterThanAsked
         exp_alerts:
           - exp_labels: { topic: full, severity: warning }
-            exp_annotations: { summary: "The window of full holds only 10m 0s, for lack of memory." }
+            exp_annotations: { summary: "The window of full holds only 10m 0s, for lack of memory or disk." }
       - { eval_time: 20m, alertname: KdedupUnsureForwards }
 
   - name: duplicates have come near the window's edge lately

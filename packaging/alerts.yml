@@ -8,7 +8,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The window of {{ $labels.topic }} holds only {{ $value | humanizeDuration }}, for lack of memory.
+          summary: The window of {{ $labels.topic }} holds only {{ $value | humanizeDuration }}, for lack of memory or disk.
 
       # A single one fires: the duplicates that came just too late are not seen at all.
       - alert: KdedupDuplicatesNearWindowEdge

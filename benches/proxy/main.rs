@@ -5,6 +5,8 @@
 
 mod cpu;
 mod delay;
+#[cfg(feature = "baselines")]
+mod disk;
 mod figures;
 mod latency;
 mod load;
@@ -16,13 +18,14 @@ mod soak;
 #[allow(unused, reason = "the tests use the rest")]
 mod support;
 mod throughput;
+mod writer;
 
 use figures::Table;
 use rig::Rig;
 
 type Part = fn(&Rig, &mut Table);
 
-const PARTS: [(&str, Part); 9] = [
+const PARTS: &[(&str, Part)] = &[
     ("cpu", cpu::measure),
     ("codecs", cpu::measure_codecs),
     ("latency", latency::measure),
@@ -32,18 +35,28 @@ const PARTS: [(&str, Part); 9] = [
     ("threads", scale::measure_threads),
     ("delay", delay::measure),
     ("soak", soak::measure),
+    #[cfg(feature = "baselines")]
+    ("disk", disk::measure),
+    #[cfg(feature = "baselines")]
+    ("billion", disk::measure_billion),
+    #[cfg(feature = "baselines")]
+    ("disk-kafka", disk::measure_through_kafka),
 ];
+/// These run only if they are named.
+const LONG: [&str; 5] = ["delay", "soak", "disk", "billion", "disk-kafka"];
 
 fn main() {
     let named: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     if let Some(unknown) = named.iter().find(|name| PARTS.iter().all(|(part, _)| part != name)) {
-        eprintln!("no part is called {unknown:?}; the parts are {:?}", PARTS.map(|(part, _)| part));
+        eprintln!(
+            "no part is called {unknown:?}; the parts are {:?}",
+            Vec::from_iter(PARTS.iter().map(|(part, _)| part))
+        );
         std::process::exit(2);
     }
     let (rig, mut table) = (Rig::start(), Table::default());
-    for (name, measure) in PARTS {
-        if named.iter().any(|named| named == name) || (named.is_empty() && !["delay", "soak"].contains(&name))
-        {
+    for &(name, measure) in PARTS {
+        if named.iter().any(|named| named == name) || (named.is_empty() && !LONG.contains(&name)) {
             measure(&rig, &mut table);
         }
     }

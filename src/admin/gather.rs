@@ -130,7 +130,9 @@ impl Admin {
             }
             if !warming && rule.as_ref().is_some_and(|rule| *window_held_seconds < 0.9 * rule.window_seconds)
             {
-                warnings.push(format!("{topic}: the window is shorter than its rule asks; raise --memory"));
+                warnings.push(format!(
+                    "{topic}: the window is shorter than its rule asks; raise --memory, or --disk"
+                ));
             }
         }
         warnings.extend(status.topics.iter().filter_map(lag_warning));

@@ -47,7 +47,7 @@ fn topics(out: &mut Exposition, topics: &[TopicStatus]) {
     out.many("window_keys", "Identities in the window.", each(|t| Some(Gauge(t.window_keys as f64))));
     out.many(
         "window_held_seconds",
-        "How far back the window reaches: the rule's length, or less at the memory limit.",
+        "How far back the window reaches: the rule's length, or less at the memory or disk limit.",
         each(|t| Some(Gauge(t.window_held_seconds))),
     );
     out.many(
@@ -87,7 +87,11 @@ fn store(out: &mut Exposition, status: &Status) {
     out.one("store_healthy", "1 while decisions can be saved.", Value::flag(store.healthy));
     out.one("store_memory_bytes", "Memory that the windows take.", gauge(store.memory_bytes));
     out.one("store_disk_bytes", "The size of the state folder.", gauge(store.disk_bytes));
-    out.one("evictions", "Identities that left a window early, at the memory limit.", Counter(store.evicted));
+    out.one(
+        "evictions",
+        "Identities that left a window early, at the memory or disk limit.",
+        Counter(store.evicted),
+    );
     out.one("ledgers", "Sequence ledgers kept for producers' partitions.", gauge(store.ledgers));
     out.one("claims", "Batches whose identities are held until their outcome is known.", gauge(store.claims));
     out.one(

@@ -15,9 +15,9 @@ pub fn meaning(reason: Unsure) -> &'static str {
         Unsure::BelowFloor => {
             "the key was deleted or set back after the twin, so a drop could leave it wrong"
         }
-        Unsure::Evicted => "the identity was forgotten early, at the memory limit",
+        Unsure::Evicted => "the identity was forgotten early, at the memory or disk limit",
         Unsure::Warming => "the window was still being restored or read from the log",
-        Unsure::StoreAway => "the shared store, or another replica, could not be reached",
+        Unsure::StoreAway => "the shared store, another replica or the disk could not be reached",
         Unsure::RegistryAway => "the schema registry was down or slow, or refused the login",
         Unsure::UnknownSchema => {
             "the schema registry does not have the value's schema, or no registry is set"

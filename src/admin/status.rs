@@ -110,7 +110,7 @@ pub struct TopicStatus {
     pub records_per_second: f64,
     pub duplicates_per_second: f64,
     pub window_keys: u64,
-    /// The rule's window, or less if the memory limit has cut into it.
+    /// The rule's window, or less if the memory or disk limit has cut into it.
     pub window_held_seconds: f64,
     pub warming: bool,
     /// The latest read of the log into the window.

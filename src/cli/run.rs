@@ -128,6 +128,7 @@ async fn open_store(settings: &Settings, clock: Clock, report: Arc<Report>) -> a
     let store = StoreSettings {
         dir: settings.state.dir.clone(),
         memory: settings.state.memory_bytes,
+        disk: settings.state.disk_bytes,
         ledgers: settings.limits.ledgers,
         producer_idle: settings.limits.producer_idle,
     };

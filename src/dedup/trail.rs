@@ -74,6 +74,18 @@ impl Trail {
         self.tracks.values().any(|track| track.gaps_after.is_some())
     }
 
+    /// What makes this a followed trail, if it has only the proxy's own writes so far. What lies before
+    /// those and before `ends` is left unread.
+    pub fn beginning(&self, mut ends: Positions) -> Self {
+        for (partition, end) in &mut ends {
+            let first_own = self.tracks.get(partition).and_then(|track| track.runs.first());
+            if let Some(run) = first_own.filter(|run| run.start < end.offset) {
+                *end = Position { offset: run.start, at: Time(0) };
+            }
+        }
+        Self::up_to(&ends)
+    }
+
     pub fn track(&mut self, partition: i32) -> &mut Track {
         self.tracks.entry(partition).or_default()
     }

@@ -48,6 +48,8 @@ pub struct Rule {
     pub offsets: Offsets,
     /// Of values that name none themselves. Another may find identities where this one finds none.
     pub schema: Option<SchemaFile>,
+    /// The most that its topics together may take of the embedded store's memory.
+    pub memory_bytes: Option<u64>,
 }
 
 impl Rule {
@@ -98,6 +100,7 @@ impl Default for Rule {
             action: Action::Drop,
             offsets: Offsets::Exact,
             schema: None,
+            memory_bytes: None,
         }
     }
 }

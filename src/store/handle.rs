@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use super::embedded::Embedded;
+use super::embedded::{Embedded, FREEZE_POLL};
 use super::valkey::{Applicant, Valkey, ValkeySettings};
 use super::{Broker, Clock, OpenError, StoreSettings, StoreStatus};
 use crate::dedup::floor::{KeyState, Marking};
@@ -88,6 +88,11 @@ impl Store {
             Backend::Embedded(_) => std::future::pending().await,
             Backend::Valkey(store) => store.failed().await,
         }
+    }
+
+    #[cfg(feature = "internals")]
+    pub fn embedded(&self) -> Option<&Embedded> {
+        if let Backend::Embedded(store) = &self.backend { Some(store) } else { None }
     }
 
     pub fn clock(&self) -> &Clock {
@@ -410,6 +415,9 @@ impl Windows for Store {
             Backend::Embedded(store) => {
                 if store.memory.archive.queued_bytes() > LEARNT_BYTES_QUEUED_MAX {
                     on_files(store, Embedded::save_learnt).await.ok();
+                }
+                while store.awaits_freeze() {
+                    tokio::time::sleep(FREEZE_POLL).await;
                 }
                 // The log reader never waits for this store, and would keep its thread from connections.
                 tokio::task::yield_now().await;

@@ -1,7 +1,7 @@
 //! Where decisions last: in the state directory, or in Valkey.
 
 mod clock;
-mod embedded;
+pub mod embedded;
 pub mod format;
 mod handle;
 pub mod memory;
@@ -23,6 +23,8 @@ pub struct StoreSettings {
     pub dir: PathBuf,
     /// The windows' limit, in bytes.
     pub memory: usize,
+    /// The limit of what is kept on disk when memory is full. Without one, it is evicted.
+    pub disk: Option<u64>,
     pub ledgers: usize,
     pub producer_idle: Duration,
 }

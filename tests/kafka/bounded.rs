@@ -5,7 +5,7 @@ use std::io::Write;
 use crate::support::cluster::{Cluster, PLAINTEXT};
 use crate::support::ports::Ports;
 use crate::support::proxy::Proxy;
-use crate::support::raw::{Batch, Codec, produce_request};
+use crate::support::raw::{Batch, Codec, Record, produce_request};
 use crate::support::relay::Relay;
 use crate::support::{numbered, retry};
 
@@ -35,6 +35,40 @@ fn at_the_memory_limit_old_keys_go_and_no_new_record_is_dropped() {
     let metrics = proxy.metrics();
     assert!((100_000.0..700_000.0).contains(&metrics.sum("kdedup_window_keys", &[])));
     assert!(metrics.sum("kdedup_window_held_seconds", &[]) < 600.0);
+}
+
+#[test]
+fn with_a_disk_keys_and_tombstones_outlast_the_memory_limit_and_a_kill() {
+    // Twice what the memory holds.
+    const KEYS: usize = 1_500_000;
+    const BATCH: usize = 5_000;
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("disk", 1);
+    let limits = ["--topic", &topic.name, "--window", "1h", "--memory", "16MiB", "--disk", "1GiB"];
+    // The log cannot then make up for what the disk has lost.
+    let mut proxy = Proxy::to(&cluster.bootstrap()).args(&limits).args(&["--warm", "false"]).started();
+    let send = |proxy: &Proxy, batch| {
+        let batch = Batch { codec: Codec::Lz4, ..batch };
+        assert_eq!(proxy.connect(&topic, 0).produce(&topic, 0, &batch).error_code, 0);
+    };
+    send(&proxy, Batch::keys(["kept", "deleted", "forgotten"]));
+    send(&proxy, Batch::of([Record::tombstone("deleted")]));
+    (0..KEYS).step_by(BATCH).for_each(|first| send(&proxy, Batch::keys(numbered(first..first + BATCH))));
+    send(&proxy, Batch::keys(numbered(0..KEYS).step_by(100)));
+    let metrics = proxy.metrics();
+    assert_eq!(metrics.sum("kdedup_window_keys", &[]), KEYS as f64 + 3.0);
+    assert_eq!(metrics.sum("kdedup_window_held_seconds", &[]), 3600.0);
+    let admin = proxy.admin();
+    let forget = proxy.cli(&["forget", "--admin", &admin, "--topic", &topic.name, "--id", "forgotten"]);
+    assert!(forget.status.success(), "{forget:?}");
+
+    proxy.kill();
+    proxy.start();
+    proxy.wait_until_warm(&topic);
+    send(&proxy, Batch::keys(numbered(1..KEYS).step_by(100)));
+    send(&proxy, Batch::keys(["kept", "deleted", "forgotten"]));
+    let log = cluster.keys(&topic);
+    assert_eq!(log[4 + KEYS..], ["deleted", "forgotten"]);
 }
 
 #[test]

@@ -171,8 +171,9 @@ fn records_without_a_key_pass_and_a_tombstone_makes_its_key_new_again() {
 fn a_batch_does_not_overtake_one_that_the_proxy_refused() {
     let cluster = Cluster::shared();
     let topic = cluster.topic("overtaking", 1);
+    // A proxy that follows the log would find the twin there, and refuse nothing.
     let proxy = Proxy::to(&cluster.bootstrap_of(RELAYED))
-        .args(&["--topic", &topic.name, "--action", "tag"])
+        .args(&["--topic", &topic.name, "--action", "tag", "--follow", "false"])
         .started();
     let (mut rival, mut broker) = (proxy.connect(&topic, 0), proxy.connect(&topic, 0));
     let producer = broker.init_producer();

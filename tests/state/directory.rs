@@ -1,7 +1,7 @@
 //! What a start makes of a state directory. A copy taken in mid-run is what `kill -9` leaves.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use kdedup::store::{Clock, OpenError, Store, StoreSettings};
 use kdedup::wire::batch::Numbering;
 use tempfile::TempDir;
 
+use crate::files::{copy_of, damage, files, reboot, set_aside};
 use crate::support::{TOPIC, acknowledge, attempt, offer, ready, rules, write};
 
 const WINDOW: Duration = Duration::from_secs(3600);
@@ -33,55 +34,18 @@ fn numbered(producer_id: i64, sequence: i32) -> Numbering {
 }
 
 async fn open(dir: &Path, rules: Rules, clock: Clock) -> Result<Store, OpenError> {
-    let settings =
-        StoreSettings { dir: dir.to_owned(), memory: 16 << 20, ledgers: 100, producer_idle: 24 * WINDOW };
+    let settings = StoreSettings {
+        dir: dir.to_owned(),
+        memory: 16 << 20,
+        disk: None,
+        ledgers: 100,
+        producer_idle: 24 * WINDOW,
+    };
     let store = Store::open(&settings, rules, clock, Arc::new(Report::new())).await?;
     while store.is_restoring() {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
     Ok(store)
-}
-
-fn copy_of(dir: &Path) -> TempDir {
-    let copy = TempDir::new().unwrap();
-    for file in files(dir, "") {
-        fs::copy(&file, copy.path().join(file.file_name().unwrap())).unwrap();
-    }
-    copy
-}
-
-fn files(dir: &Path, prefix: &str) -> Vec<PathBuf> {
-    let named =
-        |path: &PathBuf| path.is_file() && path.file_name().unwrap().to_str().unwrap().starts_with(prefix);
-    let mut files: Vec<_> =
-        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).filter(named).collect();
-    files.sort();
-    files
-}
-
-fn set_aside(dir: &Path) -> Vec<Vec<u8>> {
-    let folders = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
-    folders.flat_map(|folder| files(&folder, "")).map(|file| fs::read(file).unwrap()).collect()
-}
-
-/// Changes the last file of a kind, and returns its new contents.
-fn damage(dir: &TempDir, prefix: &str, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let file = files(dir.path(), prefix).pop().unwrap();
-    let mut contents = fs::read(&file).unwrap();
-    change(&mut contents);
-    fs::write(file, &contents).unwrap();
-    contents
-}
-
-/// Makes the directory look as if it had been left in another boot.
-fn reboot(dir: &TempDir) {
-    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
-    damage(dir, "catalog", |file| {
-        let at = file.windows(36).position(|part| part == boot_id.trim().as_bytes()).unwrap();
-        file[at..at + 36].fill(b'0');
-        let crc = crc_fast::crc32_iscsi(&file[24..]);
-        file[20..24].copy_from_slice(&crc.to_le_bytes());
-    });
 }
 
 impl Running {

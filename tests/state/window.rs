@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kdedup::dedup::{self, Backfill, Catalog, Outcome, RuleHistory, Settlement, Time, Unsure, Windows};
 use kdedup::report::Report;
+use kdedup::rules::{Rule, Rules};
 use kdedup::store::memory::{Memory, MemoryLimits};
 use kdedup::wire::batch::Numbering;
 
@@ -91,6 +92,35 @@ fn at_its_limit_the_oldest_go_first_and_no_new_key_is_dropped() {
     let oldest_held = (batches - rounds_held) * batch;
     assert_eq!(write_numbers(&memory, (oldest_held..total).step_by(7), at(batches)), 0);
     assert_eq!(write_numbers(&memory, oldest_held - batch..oldest_held, at(batches)), batch as usize);
+}
+
+#[test]
+fn a_rule_with_a_limit_of_its_own_does_not_shorten_the_windows_of_others() {
+    let (batch, rounds) = (1_000, 400);
+    for (memory_bytes, is_spared) in [(None, false), (Some(1 << 20), true)] {
+        let (memory, _) = memory(4 << 20, DAY);
+        let rule =
+            |topic: &str| Rule { topics: vec![topic.parse().unwrap()], window: DAY, ..Rule::default() };
+        let mut history = RuleHistory::clone(&memory.history());
+        history.advance(Rules::new(vec![Rule { memory_bytes, ..rule(TOPIC) }, rule("quiet")]));
+        memory.set_history(history, START);
+        let quiet = ready(memory.window("quiet", [1; 16], &rule("quiet"), START)).unwrap();
+        let at = |round: u64| START + Duration::from_secs(round);
+        let is_known = |now| {
+            !ready(memory.learn(quiet, &[(identity(&memory, "k"), START)], true, now)).unwrap().is_empty()
+        };
+        assert!(!is_known(START));
+        for round in 0..rounds {
+            assert_eq!(write_numbers(&memory, round * batch..(round + 1) * batch, at(round)), batch as usize);
+            memory.tidy(at(round));
+        }
+        assert_eq!(is_known(at(rounds)), is_spared);
+        let windows = memory.status(at(rounds)).windows;
+        let (busy, quiet) = (&windows[0], &windows[1]);
+        assert_eq!((quiet.held == DAY, (35_000..44_000).contains(&busy.keys)), (is_spared, is_spared));
+        let oldest_held = (rounds - busy.held.as_secs()) * batch;
+        assert_eq!(write_numbers(&memory, (oldest_held..rounds * batch).step_by(7), at(rounds)), 0);
+    }
 }
 
 #[test]

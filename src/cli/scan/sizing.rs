@@ -23,6 +23,16 @@ pub fn memory_bytes(identities: u64, floors: u64) -> u64 {
     if for_floors * 64 <= for_identities { for_identities } else { (2 * for_identities).max(4 * for_floors) }
 }
 
+/// The `--disk` that holds them, with room to merge and for slices that have partly expired.
+pub fn disk_bytes(identities: u64, floors: u64) -> u64 {
+    identities * 26 + floors * 78
+}
+
+/// What their indexes then take beside `--memory`.
+pub fn index_bytes(identities: u64, floors: u64) -> u64 {
+    (identities + floors) * 3
+}
+
 /// The shortest round window that is as long, or else the longest.
 pub fn round_window_ms(at_least_ms: u64) -> u64 {
     WINDOWS[WINDOWS.partition_point(|&window| window < at_least_ms).min(WINDOWS.len() - 1)]

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::Source;
 use super::copies::Differences;
 use super::merge::Skipped;
-use super::sizing::memory_bytes;
+use super::sizing::{disk_bytes, index_bytes, memory_bytes};
 use super::suggest::Advice;
 use super::tally::{Counts, Duplicate, Tally};
 use crate::cli::output::{count, duration, printable, table};
@@ -66,6 +66,8 @@ struct Window {
     window_ms: u64,
     identities: u64,
     memory_bytes: u64,
+    disk_bytes: u64,
+    index_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -100,11 +102,14 @@ impl TopicSummary {
         let window = |catches_percent| {
             let window_ms = tally.gaps.window_ms(catches_percent)?;
             let identities = tally.arrivals.peak(window_ms);
+            let floors = tally.floors(rule.matching, identities);
             Some(Window {
                 catches_percent,
                 window_ms,
                 identities,
-                memory_bytes: memory_bytes(identities, tally.floors(rule.matching, identities)),
+                memory_bytes: memory_bytes(identities, floors),
+                disk_bytes: disk_bytes(identities, floors),
+                index_bytes: index_bytes(identities, floors),
             })
         };
         Self {
@@ -249,15 +254,21 @@ impl fmt::Display for TopicSummary {
         }
         if !self.windows.is_empty() {
             let rows = self.windows.iter().map(|window| {
-                let memory = ByteSize(window.memory_bytes).to_string();
+                let size = |bytes| ByteSize(bytes).to_string();
                 [
                     format!("{}%", window.catches_percent),
                     time(window.window_ms),
                     count(window.identities),
-                    memory,
+                    size(window.memory_bytes),
+                    size(window.disk_bytes),
+                    size(window.index_bytes),
                 ]
             });
-            write!(f, "\n{}", table(["TO CATCH", "WINDOW", ">IDENTITIES", ">MEMORY"], rows))?;
+            write!(
+                f,
+                "\n{}",
+                table(["TO CATCH", "WINDOW", ">IDENTITIES", ">MEMORY", ">OR DISK", ">WITH INDEX"], rows)
+            )?;
         }
         if !self.samples.is_empty() {
             let rows = self.samples.iter().map(|Sample { duplicate, identity }| {

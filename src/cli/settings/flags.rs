@@ -42,6 +42,9 @@ pub struct Flags {
     /// drop; tag adds the header kdedup-duplicate: true; observe only counts [default: drop]
     #[arg(long, env = "KDEDUP_ACTION", help_heading = "Rule")]
     action: Option<String>,
+    /// The most of --memory that the rule's topics may take together [default: off]
+    #[arg(long, env = "KDEDUP_RULE_MEMORY", value_name = "SIZE", help_heading = "Rule")]
+    rule_memory: Option<String>,
     #[command(flatten)]
     schemas: SchemaFlags,
 
@@ -61,6 +64,9 @@ pub struct Flags {
     /// The window's limit; memory is taken as it fills [default: 1GiB]
     #[arg(long, env = "KDEDUP_MEMORY", value_name = "SIZE", help_heading = "State")]
     memory: Option<String>,
+    /// The limit of identities on disk. With it, what --memory cannot hold is still known [default: off]
+    #[arg(long, env = "KDEDUP_DISK", value_name = "SIZE", help_heading = "State")]
+    disk: Option<String>,
     /// A shared store's URL, in place of the embedded one
     #[arg(long, env = "KDEDUP_VALKEY", value_name = "URL", hide_env_values = true, help_heading = "State")]
     valkey: Option<String>,
@@ -155,6 +161,7 @@ impl Flags {
             ("window-from", "window_from", &self.window_from),
             ("scope", "scope", &self.scope),
             ("action", "action", &self.action),
+            ("rule-memory", "memory", &self.rule_memory),
         ] {
             apply(&mut sources, flag, &format!("{FLAGS}.{name}"), value);
         }
@@ -164,6 +171,7 @@ impl Flags {
             ("nodes", "listen.nodes", &self.nodes),
             ("state-dir", "state.dir", &self.state_dir),
             ("memory", "state.memory", &self.memory),
+            ("disk", "state.disk", &self.disk),
             ("valkey", "state.valkey", &self.valkey),
             ("on-outage", "state.on_outage", &self.on_outage),
             ("change-rules", "state.change_rules", &self.change_rules),

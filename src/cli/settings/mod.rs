@@ -44,10 +44,14 @@ pub struct Settings {
     pub warnings: Vec<String>,
 }
 
+/// Less would fill up in the time that a slice takes to be written.
+const MEMORY_WITH_DISK_MIN: usize = 16 << 20;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateSettings {
     pub dir: PathBuf,
     pub memory_bytes: usize,
+    pub disk_bytes: Option<u64>,
     pub valkey: Option<ValkeySettings>,
 }
 
@@ -106,9 +110,21 @@ fn state(sources: &mut Sources) -> StateSettings {
     let namespace = sources.parsed("state.valkey_namespace");
     let changes_rules = sources.get("state.change_rules", boolean) == Some(true);
     let on_outage = sources.get("state.on_outage", choice(OnOutage::VARIANTS, OnOutage::into));
+    let memory_bytes = sources.get("state.memory", values::memory).unwrap_or(1 << 30);
+    let disk_bytes = sources.get("state.disk", values::size_or_off).flatten();
+    let conflict = match disk_bytes {
+        Some(_) if url.is_some() => {
+            Some("Valkey keeps its windows in memory; leave out either this or state.valkey")
+        }
+        Some(_) if memory_bytes < MEMORY_WITH_DISK_MIN => Some("it needs a state.memory of 16MiB or more"),
+        Some(bytes) if bytes < 4 * memory_bytes as u64 => Some("it must be at least four times state.memory"),
+        _ => None,
+    };
+    conflict.into_iter().for_each(|conflict| sources.reject("state.disk", conflict));
     StateSettings {
         dir: sources.path("state.dir").unwrap_or("kdedup-state".into()),
-        memory_bytes: sources.get("state.memory", values::memory).unwrap_or(1 << 30),
+        memory_bytes,
+        disk_bytes,
         valkey: url.map(|url| ValkeySettings {
             url,
             password,

@@ -59,6 +59,7 @@ fn changed(rule: Rule, table: &str, sources: &mut Sources) -> Rule {
         window_from: sources.get(&key("window_from"), window_from).unwrap_or(rule.window_from),
         scope: sources.get(&key("scope"), choice(Scope::VARIANTS, Scope::into)).unwrap_or(rule.scope),
         action: sources.get(&key("action"), choice(Action::VARIANTS, Action::into)).unwrap_or(rule.action),
+        memory_bytes: sources.get(&key("memory"), values::size_or_off).unwrap_or(rule.memory_bytes),
         schema: super::schemas::file(rule.schema, table, sources),
     }
 }

@@ -45,6 +45,10 @@ pub fn memory(text: &str) -> Result<usize, String> {
     }
 }
 
+pub fn size_or_off(text: &str) -> Result<Option<u64>, String> {
+    if text.eq_ignore_ascii_case("off") { Ok(None) } else { memory(text).map(|bytes| Some(bytes as u64)) }
+}
+
 pub fn count(text: &str) -> Result<usize, String> {
     let count = text.replace('_', "").parse::<u32>().ok().filter(|&count| count > 0);
     count.map(|count| count as usize).ok_or(format!("{text:?} is not a whole number from 1 to {}", u32::MAX))

@@ -78,6 +78,12 @@ impl<S: Windows> Absorber<'_, S> {
         let mut raises: Vec<_> =
             records.iter().map(|seen| seen.record.always_raises_floor(window.rule.matching)).collect();
         let (mut markings, mut older_than_window, mut put_off) = (Vec::new(), 0, Vec::new());
+        // Consumers skip a tagged duplicate, so it is not its key's last record while the rule tags.
+        let skipped = |seen: &Seen| {
+            seen.record.key.zip(seen.record.identity).filter(|_| {
+                seen.is_tagged && window.rule.action == Action::Tag && !seen.record.is_only_its_key()
+            })
+        };
         // Drops go on meanwhile, so no record may justify one before the floors after it have risen.
         let floors_first =
             self.copies == Copies::Bypassed && records.iter().any(|seen| seen.record.key.is_some());
@@ -101,8 +107,11 @@ impl<S: Windows> Absorber<'_, S> {
             self.claimed +=
                 known.iter().filter(|known| known.claimed_at.is_some() && !known.written).count() as u64;
             let known = known.into_iter().map(|known| (indexes[known.position as usize], known));
-            let suspects: Vec<_> =
-                known.filter(|&(index, _)| !raises[index] && self.may_repeat(&records[index])).collect();
+            let suspects: Vec<_> = known
+                .filter(|&(index, _)| {
+                    !raises[index] && self.may_repeat(&records[index]) && skipped(&records[index]).is_none()
+                })
+                .collect();
             self.find_copies(records, &suspects, (&mut raises, &mut markings), now).await?;
         }
         let terms = (window.rule.matching, window.rule.window);
@@ -110,8 +119,11 @@ impl<S: Windows> Absorber<'_, S> {
             Marking::unidentified(&seen.record, terms, date.unwrap_or(self.latest))
         };
         markings.extend(records.iter().zip(&dates).filter_map(unidentified));
+        let repeat = |(key, identity)| Marking::repeat(key, identity, Action::Tag, now);
+        markings.extend(records.iter().filter_map(skipped).map(repeat));
         if raises.contains(&true) || !markings.is_empty() || self.store.may_have_floors(window.id) {
             let placed = (0..records.len())
+                .filter(|&at| skipped(&records[at]).is_none())
                 .filter_map(|at| records[at].marking(partition, dates[at], raises[at], now));
             markings.extend(placed);
             self.store.mark(window.id, &markings, now).await?;
@@ -220,7 +232,8 @@ mod tests {
             let Self { store, record, .. } = self;
             let backfill = Some(Backfill { suspect, ..store.windows()[0].backfill.unwrap() });
             let window = &Window { backfill, ..store.windows().remove(0) };
-            let records = vec![Seen { offset: 0, timestamp: 0, committed: true, record: *record }];
+            let records =
+                vec![Seen { offset: 0, timestamp: 0, committed: true, is_tagged: false, record: *record }];
             let mut absorber = Absorber {
                 store,
                 window,

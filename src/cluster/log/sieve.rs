@@ -12,6 +12,7 @@ use crate::cluster::SchemaRegistry;
 use crate::dedup::Time;
 use crate::rules::{Identifier, Rule};
 use crate::store::Clock;
+use crate::wire::batch::TAG_HEADER;
 
 #[derive(Clone)]
 pub struct Sieve {
@@ -69,6 +70,7 @@ impl Sieve {
                 offset: logged.offset,
                 timestamp: logged.timestamp,
                 committed: !logged.transactional || isolation == Isolation::Committed,
+                is_tagged: logged.record.headers().last() == Some((TAG_HEADER.0, Some(TAG_HEADER.1))),
                 record: identifier.identify(&logged.record),
             });
         });

@@ -60,5 +60,7 @@ pub struct Seen {
     pub timestamp: i64,
     /// False past the last stable offset, where nobody knows yet whether a transaction will commit.
     pub committed: bool,
+    /// Its last header is the one that the action `tag` adds.
+    pub is_tagged: bool,
     pub record: Identified,
 }

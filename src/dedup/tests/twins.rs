@@ -4,7 +4,7 @@ use self::Fate::{Duplicate, New, Raises};
 use super::builder::{NOW, PRODUCER_ID, TOPIC_ID, after, ago, fingerprint};
 use super::floor::{floor, mark, observed, repeated};
 use crate::dedup::ClaimState::{InDoubt, InFlight, Joined};
-use crate::dedup::floor::{KeyState, Mark, Marking};
+use crate::dedup::floor::{KeyState, Mark, Marking, WRITE_MAY_LINGER};
 use crate::dedup::twins::{Claimant, Delay, Evidence, Judgement, Latitude, judge};
 use crate::dedup::{
     Claim, ClaimState, Contents, Coverage, InTransaction, Time, Twin, Unsure, Verdicts, WindowId,
@@ -250,7 +250,7 @@ table! {
     what_was_tagged_matters_once_the_rule_drops: replay().key(repeated("v0", ago(50))).fates() => [Raises];
     a_tagged_duplicate_is_noted:
         replay().action(Action::Tag).judged().unwrap().markings
-        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), Action::Tag, NOW)];
+        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), Action::Tag, NOW + WRITE_MAY_LINGER)];
     what_was_observed_matters_once_the_rule_drops: replay().key(observed("v0", ago(50))).fates() => [Raises];
     what_was_observed_matters_once_the_rule_tags:
         replay().action(Action::Tag).key(observed("v0", ago(50))).fates() => [Raises];
@@ -258,7 +258,7 @@ table! {
         replay().action(Action::Observe).key(observed("v0", ago(50))).fates() => [Duplicate];
     an_observed_duplicate_is_noted:
         replay().action(Action::Observe).judged().unwrap().markings
-        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), Action::Observe, NOW)];
+        => [Marking::repeat(fingerprint("k"), fingerprint("v1"), Action::Observe, NOW + WRITE_MAY_LINGER)];
 }
 
 // Twins whose outcome is open.

@@ -15,6 +15,7 @@ pub const JOURNAL: &str = "journal-";
 /// Beside each journal file, and with its number.
 pub const FLUSHED: &str = "flushed-";
 pub const ARCHIVE: &str = "window-";
+pub const SLICE: &str = "slice-";
 /// Present while the journal lacks no change. Removing a file needs no space, so even a full disk
 /// can be marked as behind.
 const WHOLE: &str = "whole";
@@ -122,6 +123,12 @@ impl Directory {
             }
         }
         Ok(())
+    }
+
+    /// Of the file system.
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let system = rustix::fs::statvfs(&self.root)?;
+        Ok(system.f_bavail.saturating_mul(system.f_frsize))
     }
 
     pub fn bytes(&self) -> u64 {

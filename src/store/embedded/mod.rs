@@ -5,8 +5,10 @@ mod directory;
 mod flushed;
 mod recovery;
 mod segments;
+mod shelf;
+mod spill;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, io, thread};
@@ -26,6 +28,7 @@ use crate::rules::{Fingerprint, Rules};
 
 const UPKEEP_EVERY: Duration = Duration::from_millis(100);
 const SLOW_UPKEEP_EVERY: u32 = 10;
+pub const FREEZE_POLL: Duration = Duration::from_millis(5);
 /// A journal of this size is replayed in a fraction of a second.
 const JOURNAL_BYTES: u64 = 32 << 20;
 
@@ -36,7 +39,12 @@ pub struct Embedded {
     /// For readers. Writers go through `files`.
     catalog: ArcSwap<Catalog>,
     files: Mutex<Files>,
-    closed: AtomicBool,
+    closed: Arc<AtomicBool>,
+    disk_limit: Option<u64>,
+    next_slice: AtomicU64,
+    has_opened_slices: AtomicBool,
+    /// False until the slices are open, and after a freeze has failed. Nothing then waits for one.
+    can_freeze: AtomicBool,
 }
 
 #[derive(Default)]
@@ -45,6 +53,8 @@ struct Files {
     journal_number: u64,
     /// How many bytes the journal will have taken in all when it is next rewritten.
     rewrite_at: u64,
+    /// How often all was forgotten for another cluster's sake.
+    clearings: u64,
 }
 
 impl Embedded {
@@ -72,7 +82,7 @@ impl Embedded {
             None => Replayed::default(),
         };
         catalog.history.advance(rules);
-        let mut segments = Segments::adopt(&directory, replayed.segments, false).map_err(failed)?;
+        let mut segments = Segments::adopt(&directory, replayed.segments).map_err(failed)?;
         segments.keep_for(memory.lengthens_to(&catalog.history).unwrap_or_default());
         let unrestored = segments.listed.clone();
         memory.set_history(catalog.history.clone(), clock.now());
@@ -82,15 +92,23 @@ impl Embedded {
             .flush()
             .and_then(|()| memory.journal.switch_to(directory.closed_journal()))
             .map_err(OpenError::Store)?;
-        memory.set_restoring(!unrestored.is_empty());
+        if settings.disk.is_some() {
+            memory.expect_freezes();
+        }
         let store = Arc::new(Self {
             memory,
             directory,
             clock,
             catalog: ArcSwap::from_pointee(catalog),
-            files: Mutex::new(Files { segments, journal_number, rewrite_at: 0 }),
-            closed: AtomicBool::new(false),
+            files: Mutex::new(Files { segments, journal_number, rewrite_at: 0, clearings: 0 }),
+            closed: Arc::default(),
+            disk_limit: settings.disk,
+            next_slice: AtomicU64::new(0),
+            has_opened_slices: false.into(),
+            can_freeze: false.into(),
         });
+        store.adopt_slices().map_err(failed)?;
+        store.memory.set_restoring(!unrestored.is_empty() || !store.memory.disk.listed().is_empty());
         if let Err(error) = store.rewrite_journal(&mut store.files.lock()) {
             tracing::error!(%error, "cannot save state: idempotent batches are refused until that works again");
             store.memory.journal.fail(&error).map_err(OpenError::Store)?;
@@ -101,15 +119,22 @@ impl Embedded {
             .spawn(move || restorer.restore(&unrestored))
             .map_err(failed)?;
         thread::Builder::new().name("upkeep".into()).spawn(move || keep_up(&keeper)).map_err(failed)?;
+        if settings.disk.is_some() {
+            store.start_spilling().map_err(failed)?;
+        }
         Ok(store)
     }
 
     /// Newest first. A damaged segment may have held floors, so the windows then start over from the log.
     fn restore(&self, segments: &[Segment]) {
-        let started = self.clock.now();
+        let (started, is_needed) = (self.clock.now(), self.memory.is_restoring());
+        self.open_slices();
         for segment in segments.iter().rev().take_while(|_| !self.closed.load(Ordering::Relaxed)) {
             if segment.newest < (self.clock.now() - segment.span).max(self.memory.horizon()) {
                 continue;
+            }
+            while self.awaits_freeze() {
+                thread::sleep(FREEZE_POLL);
             }
             let Err(error) = segments::restore(&self.directory, segment, &self.memory, &self.clock) else {
                 continue;
@@ -133,7 +158,7 @@ impl Embedded {
             break;
         }
         self.memory.set_restoring(false);
-        if !segments.is_empty() {
+        if is_needed {
             let keys: u64 =
                 self.memory.review_windows(self.clock.now()).iter().map(|window| window.keys).sum();
             tracing::info!(keys, took = ?self.clock.now().since(started), "windows restored");
@@ -243,6 +268,7 @@ impl Embedded {
             let folder = recovery::set_everything_aside(&self.directory, now);
             tracing::warn!(?saved, found = ?cluster_id, ?folder, "the saved state belongs to another cluster and is set aside");
             self.memory.clear(now);
+            files.clearings += 1;
             self.check(files.segments.delete(&self.directory, &self.memory, |_| true)).ok();
             let rewritten = self.rewrite_journal(&mut files);
             self.check(rewritten).ok();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::directory::{ARCHIVE, CATALOG, Directory, FLUSHED, JOURNAL};
+use super::directory::{ARCHIVE, CATALOG, Directory, FLUSHED, JOURNAL, SLICE};
 use super::flushed::Flushed;
 use crate::dedup::Time;
 use crate::store::format::directory::{Boot, Catalog};
@@ -37,7 +37,12 @@ pub fn read_catalog(directory: &Directory, now: Time) -> Result<Option<Catalog>,
 }
 
 pub fn set_everything_aside(directory: &Directory, now: Time) -> io::Result<PathBuf> {
-    let files = [directory.all_of(JOURNAL)?, directory.all_of(ARCHIVE)?, vec![directory.path(CATALOG)]];
+    let files = [
+        directory.all_of(JOURNAL)?,
+        directory.all_of(ARCHIVE)?,
+        directory.all_of(SLICE)?,
+        vec![directory.path(CATALOG)],
+    ];
     directory.set_aside(&files.concat(), now)
 }
 
@@ -84,7 +89,7 @@ pub fn replay(
     } else if !set_back.is_zero() {
         clock.set(earliest_now);
     }
-    memory.recover(Verdict { whole, dates_hold }, replayed.archive_is_partial, clock.now());
+    memory.recover(Verdict { whole, dates_hold }, replayed.lacks_archive(), clock.now());
     Ok(replayed)
 }
 

@@ -21,8 +21,8 @@ const SEGMENTS_A_WINDOW: u32 = 8;
 pub struct Segments {
     /// Oldest first.
     pub listed: Vec<Segment>,
-    /// Identities that the windows hold have been lost from these files.
-    pub partial: bool,
+    /// Identities that the windows hold have been lost from these files, when this was the next number.
+    lost_at: Option<u64>,
     /// The segment being written for each length of window, and when it was begun.
     open: BTreeMap<Duration, (u64, File, Time)>,
     synced_below: u64,
@@ -31,7 +31,7 @@ pub struct Segments {
 
 impl Segments {
     /// Deletes the files that the journal does not list: it holds their contents itself.
-    pub fn adopt(directory: &Directory, listed: Vec<Segment>, partial: bool) -> io::Result<Self> {
+    pub fn adopt(directory: &Directory, listed: Vec<Segment>) -> io::Result<Self> {
         let numbers = directory.numbers(ARCHIVE)?;
         for &number in
             numbers.iter().filter(|&&number| !listed.iter().any(|segment| segment.number == number))
@@ -39,7 +39,7 @@ impl Segments {
             fs::remove_file(directory.numbered(ARCHIVE, number))?;
         }
         let last = listed.iter().map(|segment| segment.number).chain(numbers).max();
-        Ok(Self { listed, partial, next_number: last.map_or(1, |last| last + 1), ..Self::default() })
+        Ok(Self { listed, next_number: last.map_or(1, |last| last + 1), ..Self::default() })
     }
 
     /// Writes what is queued. What cannot be written stays queued.
@@ -49,7 +49,7 @@ impl Segments {
             tracing::warn!(
                 "the disk did not keep up with the window: after a restart it is read from the log again"
             );
-            self.partial = true;
+            self.lost_at = Some(self.next_number);
             queue.overflowed = false;
             self.delete(directory, memory, |_| true)?;
         }
@@ -97,6 +97,19 @@ impl Segments {
         }
         self.open.insert(span, (segment.number, file, begun_at));
         written
+    }
+
+    /// Later entries go to new files. Returns the number of the next.
+    pub fn seal(&mut self) -> u64 {
+        self.open.clear();
+        self.next_number += 1;
+        self.next_number
+    }
+
+    /// For when slices have all that came before `seal` returned this number.
+    pub fn delete_sealed(&mut self, directory: &Directory, memory: &Memory, below: u64) -> io::Result<()> {
+        self.lost_at.take_if(|&mut at| at < below);
+        self.delete(directory, memory, |segment| segment.number < below)
     }
 
     /// Makes every file last at least so long. Later entries go to new ones.
@@ -147,7 +160,7 @@ impl Segments {
 
     /// Tells the journal how far the archive counts.
     pub fn note(&self, memory: &Memory) -> io::Result<()> {
-        memory.note_archive(&self.listed, self.partial);
+        memory.note_archive(&self.listed, self.lost_at.is_some());
         memory.journal.flush().map_err(io::Error::other)
     }
 }

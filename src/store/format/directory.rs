@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::PackedMark;
+use super::slice::Listed;
 use crate::dedup::trail::Trail;
 use crate::dedup::{
     Attempts, Claim, ClaimId, Decision, Forgotten, Ledger, Ledgers, Position, Producer, RuleHistory,
@@ -106,6 +107,10 @@ pub enum Change<'a> {
     /// It is merged into the window's own.
     Trail(WindowId, Cow<'a, Trail>),
     TrailEmptied(WindowId),
+    /// All that count, oldest first.
+    Slices(Cow<'a, [Listed]>),
+    /// How many of the window's identities the slices have, by the date at which each group of them starts.
+    Frozen(WindowId, Cow<'a, BTreeMap<Time, u64>>),
 }
 
 /// A change to a partition's newest ledger, which is far smaller than the ledger.

@@ -9,6 +9,7 @@ pub mod directory;
 pub mod frames;
 mod packed;
 mod producers;
+pub mod slice;
 pub mod v1;
 pub mod valkey;
 mod windows;

@@ -111,6 +111,7 @@ impl From<Rule> for rules::Rule {
             scope,
             action,
             offsets: Offsets::Exact,
+            memory_bytes: None,
             schema: None,
         }
     }

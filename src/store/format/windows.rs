@@ -64,6 +64,7 @@ layouts! {
         action: Action,
         offsets: Offsets,
         schema: Option<SchemaFile>,
+        memory_bytes: Option<u64>,
     }
     struct Document { name: String, text: String }
     enum Match { Any, Latest }
@@ -156,6 +157,15 @@ impl PackedMark {
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let ([first, second], []) = bytes.as_chunks() else { return None };
         Some(Self([*first, *second]))
+    }
+
+    pub fn bytes(&self) -> [u8; 42] {
+        self.field(0)
+    }
+
+    /// From the start of `bytes`.
+    pub fn read(bytes: &[u8]) -> Self {
+        Self::from_bytes(&bytes[..42]).expect("42 bytes")
     }
 
     fn field<const N: usize>(&self, at: usize) -> [u8; N] {

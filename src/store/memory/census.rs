@@ -9,13 +9,21 @@ use crate::dedup::Time;
 /// A group spans at most this fraction of the time held, which is the count's greatest error.
 const GROUPS: u64 = 256;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Census {
     /// By the date at which each group starts.
     groups: BTreeMap<Time, u64>,
 }
 
 impl Census {
+    pub fn of(groups: BTreeMap<Time, u64>) -> Self {
+        Self { groups }
+    }
+
+    pub fn groups(&self) -> &BTreeMap<Time, u64> {
+        &self.groups
+    }
+
     pub fn add(&mut self, date: Time, count: u64, now: Time) {
         if count == 0 {
             return;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Memory;
+use super::disk::OnDisk;
 use super::marks::Floors;
 use super::shard::Kind;
 use super::table::Entry;
@@ -12,7 +13,7 @@ use super::windows::{Open, Terms};
 use crate::dedup::floor::Marking;
 use crate::dedup::{
     Claim, ClaimId, ClaimState, Coverage, Expired, Findings, InTransaction, Position, Probe,
-    RETRY_EXPECTED_WITHIN, Serial, Settlement, StoreError, Time, Twin,
+    RETRY_EXPECTED_WITHIN, Serial, Settlement, StoreError, Time, Twin, Unsure,
 };
 use crate::rules::Fingerprint;
 use crate::store::format::directory::{Change, Fact};
@@ -39,7 +40,7 @@ impl Memory {
     pub(super) fn hold(
         &self,
         claim: &Claim,
-        identities: &[Fingerprint],
+        (identities, on_disk): (&[Fingerprint], &OnDisk<Entry>),
         probe: Probe,
         now: Time,
     ) -> Findings {
@@ -57,6 +58,9 @@ impl Memory {
             let floor = coverage.floor.max(Time(self.awaited_until.load(Relaxed)));
             coverage = Coverage { floor, ..Coverage::NONE };
         }
+        if !on_disk.is_whole() {
+            coverage = Coverage { lacks: Some(Unsure::StoreAway), awaits_log: false, ..coverage };
+        }
         if probe != Probe::Look {
             self.enter(claim, &window, look_from);
         }
@@ -67,8 +71,7 @@ impl Memory {
         self.table.each(identities, window.id.0, now, |position, spot| {
             let mut found = |twin| findings.twins.push((position as u32, twin));
             let mut holds = probe != Probe::Look;
-            if let Some(Entry { kind, date }) = spot.entry()
-                && date >= oldest
+            if let Some(Entry { kind, date }) = on_disk.best(position, spot.entry(), oldest)
                 && kind != Kind::Erased
             {
                 let replicated = kind == Kind::Replicated;

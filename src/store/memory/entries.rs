@@ -1,8 +1,10 @@
 //! Changes to a window that no claim brings about: sightings, the log and the archive.
 
 use std::borrow::Cow;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Memory;
+use super::disk::OnDisk;
 use super::marks::Floors;
 use super::shard::Kind;
 use super::table::Entry;
@@ -24,18 +26,27 @@ impl Memory {
     /// Adds identities that all have one date.
     pub(super) fn enter_at(&self, open: &Open, identities: &[Fingerprint], replicated: bool, date: Time) {
         let _in_order = open.order.read();
-        let merged = self.merge(open, identities, |_| Entry::written(replicated, date), date);
+        let merged =
+            self.merge(open, (identities, &OnDisk::NOTHING), |_| Entry::written(replicated, date), date);
         self.record(open, &Fact::Written { window: open.id, date, replicated }, &merged.identities);
     }
 
     /// Only replicated entries are dated afresh. A twin may also have been a claim, which can yet fail.
-    pub(super) fn extend_in(&self, open: &Open, identities: &[Fingerprint], now: Time) {
-        let (oldest, mut written) = (self.terms(open, now).oldest, Vec::new());
+    pub(super) fn extend_in(
+        &self,
+        open: &Open,
+        (identities, on_disk): (&[Fingerprint], &OnDisk<Entry>),
+        now: Time,
+    ) {
+        let (oldest, mut written, mut frozen) = (self.terms(open, now).oldest, Vec::new(), Vec::new());
         self.table.each(identities, open.id.0, now, |position, spot| {
-            let is_written =
-                spot.entry().is_some_and(|old| old.kind == Kind::Replicated && old.date >= oldest);
-            written.extend(is_written.then_some(identities[position]));
+            let Some(old) = on_disk.best(position, spot.entry(), oldest).filter(Entry::is_replicated) else {
+                return;
+            };
+            written.push(identities[position]);
+            frozen.extend(spot.entry().is_none().then_some(old.date));
         });
+        frozen.into_iter().for_each(|date| open.state.lock().census.remove(date));
         self.enter_at(open, &written, true, now);
     }
 
@@ -43,14 +54,14 @@ impl Memory {
     pub(super) fn learn_in(
         &self,
         open: &Open,
-        records: &[(Fingerprint, Time)],
+        identities: (&[Fingerprint], &OnDisk<Entry>),
+        dates: &[Time],
         replicated: bool,
         now: Time,
     ) -> Vec<Known> {
         let _in_order = open.order.read();
-        let identities: Vec<_> = records.iter().map(|record| record.0).collect();
         let merged =
-            self.merge(open, &identities, |position| Entry::written(replicated, records[position].1), now);
+            self.merge(open, identities, |position| Entry::written(replicated, dates[position]), now);
         self.count_evicted(open, if replicated { merged.left_out } else { 0 });
         let (window, newest) = (open.id, merged.dates.iter().copied().max().unwrap_or(now));
         let fact = match replicated {
@@ -77,11 +88,21 @@ impl Memory {
         let terms = self.terms(&open, now);
         match *fact {
             Fact::Written { date, replicated, .. } => {
-                self.merge(&open, fingerprints, |_| Entry::written(replicated, date), now);
+                self.merge(
+                    &open,
+                    (fingerprints, &OnDisk::NOTHING),
+                    |_| Entry::written(replicated, date),
+                    now,
+                );
             }
             Fact::Learnt { newest, ref ages, .. } => {
                 let date = |position| ages.get(position).map_or(0, |&age| newest.0.saturating_sub(age));
-                self.merge(&open, fingerprints, |position| Entry::written(true, Time(date(position))), now);
+                self.merge(
+                    &open,
+                    (fingerprints, &OnDisk::NOTHING),
+                    |position| Entry::written(true, Time(date(position))),
+                    now,
+                );
             }
             Fact::Marked { ref marks, .. } => {
                 for (&at, &mark) in
@@ -90,6 +111,7 @@ impl Memory {
                     let floors = open.floors.get_or_init(Floors::default);
                     floors.expect_floors();
                     floors.merge(at, mark.into());
+                    self.marks_held.fetch_add(1, Relaxed);
                 }
             }
             Fact::Erased { date, .. } if date >= terms.oldest => {
@@ -123,17 +145,18 @@ impl Memory {
     fn merge(
         &self,
         open: &Open,
-        identities: &[Fingerprint],
+        (identities, on_disk): (&[Fingerprint], &OnDisk<Entry>),
         entry: impl Fn(usize) -> Entry,
         now: Time,
     ) -> Merged {
         let (terms, mut merged, mut replaced) = (self.terms(open, now), Merged::default(), Vec::new());
         let window_start = open.state.lock().window.oldest(now);
         self.table.each(identities, open.id.0, now, |position, spot| {
-            let (new, old) = (entry(position), spot.entry().filter(|old| old.date >= terms.oldest));
+            let (new, old) = (entry(position), on_disk.best(position, spot.entry(), terms.oldest));
             let claims: Vec<_> = spot.claims().collect();
-            if old.is_some() || !claims.is_empty() {
-                merged.known.push((position as u32, old.is_some(), claims));
+            let may_be_written = old.is_some() || on_disk.is_unreadable(position);
+            if may_be_written || !claims.is_empty() {
+                merged.known.push((position as u32, may_be_written, claims));
             }
             let worth =
                 |entry: Entry| (entry.kind == Kind::Erased, entry.kind == Kind::Replicated, entry.date);

@@ -3,6 +3,8 @@
 pub mod archive;
 mod census;
 mod claims;
+mod classes;
+pub mod disk;
 mod entries;
 mod floors;
 pub mod journal;
@@ -11,6 +13,7 @@ pub mod prefetch;
 mod producers;
 pub mod replay;
 mod shard;
+mod shares;
 mod table;
 mod trails;
 mod windows;
@@ -26,6 +29,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use self::archive::Archive;
+use self::disk::{Disk, OnDisk};
 use self::journal::Journal;
 use self::table::Table;
 use self::windows::Open;
@@ -52,6 +56,7 @@ pub struct MemoryLimits {
 pub struct Memory {
     pub journal: Journal,
     pub archive: Archive,
+    pub disk: Disk,
     pub window_opened: Notify,
     limits: MemoryLimits,
     report: Arc<Report>,
@@ -70,6 +75,8 @@ pub struct Memory {
     lost_until: AtomicU64,
     evicted: AtomicU64,
     mark_bytes: AtomicUsize,
+    /// Between two counts it takes each mark that is put for a new one.
+    marks_held: AtomicUsize,
     reads_log: AtomicBool,
     restoring: AtomicBool,
     /// Writes wait no longer than this for windows to come back.
@@ -87,6 +94,7 @@ impl Memory {
         Self {
             journal: Journal::default(),
             archive: Archive::default(),
+            disk: Disk::default(),
             window_opened: Notify::new(),
             limits,
             report,
@@ -105,6 +113,7 @@ impl Memory {
             lost_until: AtomicU64::new(0),
             evicted: AtomicU64::new(0),
             mark_bytes: AtomicUsize::new(0),
+            marks_held: AtomicUsize::new(0),
             reads_log: AtomicBool::new(true),
             restoring: AtomicBool::new(false),
             awaited_until: AtomicU64::new(0),
@@ -144,7 +153,8 @@ impl Memory {
             ledgers,
             claims: self.claims.len() as u64,
             evicted: self.evicted.load(Relaxed),
-            memory_bytes: (self.table.bytes() + self.mark_bytes.load(Relaxed)) as u64,
+            memory_bytes: (self.table.bytes() + self.mark_bytes.load(Relaxed) + self.disk.index_bytes())
+                as u64,
             ..StoreStatus::default()
         }
     }
@@ -238,7 +248,11 @@ impl Windows for Memory {
         probe: Probe,
         now: Time,
     ) -> Result<Findings, StoreError> {
-        let findings = self.hold(claim, identities, probe, now);
+        let hold = |on_disk: &OnDisk<_>| self.hold(claim, (identities, on_disk), probe, now);
+        let findings = match self.disk.is_on().then(|| self.window_by_id(claim.window)).flatten() {
+            Some(open) => self.with_identities((&open, identities), now, hold).await,
+            None => hold(&OnDisk::NOTHING),
+        };
         self.still_own(claim, probe != Probe::Look).map(|()| findings)
     }
 
@@ -268,7 +282,11 @@ impl Windows for Memory {
         replicated: bool,
         now: Time,
     ) -> Result<Vec<Known>, StoreError> {
-        Ok(self.learn_in(&*self.still_open(window)?, identities, replicated, now))
+        let (open, (identities, dates)): (_, (Vec<_>, Vec<_>)) =
+            (self.still_open(window)?, identities.iter().copied().unzip());
+        let learn =
+            |on_disk: &OnDisk<_>| self.learn_in(&open, (&identities, on_disk), &dates, replicated, now);
+        Ok(self.with_identities((&open, &identities), now, learn).await)
     }
 
     async fn extend(
@@ -277,7 +295,9 @@ impl Windows for Memory {
         identities: &[Fingerprint],
         now: Time,
     ) -> Result<(), StoreError> {
-        self.window_by_id(window).inspect(|open| self.extend_in(open, identities, now));
+        let Some(open) = self.window_by_id(window) else { return Ok(()) };
+        let extend = |on_disk: &OnDisk<_>| self.extend_in(&open, (identities, on_disk), now);
+        self.with_identities((&open, identities), now, extend).await;
         Ok(())
     }
 
@@ -289,15 +309,18 @@ impl Windows for Memory {
         self.by_id
             .get(&window)
             .is_none_or(|open| open.floors.get().is_some_and(|floors| !floors.has_only_places()))
+            // Asked second, as marks leave memory only after that.
+            || self.disk.has_marks()
     }
 
     async fn key_states(
         &self,
         window: WindowId,
         records: &[(Fingerprint, Fingerprint)],
-        _: Time,
+        now: Time,
     ) -> Result<Vec<KeyState>, StoreError> {
-        Ok(self.read_keys(&*self.still_open(window)?, records))
+        let open = self.still_open(window)?;
+        Ok(self.read_keys(&open, records, now).await)
     }
 
     async fn mark(&self, window: WindowId, markings: &[Marking], _: Time) -> Result<(), StoreError> {

@@ -5,6 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Memory;
+use super::census::Census;
+use super::disk::OnDisk;
 use crate::dedup::floor::WRITE_MAY_LINGER;
 use crate::dedup::{Backfill, ClaimState, Probe, Time, Trails};
 use crate::rules::{Fingerprint, Identified};
@@ -21,6 +23,13 @@ pub struct Replayed {
     /// How many files have ended their snapshot.
     pub complete: usize,
     pub latest: Time,
+}
+
+impl Replayed {
+    /// Whether the windows lack floors. With slices they may still have the twins below those.
+    pub fn lacks_archive(&self) -> bool {
+        self.archive_is_partial || self.complete == 0
+    }
 }
 
 /// How far what was replayed can be believed.
@@ -69,7 +78,7 @@ impl Memory {
                     claim.state == ClaimState::Joined && self.state_of(claim.id).is_none(),
                 );
                 self.enter(&claim, &window, look_from);
-                self.hold(&claim, keys, Probe::All, replayed.latest);
+                self.hold(&claim, (keys, &OnDisk::NOTHING), Probe::All, replayed.latest);
             }
             Change::HoldsKeys(claim) => self.hold_floors(&claim, keys),
             Change::Fact(fact) => {
@@ -105,12 +114,16 @@ impl Memory {
             }
             Change::Trail(window, trail) => self.extend_trail(window, &trail),
             Change::TrailEmptied(window) => self.empty_trail(window),
+            Change::Slices(listed) => self.disk.replay(listed.into_owned()),
+            Change::Frozen(window, groups) => {
+                self.change_open(window, |state| state.frozen_census = Census::of(groups.into_owned()));
+            }
             Change::Complete => replayed.complete += 1,
         }
     }
 
     /// Makes a replayed store fit to serve.
-    /// `cold` if the archive is partial.
+    /// `cold` if it lacks its archive.
     pub fn recover(&self, verdict: Verdict, cold: bool, now: Time) {
         if !verdict.dates_hold {
             self.close_all_windows();
@@ -124,7 +137,15 @@ impl Memory {
             !claims.is_empty()
         });
         // They are empty until they are restored, and would be taken for those of deleted topics.
-        self.all_windows().iter().for_each(|window| window.state.lock().used_at = now);
+        for window in self.all_windows() {
+            let state = &mut *window.state.lock();
+            state.used_at = now;
+            state
+                .frozen_census
+                .groups()
+                .iter()
+                .for_each(|(&date, &count)| state.census.add(date, count, now));
+        }
         self.abandon_attempts(now);
         self.doubt_claims(now);
         self.open_backfills(Backfill { cold, ..Backfill::after_positions(cold || !verdict.whole, now) }, now);
@@ -135,6 +156,7 @@ impl Memory {
         self.all_windows().iter().for_each(|window| self.close_window(window.id));
         self.table.reset_horizon();
         self.archive.take();
+        self.drop_slices();
     }
 
     /// Forgets everything, as for another cluster.
@@ -159,11 +181,23 @@ impl Memory {
     /// Each part is written under its own lock, so it falls in order with that part's changes.
     pub fn snapshot(&self, now: Time) {
         self.snapshot_windows();
+        self.snapshot_slices();
         self.snapshot_trails();
         self.snapshot_producers();
         self.snapshot_claims(now);
         // Waits for claims that left before their turn to reach the archive's queue.
         self.snapshot_windows();
+    }
+
+    fn snapshot_slices(&self) {
+        self.disk.change(&self.journal, |_| {});
+        for open in self.all_windows() {
+            let state = open.state.lock();
+            if state.frozen_census.total() > 0 {
+                self.journal
+                    .append(&Change::Frozen(open.id, Cow::Borrowed(state.frozen_census.groups())), &[]);
+            }
+        }
     }
 
     pub fn note_archive(&self, segments: &[Segment], partial: bool) {

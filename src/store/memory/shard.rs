@@ -69,6 +69,11 @@ pub fn stamp(date: Time) -> u32 {
     (date.0 / TICK_MS) as u32
 }
 
+#[inline]
+fn date(slot: Slot, reach: u64) -> Time {
+    Time(reach.saturating_sub((reach as u32).wrapping_sub(slot.value()).into()) * TICK_MS)
+}
+
 /// Where a key belongs among `homes` places.
 #[inline]
 pub fn home(key: u128, homes: usize) -> usize {
@@ -115,7 +120,7 @@ impl Shard {
 
     #[inline]
     pub fn date(&self, slot: Slot) -> Time {
-        Time(self.reach.saturating_sub((self.reach as u32).wrapping_sub(slot.value()).into()) * TICK_MS)
+        date(slot, self.reach)
     }
 
     /// The slots that have this key, or the empty range where they would be.
@@ -166,6 +171,14 @@ impl Shard {
         }
         slots[at] = 0;
         self.len -= 1;
+    }
+
+    /// Visits the slots in order, and puts what it returns in their place.
+    pub fn change_each(&mut self, mut change: impl FnMut(Slot, Time) -> Slot) {
+        let reach = self.reach;
+        for slot in self.slots.iter_mut().filter(|slot| **slot != 0) {
+            *slot = change(Slot(*slot), date(Slot(*slot), reach)).0;
+        }
     }
 
     /// Up to `count` slots. Their order is that of a hash, so they are a fair sample.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::classes::{Classes, FREEZING};
 use super::prefetch::prefetch;
 use super::shard::{self, Kind, SLOT_BYTES, SWEEP_DUE_AFTER, Shard, Slot, TICK_MS};
 use crate::dedup::Time;
@@ -23,6 +24,7 @@ const LOAD_FULL_SPREAD: usize = 50;
 /// Two thirds would be 24 bytes an identity.
 const LOAD_AFTER_EVICTION: usize = 740;
 const SAMPLE: usize = 4096;
+const SHARDS_SAMPLED: usize = 4;
 /// Taking a lock waits for the page walks of earlier prefetches. So those are issued in bursts,
 /// within which they overlap.
 const PREFETCH_BURST: usize = 64;
@@ -36,8 +38,7 @@ pub struct Table {
     shard_bytes: usize,
     /// Of one shard.
     capacity_max: AtomicUsize,
-    /// The length of window that each expiry class's entries last, in milliseconds.
-    expiry_classes: Mutex<[u64; 64]>,
+    expiry_classes: Mutex<Classes>,
     /// Entries dated before this have been evicted, whether or not they are swept yet.
     horizon: AtomicU64,
     bytes: AtomicUsize,
@@ -60,6 +61,16 @@ impl Entry {
     pub fn written(replicated: bool, date: Time) -> Self {
         Self { kind: if replicated { Kind::Replicated } else { Kind::Unreplicated }, date }
     }
+
+    #[inline]
+    pub fn is_written(&self) -> bool {
+        matches!(self.kind, Kind::Replicated | Kind::Unreplicated)
+    }
+
+    #[inline]
+    pub fn is_replicated(&self) -> bool {
+        self.kind == Kind::Replicated
+    }
 }
 
 impl Table {
@@ -70,29 +81,25 @@ impl Table {
             layouts: (0..shards).map(|_| Default::default()).collect(),
             shard_bytes: memory / shards,
             capacity_max: Shard::capacity_within(memory / shards).into(),
-            expiry_classes: Mutex::new([0; 64]),
+            expiry_classes: Mutex::default(),
             horizon: AtomicU64::new(0),
             bytes: AtomicUsize::new(0),
             next_to_tidy: AtomicUsize::new(0),
         }
     }
 
-    /// An expiry class whose entries are kept for at least `span`.
-    pub fn expiry_class(&self, span: Duration) -> u8 {
-        let span = (Time(0) + span).0;
-        let mut expiry_classes = self.expiry_classes.lock();
-        let usable = 1..expiry_classes.len();
-        let exact_or_free = usable
-            .clone()
-            .find(|&expiry_class| expiry_classes[expiry_class] == span || expiry_classes[expiry_class] == 0);
-        let nearest = || {
-            usable.min_by_key(|&expiry_class| {
-                (expiry_classes[expiry_class] < span, expiry_classes[expiry_class].abs_diff(span))
-            })
-        };
-        let expiry_class = exact_or_free.or_else(nearest).unwrap_or(1);
-        expiry_classes[expiry_class] = expiry_classes[expiry_class].max(span);
-        expiry_class as u8
+    /// An expiry class whose entries are kept for at least `span`. A `share` other than zero gets one of its own.
+    pub fn expiry_class(&self, span: Duration, share: u64) -> u8 {
+        self.expiry_classes.lock().find((Time(0) + span).0, share)
+    }
+
+    /// Evicts the entries of one class, if it is that share's own.
+    pub fn raise_class_horizon(&self, class: (u8, u64), horizon: Time) {
+        self.expiry_classes.lock().raise_horizon(class, horizon);
+    }
+
+    pub fn class_spans_ms(&self) -> [u64; 64] {
+        self.expiry_classes.lock().spans_ms()
     }
 
     /// Leaves so much of the memory limit to something else. `tidy` shrinks the shards.
@@ -178,6 +185,49 @@ impl Table {
         }
     }
 
+    /// How near the table is to evicting, from 0 to 1. Fingerprints are uniform, so a few shards tell.
+    pub fn fullness(&self, now: Time) -> f64 {
+        self.live_in_a_shard(now) as f64 / load_limit(0, self.capacity_max.load(Relaxed)) as f64
+    }
+
+    /// About how many entries a freeze will find, and the most that it can.
+    pub fn entries_to_freeze(&self, now: Time) -> (u64, u64) {
+        let slots_a_shard = self.shard_bytes / SLOT_BYTES + 2;
+        ((self.live_in_a_shard(now) * self.shards.len()) as u64, (slots_a_shard * self.shards.len()) as u64)
+    }
+
+    fn live_in_a_shard(&self, now: Time) -> usize {
+        let (cutoffs, step) = (self.cutoffs(now), self.shards.len() / SHARDS_SAMPLED);
+        let live = |shard: &Padded| live_estimate_of(&shard.0.lock(), &cutoffs, SAMPLE / 16);
+        self.shards.iter().step_by(step).map(live).sum::<usize>() / SHARDS_SAMPLED
+    }
+
+    /// Gives each live entry whose fingerprint has this lowest byte, with the rest of that and its expiry class.
+    /// Until it is written again, `drop_frozen` will remove it.
+    pub fn freeze_section(&self, section: u8, now: Time, mut copy: impl FnMut(u128, Entry, usize)) {
+        let cutoffs = self.cutoffs(now);
+        for shard in self.shards.iter().skip(section.into()).step_by(SHARDS_MIN) {
+            shard.0.lock().change_each(|slot, date| {
+                let entry = Entry { kind: slot.kind(), date };
+                if !entry.is_written() || date < cutoffs[slot.expiry_class()] {
+                    return slot;
+                }
+                copy(slot.key(), entry, slot.expiry_class());
+                Slot::new(slot.key(), slot.kind(), FREEZING, slot.value())
+            });
+        }
+    }
+
+    pub fn drop_frozen(&self, now: Time) {
+        let mut cutoffs = self.cutoffs(now);
+        cutoffs[usize::from(FREEZING)] = Time(u64::MAX);
+        for shard in &self.shards {
+            let mut shard = shard.0.lock();
+            let capacity = shard.capacity();
+            shard.sweep(capacity, &cutoffs, now);
+        }
+    }
+
     #[cold]
     fn make_room(&self, index: usize, shard: &mut Shard, now: Time) {
         let cutoffs = self.cutoffs(now);
@@ -228,7 +278,7 @@ impl Table {
     }
 
     fn cutoffs(&self, now: Time) -> [Time; 64] {
-        self.expiry_classes.lock().map(|span| Time(now.0.saturating_sub(span)).max(self.horizon()))
+        self.expiry_classes.lock().cutoffs(now).map(|cutoff| cutoff.max(self.horizon()))
     }
 }
 
@@ -242,8 +292,12 @@ fn lives(shard: &Shard, slot: Slot, cutoffs: &[Time; 64]) -> bool {
 }
 
 fn live_estimate(shard: &Shard, cutoffs: &[Time; 64]) -> usize {
-    let live = shard.sample(SAMPLE).filter(|&slot| lives(shard, slot, cutoffs)).count();
-    live * shard.len() / shard.len().clamp(1, SAMPLE)
+    live_estimate_of(shard, cutoffs, SAMPLE)
+}
+
+fn live_estimate_of(shard: &Shard, cutoffs: &[Time; 64], sample: usize) -> usize {
+    let live = shard.sample(sample.min(shard.len())).filter(|&slot| lives(shard, slot, cutoffs)).count();
+    live * shard.len() / shard.len().clamp(1, sample)
 }
 
 /// One identity's slots: at most one entry, and any number of claims.

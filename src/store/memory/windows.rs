@@ -12,6 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Memory;
 use super::census::Census;
 use super::marks::Floors;
+use super::shares::share_of;
 use crate::dedup::trail::{Following, OwnWrites, Trail};
 use crate::dedup::{
     Backfill, Forgotten, Positions, RuleHistory, StoreError, Time, TopicId, Trails, Unsure, Window, WindowId,
@@ -36,7 +37,13 @@ pub struct Open {
 pub struct State {
     pub window: Window,
     pub expiry_class: u8,
+    /// As `shares::share_of` its rule.
+    pub share: u64,
+    /// Entries dated before this have been evicted at its rule's limit.
+    pub horizon: Time,
     pub census: Census,
+    /// As it was at the latest freeze. A start cannot count those again.
+    pub frozen_census: Census,
     pub used_at: Time,
     pub swept_at: Time,
     /// Like its positions, but not saved, and not standing still during a backfill.
@@ -61,7 +68,7 @@ impl State {
         Terms {
             span: self.window.rule.window,
             expiry_class: self.expiry_class,
-            oldest: self.window.oldest(now).max(horizon),
+            oldest: self.window.oldest(now).max(horizon).max(self.horizon),
         }
     }
 }
@@ -106,18 +113,22 @@ impl Memory {
     }
 
     pub(super) fn add_window(&self, window: Window, now: Time) -> WindowId {
-        let (id, expiry_class) = (window.id, self.table.expiry_class(window.rule.window));
+        let (id, share) = (window.id, share_of(&window.rule));
+        let expiry_class = self.table.expiry_class(window.rule.window, share);
         self.journal.append(&Change::Window(Cow::Borrowed(&window)), &[]);
         if let Some(open) = self.window_by_id(id) {
             let mut state = open.state.lock();
-            (state.window, state.expiry_class) = (window, expiry_class);
+            (state.window, state.expiry_class, state.share) = (window, expiry_class, share);
             return id;
         }
         let (topic, topic_id, census) = (window.topic.clone(), window.topic_id, Census::default());
         let state = Mutex::new(State {
             window,
             expiry_class,
+            share,
+            horizon: Time(0),
             census,
+            frozen_census: Census::default(),
             used_at: now,
             swept_at: now,
             written_to: Positions::new(),
@@ -183,7 +194,8 @@ impl Memory {
             if !self.reads_log.load(Relaxed) {
                 state.window.skip_backfill();
             }
-            state.expiry_class = self.table.expiry_class(state.window.rule.window);
+            state.share = share_of(&state.window.rule);
+            state.expiry_class = self.table.expiry_class(state.window.rule.window, state.share);
             self.journal.append(&Change::Window(Cow::Borrowed(&state.window)), &[]);
         }
     }
@@ -306,8 +318,11 @@ impl Memory {
         }
     }
 
-    fn count_evictions(&self, open: &Open) {
-        let evicted = open.state.lock().census.drop_before(self.table.horizon());
+    pub(super) fn count_evictions(&self, open: &Open) {
+        let mut state = open.state.lock();
+        let horizon = self.table.horizon().max(state.horizon);
+        let evicted = state.census.drop_before(horizon);
+        drop(state);
         self.count_evicted(open, evicted);
     }
 
@@ -320,16 +335,16 @@ impl Memory {
 
     /// Counts what has expired or been evicted, closes unused windows, and reports on the rest.
     pub fn review_windows(&self, now: Time) -> Vec<WindowStatus> {
-        let horizon = self.table.horizon();
         let mut by_topic = BTreeMap::new();
         for open in self.all_windows() {
             // What has both been evicted and expired since the last review may have been missed between.
             self.count_evictions(&open);
             let mut state = open.state.lock();
-            let terms = state.terms(Time(0), now);
+            let (span, horizon) = (state.window.rule.window, self.table.horizon().max(state.horizon));
             // At the memory limit, the rest of a group that has begun to expire may yet be evicted.
-            let grace = if horizon > Time(0) { Census::group_span(terms.span) } else { Duration::ZERO };
-            state.census.drop_before(terms.oldest - grace);
+            let grace = if horizon > Time(0) { Census::group_span(span) } else { Duration::ZERO };
+            let oldest = state.window.oldest(now);
+            state.census.drop_before(oldest - grace);
             let (keys, used_at, warming) =
                 (state.census.total(), state.used_at, state.window.backfill.is_some());
             let is_unused = keys == 0 && state.window.is_unused(used_at, now);
@@ -342,7 +357,7 @@ impl Memory {
             let status = WindowStatus {
                 topic: open.topic.to_string(),
                 keys,
-                held: terms.span.min(now.since(horizon)),
+                held: span.min(now.since(horizon)),
                 warming: warming || self.is_restoring(),
                 following,
             };

@@ -95,6 +95,25 @@ fn a_tombstone_past_the_proxy_lets_the_keys_next_value_through() {
 }
 
 #[test]
+fn a_tombstone_that_just_misses_a_slow_first_backfill_is_followed() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("follow", 1);
+    let past = |record| write(&cluster.bootstrap(), &topic, 0, &Batch::of([record]));
+    past(version("1"));
+    let trap = cluster.relay.trap(ApiKey::Fetch, topic.id.as_bytes(), Fault::HoldResponse);
+    let mut proxy = Proxy::to(&cluster.bootstrap_of(RELAYED)).args(&["--topic", &topic.name]);
+    proxy.spawn();
+    trap.wait();
+    past(Record::tombstone("k"));
+    proxy.wait_until_followed(&topic);
+    trap.release();
+    proxy.wait_until_warm(&topic);
+    let scene = Scene { cluster, topic, proxy, _store: None };
+    scene.through([version("2")]);
+    assert_eq!(scene.values(), ["1", "-", "2"]);
+}
+
+#[test]
 fn a_record_past_the_proxy_stops_its_copy_whatever_its_timestamp() {
     for scene in Scene::on_each_store(&[]) {
         scene.follow();

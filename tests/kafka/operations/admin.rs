@@ -133,6 +133,7 @@ fn metrics_pass_promtool_and_are_those_that_the_manual_and_the_alerts_name() {
     let proxy = Proxy::deduplicating(cluster, &topic);
     let mut connection = proxy.connect(&topic, 0);
     write(&mut connection, &topic, &Batch::keys(["a", "a"]));
+    proxy.wait_until_followed(&topic);
     let text = proxy.get("/metrics").unwrap();
     let scrape = proxy.dir.join("metrics.txt");
     std::fs::write(&scrape, &text).unwrap();

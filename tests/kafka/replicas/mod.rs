@@ -35,8 +35,13 @@ fn rules(topics: &str) -> Rules {
 }
 
 async fn embedded() -> Store {
-    let settings =
-        StoreSettings { dir: scratch("state"), memory: 1 << 28, ledgers: 1000, producer_idle: WINDOW };
+    let settings = StoreSettings {
+        dir: scratch("state"),
+        memory: 1 << 28,
+        disk: None,
+        ledgers: 1000,
+        producer_idle: WINDOW,
+    };
     Store::open(&settings, rules("*"), Clock::start(), Arc::new(Report::new())).await.unwrap()
 }
 

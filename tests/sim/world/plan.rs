@@ -48,6 +48,8 @@ pub struct Plan {
     pub low_decompression_limit: bool,
     /// One proxy has so little memory that it evicts.
     pub tight_memory: bool,
+    /// One proxy has a disk, and moves there whatever it has. `tight_memory` may then be that disk's.
+    pub spills: bool,
     pub faults: Vec<Fault>,
     /// A fault follows one step in so many, and a mishap strikes one write in so many.
     pub fault_odds: usize,
@@ -122,6 +124,7 @@ impl Plan {
             pretends: false,
             low_decompression_limit: chance.one_in(12),
             tight_memory: chance.one_in(8),
+            spills: chance.one_in(3),
             faults: (0..chance.below(6)).map(|_| chance.pick(Fault::ALL)).collect(),
             fault_odds: chance.pick(&[8, 20, 50]),
             mishap_odds: chance.pick(&[None, None, Some(4), Some(12)]),

@@ -113,7 +113,11 @@ impl Follower {
             self.partitions.values_mut().for_each(|partition| partition.read_to = None);
         }
         if !trail.is_followed() && !is_filling {
-            let Some(start) = starting_trail(window, &trail, look) else { return Vec::new() };
+            if look.leader_ends.len() < look.partitions as usize {
+                return Vec::new();
+            }
+            let end = |(&index, &offset)| (index, Position { offset, at: look.at });
+            let start = trail.beginning(look.leader_ends.iter().map(end).collect());
             store.extend_trail(window.id, &start);
             trail.merge(&start);
         }
@@ -223,19 +227,6 @@ impl Partition {
         }
         self.markers.retire_ended();
     }
-}
-
-/// For a window that had no backfill, or was not followed for a while. `own` has its writes since then.
-/// What lies before them and before its positions is left unread.
-fn starting_trail(window: &Window, own: &Trail, look: &Look) -> Option<Trail> {
-    let start = |index| {
-        let end = Position { offset: *look.leader_ends.get(&index)?, at: look.at };
-        let first_own = own.tracks.get(&index).and_then(|track| track.runs.first());
-        let first_own = first_own.map(|run| Position { offset: run.start, at: Time(0) });
-        let known = [window.positions.get(&index).copied(), first_own, Some(end)];
-        Some((index, known.into_iter().flatten().min_by_key(|known| known.offset)?))
-    };
-    Some(Trail::up_to(&(0..look.partitions).map(start).collect::<Option<_>>()?))
 }
 
 fn count(gaps: &[Range<i64>]) -> i64 {

@@ -128,8 +128,13 @@ impl Running {
             }
         });
         let dir = TempDir::new().unwrap();
-        let settings =
-            StoreSettings { dir: dir.path().into(), memory: 16 << 20, ledgers: 100, producer_idle: PATIENCE };
+        let settings = StoreSettings {
+            dir: dir.path().into(),
+            memory: 16 << 20,
+            disk: None,
+            ledgers: 100,
+            producer_idle: PATIENCE,
+        };
         let rules = Rules::new(vec![Rule { topics: vec!["*".parse().unwrap()], ..Rule::default() }]);
         let store = Store::open(&settings, rules, Clock::start(), Arc::new(Report::new())).await.unwrap();
         let dialer = Dialer::new(Upstream { bootstrap, ..Upstream::default() }).unwrap();

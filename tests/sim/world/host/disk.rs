@@ -12,6 +12,11 @@ use parking_lot::Mutex;
 pub struct Disk {
     pub journals: BTreeMap<u64, Vec<u8>>,
     pub segments: Vec<Vec<u8>>,
+    pub slices: BTreeMap<u64, Vec<u8>>,
+    pub slices_made: u64,
+    /// A bit is flipped in each read of one slice in so many.
+    pub garbles: Option<u64>,
+    pub has_garbled: bool,
     /// The mark that nothing is missing from the journal.
     pub whole: bool,
     pub full: bool,

@@ -20,12 +20,14 @@ use parking_lot::Mutex;
 use super::disk::{Disk, JournalFile};
 use super::interleaved::Interleaved;
 use super::reader::Reader;
+use super::slices::Spiller;
 use super::{Host, evict_producer, limits, next_forget};
 use crate::world::client::Scene;
 
 pub struct Embedded {
     report: Arc<Report>,
     limits: MemoryLimits,
+    disk_limit: Option<u64>,
     yields: bool,
     disk: Arc<Mutex<Disk>>,
     catalog: Catalog,
@@ -49,6 +51,7 @@ struct Process {
     unrestored: Vec<Segment>,
     rewrite: Option<Rewrite>,
     reader: Option<Reader>,
+    spiller: Option<Spiller>,
 }
 
 /// What a rewrite of the journal does next.
@@ -89,7 +92,11 @@ impl Host for Embedded {
 
     fn start(report: Arc<Report>, scene: &mut Scene) -> Self {
         // The smallest sizes leave each of the table's 256 shards a few slots.
-        let slots = if scene.plan.tight_memory { 1 + scene.chance.below(3) } else { 64 };
+        let mut slots = if scene.plan.tight_memory { 1 + scene.chance.below(3) } else { 64 };
+        let mut disk_limit = scene.plan.spills.then_some(1 << 30);
+        if scene.plan.spills && scene.plan.tight_memory && !scene.chance.one_in(3) {
+            (slots, disk_limit) = (64, Some(scene.chance.pick(&[30_000, 60_000, 200_000])));
+        }
         let producer_idle = Duration::from_secs(if scene.plan.long_silences {
             scene.chance.pick(&[100, 9999])
         } else {
@@ -98,6 +105,7 @@ impl Host for Embedded {
         let mut host = Self {
             report,
             limits: MemoryLimits { window_bytes: slots * 256 * 16, ledgers: 1000, producer_idle },
+            disk_limit,
             yields: scene.chance.one_in(4),
             disk: Arc::default(),
             catalog: Catalog { seed: scene.chance.bits(), ..Catalog::default() },
@@ -106,7 +114,7 @@ impl Host for Embedded {
             restart_at: scene.now,
             booted: false,
         };
-        note!("{:?}, yields: {}", host.limits, host.yields);
+        note!("{:?}, disk: {disk_limit:?}, yields: {}", host.limits, host.yields);
         host.boot(scene);
         host
     }
@@ -151,6 +159,16 @@ impl Host for Embedded {
         let (process, chance) = (self.process.as_mut()?, &mut scene.chance);
         note!("{:?}", TROUBLES[kind]);
         match TROUBLES[kind] {
+            Trouble::ToggleFullDisk | Trouble::Rewrite if self.disk_limit.is_some() && chance.one_in(2) => {
+                self.disk.lock().garbles = chance.pick(&[None, Some(1), Some(2), Some(3)]);
+                return None;
+            }
+            Trouble::LoseState if self.disk_limit.is_some() && !chance.one_in(3) => {
+                let slices = &mut self.disk.lock().slices;
+                let lost = slices.keys().copied().nth(chance.below(slices.len().max(1)));
+                note!("only slice {lost:?} is lost");
+                slices.retain(|&number, _| Some(number) != lost);
+            }
             Trouble::ToggleFullDisk => {
                 let mut disk = self.disk.lock();
                 disk.full ^= true;
@@ -196,7 +214,7 @@ impl Host for Embedded {
 
     fn calm_down(&mut self) {
         let mut disk = self.disk.lock();
-        (disk.full, disk.read_only) = (false, false);
+        (disk.full, disk.read_only, disk.garbles) = (false, false, None);
     }
 
     fn settle_down(&mut self, scene: &mut Scene) {
@@ -250,12 +268,18 @@ impl Embedded {
         }
         scene.judge.recoveries.extend(self.booted.then_some((now, !whole)));
         self.booted = true;
-        memory.recover(Verdict { whole, dates_hold: true }, false, now);
+        memory.recover(Verdict { whole, dates_hold: true }, replayed.lacks_archive(), now);
         catalog.history.advance(scene.plan.rules());
         memory.set_history(catalog.history.clone(), now);
         memory.journal.flush().unwrap();
         memory.journal.switch_to(Box::new(JournalFile { disk: self.disk.clone(), number: None })).ok();
         memory.set_restoring(!replayed.segments.is_empty());
+        let spiller = self.disk_limit.map(|bytes_max| {
+            memory.expect_freezes();
+            let (spiller, has_lost_a_slice) = Spiller::start(&self.disk, bytes_max, &memory);
+            scene.judge.may_evict |= has_lost_a_slice;
+            spiller
+        });
         let store = Interleaved { inner: Arc::new(memory), yields: self.yields };
         let process = self.process.insert(Process {
             shared: Arc::new(Shared::new(store, self.report.clone(), limits(scene))),
@@ -264,6 +288,7 @@ impl Embedded {
             segments: replayed.segments,
             rewrite: Some(Rewrite::Switch),
             reader: None,
+            spiller,
         });
         while process.rewrite.is_some() {
             process.go_on_rewriting(now);
@@ -299,7 +324,26 @@ impl Process {
             self.rewrite = Some(Rewrite::Switch);
         }
         self.go_on_rewriting(now);
+        for _ in 0..if self.spiller.is_some() { 1 + scene.chance.below(4) } else { 0 } {
+            self.go_on_spilling(now);
+        }
         self.memory().journal.flush().ok();
+        scene.judge.disk_failed.extend(std::mem::take(&mut self.disk.lock().has_garbled).then_some(now));
+    }
+
+    fn go_on_spilling(&mut self, now: Time) {
+        let written = self.write_segments();
+        let (memory, spiller) = (&self.shared.store.inner, self.spiller.as_mut().unwrap());
+        let is_free = written.is_ok() && self.rewrite.is_none();
+        let has_frozen = is_free && spiller.go_on_freezing(memory, &mut self.segments, now);
+        if spiller.go_on_with_chores(memory, self.rewrite.is_some(), now) || has_frozen {
+            self.rewrite.get_or_insert(Rewrite::Switch);
+        }
+        if memory.horizon() > Time(0) {
+            memory.review_windows(now);
+        }
+        self.check(written);
+        self.go_on_rewriting(now);
     }
 
     fn restore(&mut self, segments: usize, now: Time) {

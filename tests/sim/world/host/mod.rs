@@ -6,6 +6,7 @@ mod following;
 mod interleaved;
 mod reader;
 mod replicas;
+mod slices;
 
 use std::collections::BTreeMap;
 use std::pin::pin;

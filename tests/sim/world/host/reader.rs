@@ -280,6 +280,7 @@ impl Topic {
                 offset: entry.offset,
                 timestamp: entry.appended_at.0 as i64,
                 committed: !entry.transactional || isolation == Isolation::Committed,
+                is_tagged: entry.record.tagged,
                 record: identifier.identify(&record),
             }
         });

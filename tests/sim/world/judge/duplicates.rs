@@ -134,7 +134,7 @@ impl Judge {
             | Unsure::UnknownSchema
             | Unsure::UnusableSchema
             | Unsure::SchemaMismatch => false,
-            Unsure::Evicted => self.tight_memory && at <= later.appended_at + NOTICED_WITHIN,
+            Unsure::Evicted => self.may_evict && at <= later.appended_at + NOTICED_WITHIN,
             Unsure::BelowFloor => {
                 let is_other_twin = |a: &Sent, b: &Sent| {
                     a.event.record.send != b.event.record.send && terms.are_twins(&a.event, &b.event)
@@ -225,6 +225,7 @@ impl Judge {
                 let span = twin.first_sent.time - NOTICED_WITHIN..=at;
                 store_failed(twin.first_sent.time, at)
                     || store_refused(twin)
+                    || self.disk_failed_during(twin)
                     || self.replica_silent.iter().any(|at| span.contains(at))
             }),
         }
@@ -241,6 +242,7 @@ impl Judge {
                 || send.attempts > 1
                 || send.may_be_unreadable
                 || self.may_be_read_as_a_copy(send)
+                || self.disk_failed_during(send)
                 // The log reader may have come upon it before its acknowledgement.
                 || (may_warm && self.counters.moved(send.event.place.topic, Unsure::Warming, sent..=settled))
                 || (self.disturbed && (!send.went_smoothly() || send.delivery.acks() != -1))
@@ -274,6 +276,12 @@ impl Judge {
                     && self.claimed_until(other) + STRAYS_EXPECTED_FOR >= from
                     && (troubled(other) || raced(other))
             })
+    }
+
+    fn disk_failed_during(&self, send: &Sent) -> bool {
+        self.disk_failed
+            .iter()
+            .any(|at| (send.first_sent.time..=send.settled_by() + NOTICED_WITHIN).contains(at))
     }
 
     /// A claim that the store has failed to end lasts until its lease runs out.

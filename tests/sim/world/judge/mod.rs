@@ -77,6 +77,10 @@ pub struct Judge {
     pub replica_silent: Vec<Time>,
     /// Times at which the follower of a window was behind.
     pub behind: Vec<Time>,
+    /// Times just after a slice was read wrong. That explains counts, and excuses nothing.
+    pub disk_failed: Vec<Time>,
+    /// Memory or disk is tight, or a slice has been lost.
+    pub may_evict: bool,
     /// When a process was killed.
     pub kills: Vec<Time>,
     /// When claims were read back from a journal or a store, and whether its end may have been lost.
@@ -96,7 +100,6 @@ pub struct Judge {
     long_silences: bool,
     reads_log: bool,
     follows: bool,
-    tight_memory: bool,
 }
 
 /// One record, as its application handed it over.
@@ -189,6 +192,8 @@ impl Judge {
             store_refused: Vec::new(),
             replica_silent: Vec::new(),
             behind: Vec::new(),
+            disk_failed: Vec::new(),
+            may_evict: plan.tight_memory,
             kills: Vec::new(),
             recoveries: Vec::new(),
             strays: Vec::new(),
@@ -203,7 +208,6 @@ impl Judge {
             long_silences: plan.long_silences,
             reads_log: plan.reads_log,
             follows: plan.follows,
-            tight_memory: plan.tight_memory,
         }
     }
 
