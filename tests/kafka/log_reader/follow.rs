@@ -109,6 +109,7 @@ fn a_tombstone_that_just_misses_a_slow_first_backfill_is_followed() {
     trap.release();
     proxy.wait_until_warm(&topic);
     let scene = Scene { cluster, topic, proxy, _store: None };
+    scene.follow();
     scene.through([version("2")]);
     assert_eq!(scene.values(), ["1", "-", "2"]);
 }
