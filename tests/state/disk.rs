@@ -182,8 +182,11 @@ fn a_freeze_that_meets_a_full_disk_leaves_all_in_memory_and_no_file() {
     running.add("b", &["-gone"]);
     // The second slice is that of the floors.
     for failing in ["slice-0000000001", "slice-0000000003"] {
-        let _full = intercept(running.dir.path(), move |_, file| (file == failing).then_some(libc::ENOSPC));
+        let _full = intercept(running.dir.path(), move |call, file| {
+            ((call, file) == (Call::Write, failing)).then_some(libc::ENOSPC)
+        });
         assert!(running.store.freeze().is_err());
+        assert_eq!(files(running.dir.path(), "slice-").len(), 0);
         running.again(ROOMY, |_| {}).assert_knows_all();
         assert_eq!(running.passing("a"), 0);
     }
@@ -283,6 +286,30 @@ fn at_the_disk_limit_the_oldest_go_first() {
     let status = running.store.memory.status(running.clock.now());
     assert_eq!((status.evicted, status.windows[0].held.as_secs() / 60), (3 * KEYS as u64, 3));
     assert_eq!(groups.map(|group| running.passing(group)), [KEYS, KEYS, KEYS, 0, 0, 0]);
+}
+
+#[test]
+fn a_kill_just_after_floors_are_evicted_brings_back_no_twin_below_them() {
+    let running = Running::new(ROOMY);
+    running.add("a", &["gone", "-gone"]);
+    running.add("b", &[]);
+    running.store.freeze().unwrap();
+    let memory = &running.store.memory;
+    let marks = memory.disk.listed().pop().unwrap();
+    memory.evict_before(Time(marks.newest.0 + 1));
+    memory.replace_slices(&[marks.number], None);
+    memory.flush().unwrap();
+    let killed = running.again(ROOMY, |_| {});
+    assert_eq!((killed.write(&["gone"]), killed.passing("b")), (vec!["gone"], 0));
+}
+
+#[test]
+fn a_clock_that_is_set_back_before_the_slices_empties_the_windows() {
+    let running = Running::with_slices();
+    running.store.close().unwrap();
+    let copy = copy_of(running.dir.path());
+    reboot(&copy);
+    assert_eq!(Running::with(copy, ROOMY, Clock::start()).passing("b"), KEYS);
 }
 
 #[test]

@@ -64,6 +64,12 @@ fn cost(writer: &mut Writer, millions: u64) -> (f64, f64) {
     (own, own + (others() - others_before).as_nanos() as f64 / (writer.distinct - before) as f64)
 }
 
+/// Since the last call.
+fn slowest(writer: &mut Writer) -> String {
+    let [cpu, wall] = <[_; 2]>::from(std::mem::take(&mut writer.worst)).map(|span| span.as_secs_f64() * 1e3);
+    format!("the slowest batch takes {cpu:.0} ms of CPU, and {wall:.0} by the clock")
+}
+
 /// Waits for the merges, so that they take nothing from what is measured next.
 fn settle() {
     let mut before = Duration::ZERO;
@@ -130,15 +136,16 @@ pub fn measure_billion(rig: &Rig, table: &mut Table) {
 
     let (dir, limits) = (process::scratch("billion"), (GIB as usize, Some(64 * GIB)));
     let millions = std::env::var("KDEDUP_BENCH_MILLIONS").map_or(1000, |millions| millions.parse().unwrap());
-    let mut worst = with_store(&dir, limits, DAY, |store| {
+    with_store(&dir, limits, DAY, |store| {
         let (mut writer, memory) = (Writer::new(store, 1), &store.embedded().unwrap().memory);
         for (from, to) in
             [0, 50, 100, 500].into_iter().zip([50, 100, 500, 1000]).filter(|span| span.0 < millions)
         {
             let (own, all) = cost(&mut writer, to.min(millions));
             let (slices, own_times, all_times) = (memory.disk.listed().len(), own / base.0, all / base.1);
+            let worst = slowest(&mut writer);
             let figures = format!(
-                "{own:.0} ns, {own_times:.2} times; {all:.0} ns in all, {all_times:.2} times; {slices} slices"
+                "{own:.0} ns, {own_times:.2} times; {all:.0} ns in all, {all_times:.2} times; {slices} slices; {worst}"
             );
             table.row(&format!("A new record, {from} to {to} million with a disk"), &figures);
         }
@@ -149,7 +156,6 @@ pub fn measure_billion(rig: &Rig, table: &mut Table) {
         let index = listed.iter().map(|slice| slice.index_bytes()).sum::<usize>() as f64 / on_disk;
         let disk = bytes_in(&dir) as f64 / writer.distinct as f64;
         table.row("Each identity on disk", &format!("{index:.2} bytes of memory, {disk:.1} of disk"));
-        writer.worst
     });
     let (mut restarts, mut replays) = <(Rounds, Rounds)>::default();
     for round in 0..rig.rounds.min(3) as u64 {
@@ -167,15 +173,13 @@ pub fn measure_billion(rig: &Rig, table: &mut Table) {
     table.row("A replay after that", &format!("{replays:.0} records a second"));
 
     let dir = process::scratch("expiry");
-    with_store(&dir, (256 << 20, Some(4 * GIB)), Duration::from_secs(10), |store| {
+    let figures = with_store(&dir, (256 << 20, Some(4 * GIB)), Duration::from_secs(10), |store| {
         let mut writer = Writer::new(store, 1);
         cost(&mut writer, 80);
-        worst = (worst.0.max(writer.worst.0), worst.1.max(writer.worst.1));
+        slowest(&mut writer)
     });
     fs::remove_dir_all(&dir).unwrap();
-    let [cpu, wall] = [worst.0, worst.1].map(|span| span.as_secs_f64() * 1e3);
-    let figures = format!("{cpu:.1} ms of CPU; {wall:.1} ms by the clock, with the disk and the scheduler");
-    table.row("The slowest batch while slices are frozen, merged and expired", &figures);
+    table.row("80 million through a window of 10 s", &figures);
 }
 
 pub fn measure_through_kafka(rig: &Rig, table: &mut Table) {

@@ -140,7 +140,8 @@ impl Embedded {
                 continue;
             };
             let mut files = self.files.lock();
-            if files.segments.listed.iter().any(|listed| listed.number == segment.number) {
+            // Also if it has been deleted since: slices may have the twins below its floors.
+            if files.clearings == 0 {
                 let path = self.directory.numbered(ARCHIVE, segment.number);
                 let folder = self.directory.set_aside(std::slice::from_ref(&path), self.clock.now()).ok();
                 tracing::error!(

@@ -44,6 +44,11 @@ impl Shelf for Embedded {
             Box::new(SliceDraft { file, path: Some(path), unsynced_bytes: 0, closed: self.closed.clone() }),
         ))
     }
+
+    /// If that fails, the next start does it.
+    fn discard(&self, number: u64) {
+        fs::remove_file(self.directory.numbered(SLICE, number)).ok();
+    }
 }
 
 impl Blocks for SliceFile {

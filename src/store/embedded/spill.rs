@@ -39,7 +39,7 @@ impl Embedded {
         }
         if !lost.is_empty() {
             let lost: Vec<_> = lost.iter().map(|(listed, _)| listed.number).collect();
-            self.save_slices(&mut self.files.lock(), &lost).ok();
+            self.delete_slices(&lost).ok();
         }
         self.has_opened_slices.store(true, Relaxed);
         self.can_freeze.store(true, Relaxed);
@@ -73,13 +73,15 @@ impl Embedded {
         drop(files);
         let frozen = self.memory.freeze(self, self.clock.now())?;
         let files = self.files.lock();
-        if files.clearings == clearings {
-            self.memory.list_frozen(&frozen, is_whole);
+        if files.clearings != clearings {
+            frozen.discard(self);
+            return Ok(());
         }
+        self.memory.list_frozen(&frozen, is_whole);
         drop(files);
         self.memory.let_go_of(frozen, self.clock.now());
         let mut files = self.files.lock();
-        self.save_slices(&mut files, &[])?;
+        self.save_slices(&mut files)?;
         files.segments.delete_sealed(&self.directory, &self.memory, if is_whole { sealed_below } else { 0 })
     }
 
@@ -103,23 +105,32 @@ impl Embedded {
         // Kept open, so that the last batch to read one does not have to free its index and its blocks.
         let _replaced = self.memory.disk.in_use();
         self.memory.replace_slices(&numbers, merged);
-        self.save_slices(&mut self.files.lock(), &numbers).map(|()| true)
+        self.delete_slices(&numbers).map(|()| true)
     }
 
-    /// Syncs a journal that has the list, and deletes the files that have left it.
-    fn save_slices(&self, files: &mut Files, gone: &[u64]) -> io::Result<()> {
+    /// Syncs a journal that has the list.
+    fn save_slices(&self, files: &mut Files) -> io::Result<()> {
         if self.closed.load(Relaxed) {
             return Err(io::Error::other("the store is closed"));
         }
-        // Otherwise the disk is full, and this may be what makes room. A start would find them missing.
-        let saved = if self.memory.journal.is_saving() {
+        let is_saving = self.memory.journal.is_saving();
+        let saved = if is_saving {
             self.rewrite_journal(files)
         } else {
             Err(io::Error::other("the journal is behind"))
         };
-        let saved = self.check(saved).map_err(io::Error::other);
+        self.check(saved).map_err(io::Error::other)
+    }
+
+    /// For slices that have left the list. They go even if that cannot be saved: the disk is then full, and
+    /// this may be what makes room. A start would find them missing.
+    fn delete_slices(&self, numbers: &[u64]) -> io::Result<()> {
+        let saved = self.save_slices(&mut self.files.lock());
+        if self.closed.load(Relaxed) {
+            return saved;
+        }
         let remove = |&number: &u64| ignore_missing(fs::remove_file(self.directory.numbered(SLICE, number)));
-        gone.iter().try_for_each(remove).and(saved)
+        numbers.iter().try_for_each(remove).and(saved)
     }
 
     /// Deletes the files that the journal does not list. Without `--disk` that is all of them, and then the

@@ -108,7 +108,12 @@ pub enum Change<'a> {
     Trail(WindowId, Cow<'a, Trail>),
     TrailEmptied(WindowId),
     /// All that count, oldest first.
-    Slices(Cow<'a, [Listed]>),
+    /// With what justifies the loss of any that are gone: the horizon, and how late it was.
+    Slices {
+        listed: Cow<'a, [Listed]>,
+        horizon: Time,
+        at: Time,
+    },
     /// How many of the window's identities the slices have, by the date at which each group of them starts.
     Frozen(WindowId, Cow<'a, BTreeMap<Time, u64>>),
 }

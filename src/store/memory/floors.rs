@@ -28,7 +28,7 @@ impl Memory {
         now: Time,
     ) -> Vec<KeyState> {
         let mut states = self.keys_in_memory(open, records);
-        if !self.disk.has_marks() {
+        if !self.disk.has_had_marks() {
             return states;
         }
         let addresses = records.iter().flat_map(|&(key, identity)| KeyState::addresses(key, identity));

@@ -310,7 +310,7 @@ impl Windows for Memory {
             .get(&window)
             .is_none_or(|open| open.floors.get().is_some_and(|floors| !floors.has_only_places()))
             // Asked second, as marks leave memory only after that.
-            || self.disk.has_marks()
+            || self.disk.has_had_marks()
     }
 
     async fn key_states(

@@ -59,6 +59,7 @@ impl Memory {
             // A mark may be dated ahead.
             Change::Fact(fact) if matches!(**fact, Fact::Written { .. }) => fact.about().1,
             Change::Erased { at, .. }
+            | Change::Slices { at, .. }
             | Change::Settled { at, .. }
             | Change::Producer { at, .. }
             | Change::Ledgers { at, .. }
@@ -114,7 +115,10 @@ impl Memory {
             }
             Change::Trail(window, trail) => self.extend_trail(window, &trail),
             Change::TrailEmptied(window) => self.empty_trail(window),
-            Change::Slices(listed) => self.disk.replay(listed.into_owned()),
+            Change::Slices { listed, horizon, at } => {
+                self.disk.replay(listed.into_owned(), at);
+                self.table.raise_horizon(horizon);
+            }
             Change::Frozen(window, groups) => {
                 self.change_open(window, |state| state.frozen_census = Census::of(groups.into_owned()));
             }
@@ -190,7 +194,7 @@ impl Memory {
     }
 
     fn snapshot_slices(&self) {
-        self.disk.change(&self.journal, |_| {});
+        self.change_slices(|_| {});
         for open in self.all_windows() {
             let state = open.state.lock();
             if state.frozen_census.total() > 0 {

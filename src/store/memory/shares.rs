@@ -56,6 +56,8 @@ impl Memory {
             }
             let Some(horizon) = horizon else { continue };
             for open in windows {
+                // Saved, or a restart would bring back twins of records that have passed as new since.
+                self.amend_window(open, |window| window.valid_from = window.valid_from.max(horizon));
                 let mut state = open.state.lock();
                 state.horizon = state.horizon.max(horizon);
                 // Its floors are swept at once, and so are not counted against the rule again.

@@ -25,6 +25,7 @@ const LOAD_FULL_SPREAD: usize = 50;
 const LOAD_AFTER_EVICTION: usize = 740;
 const SAMPLE: usize = 4096;
 const SHARDS_SAMPLED: usize = 4;
+const CLAIMS_AN_ENTRY: usize = 5;
 /// Taking a lock waits for the page walks of earlier prefetches. So those are issued in bursts,
 /// within which they overlap.
 const PREFETCH_BURST: usize = 64;
@@ -187,19 +188,30 @@ impl Table {
 
     /// How near the table is to evicting, from 0 to 1. Fingerprints are uniform, so a few shards tell.
     pub fn fullness(&self, now: Time) -> f64 {
-        self.live_in_a_shard(now) as f64 / load_limit(0, self.capacity_max.load(Relaxed)) as f64
+        let limit = load_limit(0, self.capacity_max.load(Relaxed)) as f64;
+        let (entries, claims) = self.live_in_a_shard(now);
+        // No freeze frees a claim's slot, so claims count only beside enough entries to make one worth while.
+        (entries + claims.min(CLAIMS_AN_ENTRY * entries)) as f64 / limit
     }
 
     /// About how many entries a freeze will find, and the most that it can.
     pub fn entries_to_freeze(&self, now: Time) -> (u64, u64) {
         let slots_a_shard = self.shard_bytes / SLOT_BYTES + 2;
-        ((self.live_in_a_shard(now) * self.shards.len()) as u64, (slots_a_shard * self.shards.len()) as u64)
+        ((self.live_in_a_shard(now).0 * self.shards.len()) as u64, (slots_a_shard * self.shards.len()) as u64)
     }
 
-    fn live_in_a_shard(&self, now: Time) -> usize {
-        let (cutoffs, step) = (self.cutoffs(now), self.shards.len() / SHARDS_SAMPLED);
-        let live = |shard: &Padded| live_estimate_of(&shard.0.lock(), &cutoffs, SAMPLE / 16);
-        self.shards.iter().step_by(step).map(live).sum::<usize>() / SHARDS_SAMPLED
+    /// Entries, and claims.
+    fn live_in_a_shard(&self, now: Time) -> (usize, usize) {
+        let (cutoffs, mut sums) = (self.cutoffs(now), [0.0; 2]);
+        for shard in self.shards.iter().step_by(self.shards.len() / SHARDS_SAMPLED) {
+            let shard = shard.0.lock();
+            let sampled = shard.len().min(SAMPLE / 16);
+            for slot in shard.sample(sampled).filter(|&slot| lives(&shard, slot, &cutoffs)) {
+                let can_freeze = Entry { kind: slot.kind(), date: now }.is_written();
+                sums[usize::from(!can_freeze)] += shard.len() as f64 / (sampled * SHARDS_SAMPLED) as f64;
+            }
+        }
+        (sums[0] as usize, sums[1] as usize)
     }
 
     /// Gives each live entry whose fingerprint has this lowest byte, with the rest of that and its expiry class.
@@ -292,12 +304,8 @@ fn lives(shard: &Shard, slot: Slot, cutoffs: &[Time; 64]) -> bool {
 }
 
 fn live_estimate(shard: &Shard, cutoffs: &[Time; 64]) -> usize {
-    live_estimate_of(shard, cutoffs, SAMPLE)
-}
-
-fn live_estimate_of(shard: &Shard, cutoffs: &[Time; 64], sample: usize) -> usize {
-    let live = shard.sample(sample.min(shard.len())).filter(|&slot| lives(shard, slot, cutoffs)).count();
-    live * shard.len() / shard.len().clamp(1, sample)
+    let live = shard.sample(SAMPLE).filter(|&slot| lives(shard, slot, cutoffs)).count();
+    live * shard.len() / shard.len().clamp(1, SAMPLE)
 }
 
 /// One identity's slots: at most one entry, and any number of claims.

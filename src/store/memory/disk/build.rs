@@ -16,6 +16,9 @@ const DATES_SAMPLED: usize = 32;
 pub trait Shelf {
     /// A new file, and its number.
     fn create(&self) -> io::Result<(u64, Box<dyn Draft>)>;
+
+    /// Deletes a finished file that was never listed.
+    fn discard(&self, number: u64);
 }
 
 /// A file that is being written. It goes if it is dropped.

@@ -33,6 +33,12 @@ pub struct Frozen {
     windows: Vec<Copied>,
 }
 
+impl Frozen {
+    pub fn discard(self, shelf: &impl Shelf) {
+        self.slices.iter().for_each(|slice| shelf.discard(slice.listed.number));
+    }
+}
+
 struct Copied {
     open: Arc<Open>,
     marks: Vec<(Fingerprint, PackedMark)>,
@@ -70,7 +76,11 @@ impl Memory {
             Copied { marks: marks.collect(), open, census }
         };
         let windows: Vec<_> = self.all_windows().into_iter().map(copy).collect();
-        let slices = [self.freeze_identities(shelf, now)?, freeze_marks(&windows, shelf)?];
+        self.disk.changed_at.fetch_max(now.0, Relaxed);
+        let identities = self.freeze_identities(shelf, now)?;
+        let marks = freeze_marks(&windows, shelf)
+            .inspect_err(|_| identities.iter().for_each(|slice| shelf.discard(slice.listed.number)))?;
+        let slices = [identities, marks];
         Ok(Frozen { slices: slices.into_iter().flatten().map(Arc::new).collect(), windows })
     }
 
@@ -100,7 +110,7 @@ impl Memory {
 
     /// `is_whole` unless the archive has yet to be read back, and so is not about to be deleted.
     pub fn list_frozen(&self, frozen: &Frozen, is_whole: bool) {
-        self.disk.change(&self.journal, |slices| slices.extend(frozen.slices.iter().cloned()));
+        self.change_slices(|slices| slices.extend(frozen.slices.iter().cloned()));
         *self.disk.freezes.write() += 1;
         for Copied { open, census, .. } in frozen.windows.iter().filter(|_| is_whole) {
             let mut state = open.state.lock();

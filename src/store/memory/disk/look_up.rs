@@ -125,7 +125,7 @@ impl Memory {
 impl Disk {
     /// The positions of the addresses at which a slice may have a mark, ascending. It reads nothing.
     pub fn may_have_marks(&self, open: &Open, addresses: impl Iterator<Item = Fingerprint>) -> Vec<u32> {
-        if !self.has_marks() {
+        if !self.has_had_marks() {
             return Vec::new();
         }
         let candidates = self.candidates(Holds::Marks, &keys(open, addresses), Time(0));

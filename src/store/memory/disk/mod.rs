@@ -26,7 +26,6 @@ pub(super) use self::look_up::OnDisk;
 pub use self::plan::Chore;
 pub use self::slice::{Blocks, Slice};
 use super::Memory;
-use super::journal::Journal;
 use super::shard::TICK_MS;
 use crate::dedup::Time;
 use crate::store::format::directory::Change;
@@ -45,6 +44,10 @@ pub struct Disk {
     freezes: RwLock<u64>,
     /// Entries dated before this may have been deleted or merged away.
     swept_before: AtomicU64,
+    /// The latest time by which entries were frozen, or judged to have expired.
+    changed_at: AtomicU64,
+    /// It stays set, for the batches that found a twin before the last marks went.
+    has_had_marks: AtomicBool,
     turns: Arc<Semaphore>,
     /// Each read that has outlasted its batch's patience holds a clone.
     overdue: Arc<()>,
@@ -52,13 +55,16 @@ pub struct Disk {
 
 impl Default for Disk {
     fn default() -> Self {
-        let (is_on, slices, unopened, freezes, swept_before, overdue) = Default::default();
+        let (is_on, slices, unopened, freezes, swept_before, changed_at, has_had_marks, overdue) =
+            Default::default();
         Self {
             is_on,
             slices,
             unopened,
             freezes,
             swept_before,
+            changed_at,
+            has_had_marks,
             turns: Arc::new(Semaphore::new(READERS_MAX)),
             overdue,
         }
@@ -71,8 +77,13 @@ impl Disk {
         self.is_on.load(Relaxed)
     }
 
-    pub(super) fn has_marks(&self) -> bool {
-        self.is_on() && self.slices.load().iter().any(|slice| slice.listed.holds == Holds::Marks)
+    pub(super) fn has_had_marks(&self) -> bool {
+        self.has_had_marks.load(SeqCst)
+    }
+
+    fn put_in_use(&self, slices: Vec<Arc<Slice>>) {
+        self.has_had_marks.fetch_or(slices.iter().any(|slice| slice.listed.holds == Holds::Marks), SeqCst);
+        self.slices.store(Arc::new(slices));
     }
 
     /// Open or not, oldest first.
@@ -96,21 +107,24 @@ impl Disk {
         self.slices.load().iter().map(|slice| slice.listed.index_bytes()).sum()
     }
 
-    pub(super) fn replay(&self, listed: Vec<Listed>) {
+    pub(super) fn replay(&self, listed: Vec<Listed>, at: Time) {
         *self.unopened.lock() = listed;
-    }
-
-    /// Also journals the list.
-    pub(super) fn change(&self, journal: &Journal, change: impl FnOnce(&mut Vec<Arc<Slice>>)) {
-        let (unopened, mut slices) = (self.unopened.lock(), Vec::new());
-        slices.clone_from(&self.slices.load());
-        change(&mut slices);
-        self.slices.store(Arc::new(slices));
-        journal.append(&Change::Slices(Cow::Owned(self.listed_with(&unopened))), &[]);
+        self.changed_at.store(at.0, SeqCst);
     }
 }
 
 impl Memory {
+    /// Also journals the list.
+    pub(super) fn change_slices(&self, change: impl FnOnce(&mut Vec<Arc<Slice>>)) {
+        let (disk, mut slices) = (&self.disk, Vec::new());
+        let unopened = disk.unopened.lock();
+        slices.clone_from(&disk.slices.load());
+        change(&mut slices);
+        disk.put_in_use(slices);
+        let (listed, at) = (Cow::Owned(disk.listed_with(&unopened)), Time(disk.changed_at.load(SeqCst)));
+        self.journal.append(&Change::Slices { listed, horizon: self.table.horizon(), at }, &[]);
+    }
+
     /// Opens the slices that the journal lists, before the first freeze. One that cannot be opened may have had
     /// floors, so all that is as old goes with it. Returns those, each with why.
     pub fn open_slices(
@@ -130,7 +144,7 @@ impl Memory {
         // Under one lock, so that no snapshot lists neither or both.
         let mut unopened = self.disk.unopened.lock();
         if !std::mem::take(&mut *unopened).is_empty() {
-            self.disk.slices.store(Arc::new(opened));
+            self.disk.put_in_use(opened);
         }
         lost
     }
@@ -138,7 +152,9 @@ impl Memory {
     /// Lets go of all slices. The caller sees to it that no window relies on them.
     pub fn drop_slices(&self) {
         self.disk.unopened.lock().clear();
-        self.disk.change(&self.journal, Vec::clear);
+        self.disk.changed_at.store(0, SeqCst);
+        self.disk.swept_before.store(0, SeqCst);
+        self.change_slices(Vec::clear);
     }
 
     /// `bytes_max` is for all slices, and those that a merge is writing.
@@ -155,6 +171,7 @@ impl Memory {
     fn oldest_in_any_window(&self, now: Time) -> Time {
         let oldest = self.all_windows().iter().map(|open| self.terms(open, now).oldest).min();
         self.disk.swept_before.fetch_max(oldest.unwrap_or_default().0, SeqCst);
+        self.disk.changed_at.fetch_max(now.0, SeqCst);
         oldest.unwrap_or(now)
     }
 
@@ -177,7 +194,7 @@ impl Memory {
     /// Their files can go once the journal is saved.
     pub fn replace_slices(&self, numbers: &[u64], merged: Option<Slice>) {
         let is_replaced = |slice: &Arc<Slice>| numbers.contains(&slice.listed.number);
-        self.disk.change(&self.journal, |slices| {
+        self.change_slices(|slices| {
             let Some(first) = slices.iter().position(is_replaced) else { return };
             slices.retain(|slice| !is_replaced(slice));
             slices.splice(first..first, merged.map(Arc::new));

@@ -128,6 +128,10 @@ impl Files {
 }
 
 impl Shelf for Files {
+    fn discard(&self, number: u64) {
+        self.0.lock().slices.remove(&number);
+    }
+
     fn create(&self) -> io::Result<(u64, Box<dyn Draft>)> {
         let mut disk = self.0.lock();
         disk.slices_made += 1;
