@@ -9,9 +9,9 @@ use super::status::{
     ClientStatus, RenumberedProducer, ReplicaStatus, RuleStatus, Status, StoreSummary, TopicStatus,
 };
 use super::{Admin, reasons};
-use crate::dedup::{Refusal, Unsure};
+use crate::dedup::{Catalog as _, Refusal, Unsure};
 use crate::report::{Outcome, TopicReport};
-use crate::rules::Pattern;
+use crate::rules::{Action, Pattern};
 use crate::store::{self, WindowStatus};
 
 const PRODUCERS_LISTED: usize = 100;
@@ -30,6 +30,7 @@ impl Admin {
             buffered_bytes: self.proxy.load().as_ref().map_or(0, |proxy| proxy.buffered_bytes() as u64),
             store: StoreSummary {
                 healthy: store.failure.is_none(),
+                unknown: store.is_unknown,
                 memory_bytes: store.memory_bytes,
                 disk_bytes: store.disk_bytes,
                 ledgers: store.ledgers,
@@ -37,7 +38,7 @@ impl Admin {
                 evicted: store.evicted,
             },
             replicas: store.replicas.into_iter().map(|(name, live)| ReplicaStatus { name, live }).collect(),
-            rules: RuleStatus::all(&self.rules.load()),
+            rules: self.rules_in_force(),
             topics: self.topics(&store.windows),
             shifted_producers_total: store.renumbered.len() as u64,
             shifted_producers: store
@@ -55,6 +56,17 @@ impl Admin {
         status.warnings = self.warnings(&status, store.failure);
         status.warnings.extend(store.disagreement);
         status
+    }
+
+    fn rules_in_force(&self) -> Vec<RuleStatus> {
+        let (history, own) = (self.store.history(), self.rules.load());
+        let mut shown = RuleStatus::all(history.rules());
+        for (shown, rule) in shown.iter_mut().zip(history.rules().iter()) {
+            if own.iter().any(|own| own.topics == rule.topics && own.action.does_less_than(rule.action)) {
+                shown.action = Action::Observe;
+            }
+        }
+        shown
     }
 
     /// Tells each topic's report where the memory limit has moved its window's edge to.
@@ -83,7 +95,10 @@ impl Admin {
     }
 
     fn topic(&self, name: &str, report: &TopicReport, window: Option<&WindowStatus>) -> TopicStatus {
-        let rule = RuleStatus::of_topic(&self.rules.load(), name);
+        let rule = RuleStatus::of_topic(self.store.history().rules(), name).map(|rule| RuleStatus {
+            action: if self.store.is_braked(name) { Action::Observe } else { rule.action },
+            ..rule
+        });
         let (totals, following) = (Counts::of(report), window.and_then(|window| window.following));
         let (recent, seconds) = self.history.lock().last_minute(name);
         let asked_seconds = rule.as_ref().map_or(0.0, |rule| rule.window_seconds);
@@ -118,6 +133,21 @@ impl Admin {
     fn warnings(&self, status: &Status, store_failure: Option<String>) -> Vec<String> {
         let mut warnings =
             Vec::from_iter(store_failure.map(|cause| format!("the store is failing: {cause}")));
+        if !status.store.healthy {
+            let refused = match (self.store.refuses_when_away(), self.store.stopgap()) {
+                (true, _) => "writes to topics with a rule that drops or tags",
+                (false, Some(_)) => "transactional writes to topics with a drop rule",
+                (false, None) => "idempotent and transactional writes to topics with a drop rule",
+            };
+            warnings.push(format!("{refused} may be refused until the store works again"));
+        }
+        for TopicStatus { topic, .. } in &status.topics {
+            if let refused @ 1.. = self.history.lock().refused_lately(topic, &self.report.topic(topic)) {
+                warnings.push(format!(
+                    "{topic}: {refused} batches were refused in the last minute for lack of the store"
+                ));
+            }
+        }
         if let Some(cause) = &status.reloads.last_error {
             warnings.push(format!("the last reload failed, so the old settings are in force: {cause}"));
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::dedup::Refusal;
 use crate::report::{Outcome, Report, TopicReport};
 
 pub const INTERVAL: Duration = Duration::from_secs(2);
@@ -24,6 +25,8 @@ struct TopicHistory {
     totals: Counts,
     /// Newest first.
     intervals: VecDeque<Counts>,
+    /// The totals of batches refused for the store's sake, over the last minute and oldest first.
+    refused: VecDeque<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -51,6 +54,9 @@ impl History {
         for (name, topic) in report.topics() {
             let history = self.topics.entry(name).or_default();
             let before = std::mem::replace(&mut history.totals, Counts::of(&topic));
+            history.refused.resize(history.refused.len().max(INTERVALS_IN_A_MINUTE), 0);
+            history.refused.pop_front();
+            history.refused.push_back(topic.refusal_count(Refusal::Store));
             history.intervals.truncate(INTERVALS_KEPT - 1);
             history.intervals.push_front(history.totals.combine(before, u64::saturating_sub));
         }
@@ -60,6 +66,11 @@ impl History {
     pub fn last_minute(&self, topic: &str) -> (Counts, f64) {
         let intervals = self.intervals.clamp(1, INTERVALS_IN_A_MINUTE);
         (self.newest(topic, intervals), INTERVAL.as_secs_f64() * intervals as f64)
+    }
+
+    pub fn refused_lately(&self, name: &str, topic: &TopicReport) -> u64 {
+        let before = self.topics.get(name).and_then(|history| history.refused.front());
+        topic.refusal_count(Refusal::Store).saturating_sub(before.copied().unwrap_or(0))
     }
 
     pub fn note_new_rules(&mut self) {

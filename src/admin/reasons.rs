@@ -18,6 +18,7 @@ pub fn meaning(reason: Unsure) -> &'static str {
         Unsure::Evicted => "the identity was forgotten early, at the memory or disk limit",
         Unsure::Warming => "the window was still being restored or read from the log",
         Unsure::StoreAway => "the shared store, another replica or the disk could not be reached",
+        Unsure::Braked => "this replica has stopped enforcing the rule, ahead of the others",
         Unsure::RegistryAway => "the schema registry was down or slow, or refused the login",
         Unsure::UnknownSchema => {
             "the schema registry does not have the value's schema, or no registry is set"

@@ -59,6 +59,7 @@ pub struct Status {
     /// Those that share the store, this one included.
     #[serde(default)]
     pub replicas: Vec<ReplicaStatus>,
+    /// Those in force, with the actions that this replica takes.
     pub rules: Vec<RuleStatus>,
     pub topics: Vec<TopicStatus>,
     /// These must be restarted if they are to bypass the proxy. Only the most recently active are listed.
@@ -83,6 +84,9 @@ pub struct ReplicaStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StoreSummary {
     pub healthy: bool,
+    /// The shared store could not be asked. Its figures here, the windows' and the producers' then mean nothing.
+    #[serde(default)]
+    pub unknown: bool,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub ledgers: u64,

@@ -49,19 +49,25 @@ fn text(status: &Status) -> String {
     )];
     if !status.replicas.is_empty() {
         let rows = status.replicas.iter().map(|replica| {
-            [replica.name.clone(), if replica.live { "live" } else { "not heard from" }.to_owned()]
+            [
+                replica.name.clone(),
+                known(status, if replica.live { "live" } else { "not heard from" }.to_owned()),
+            ]
         });
         sections.push(table(["REPLICA", "STATE"], rows));
     }
     if !status.rules.is_empty() {
         sections.push(rules_table(&status.rules));
     }
-    sections.push(topics_table(&status.topics));
+    sections.push(topics_table(status));
     if status.topics.iter().any(|topic| !topic.clients.is_empty()) {
         sections.push(format!("Who sends the duplicates:\n{}", clients_table(&status.topics)));
     }
     sections.extend(unsure_table(status));
-    sections.push(renumbered_table(&status.shifted_producers, status.shifted_producers_total));
+    sections.push(match status.store.unknown {
+        true => "Which producers are renumbered is unknown while the store is away.\n".to_owned(),
+        false => renumbered_table(&status.shifted_producers, status.shifted_producers_total),
+    });
     sections.push(warning_lines(&status.warnings));
     sections.join("\n")
 }
@@ -83,7 +89,13 @@ pub fn rules_table(rules: &[RuleStatus]) -> String {
     table(["RULE", "TOPICS", "IDENTITY", "MATCH", "WINDOW", "FROM", "SCOPE", "ACTION", "OFFSETS"], rows)
 }
 
-fn topics_table(topics: &[TopicStatus]) -> String {
+/// For what only the store can tell.
+fn known(status: &Status, text: String) -> String {
+    if status.store.unknown { "unknown".to_owned() } else { text }
+}
+
+fn topics_table(status: &Status) -> String {
+    let topics = &status.topics;
     if topics.is_empty() {
         return "Nothing has been produced to a topic with a rule.\n".to_owned();
     }
@@ -104,13 +116,12 @@ fn topics_table(topics: &[TopicStatus]) -> String {
             count(topic.duplicates_near_edge),
             count(topic.records.get(Outcome::NoIdentity.into_str()).copied().unwrap_or(0)),
             count(topic.unsure.values().sum()),
-            count(topic.window_keys),
+            known(status, count(topic.window_keys)),
             topic.bypass_share.map_or("-".to_owned(), |share| format!("{:.1}%", 100.0 * share)),
             topic.follow_lag_seconds.map_or("-".to_owned(), |lag| format!("{lag:.1}s")),
-            topic
-                .rule
-                .as_ref()
-                .map_or(String::new(), |rule| format!("{held} of {}", seconds(rule.window_seconds))),
+            topic.rule.as_ref().map_or(String::new(), |rule| {
+                format!("{} of {}", known(status, held), seconds(rule.window_seconds))
+            }),
         ]
     });
     let headings = [

@@ -13,8 +13,8 @@ use super::sequence::{self, Course};
 use super::twins::{Claimant, Delay, Latitude};
 use super::{
     Access, Attempt, Attempted, Changed, Claim, ClaimId, ClaimState, Claimed, Doubts, InLedger,
-    InTransaction, Mode, Offer, Patience, ProducerState, Refusal, Settlement, Step, Stop, Store, StoreError,
-    Time, TopicId, TopicPartition, Treatment, Unsure, Verdicts, WindowId, writing,
+    InTransaction, Mode, Offer, Patience, ProducerState, Refusal, Settlement, Step, Stop, Stopgap, Store,
+    StoreError, Time, TopicId, TopicPartition, Treatment, Unsure, Verdicts, WindowId, writing,
 };
 use crate::rules::{Action, Rule};
 
@@ -23,7 +23,15 @@ const BACKDATED_FROM: Duration = Duration::from_secs(3600);
 
 /// Returns the step, and the records among those sent for which a duplicate may pass.
 pub async fn decide<S: Store>(store: &S, offer: &Offer<'_>, now: Time) -> (Step, Doubts) {
-    let mut decider = Decider { store, offer, doubts: Doubts::default(), claim: None, claimed: None, now };
+    let mut decider = Decider {
+        store,
+        offer,
+        doubts: Doubts::default(),
+        claim: None,
+        claimed: None,
+        skips_window: false,
+        now,
+    };
     let mut decided = decider.run().await;
     for _ in 0..RACES_MAX {
         // Unless a reload or `forget` has replaced the window under the batch.
@@ -36,7 +44,7 @@ pub async fn decide<S: Store>(store: &S, offer: &Offer<'_>, now: Time) -> (Step,
     }
     let step = match decided {
         Ok(step) => step,
-        Err(_) => decider.without_store().await,
+        Err(_) => Box::pin(decider.without_store()).await,
     };
     let is_sent = matches!(step, Step::Go(_) | Step::Stop(Stop::Pass(_)));
     (step, if is_sent && offer.rule.is_some() { decider.doubts } else { Doubts::default() })
@@ -49,6 +57,8 @@ struct Decider<'a, S> {
     /// The claim that this decision has begun to make, and what came of it.
     claim: Option<Claim>,
     claimed: Option<Claimed>,
+    /// The store has failed this batch once. A full one still keeps ledgers.
+    skips_window: bool,
     now: Time,
 }
 
@@ -228,7 +238,9 @@ impl<'a, S: Store> Decider<'a, S> {
         let is_followed = sender.mode == Some(Mode::Following);
         // Also for a batch without a claim, which leaves its marks there.
         let window = self.window(rule).await?;
-        let window = if !offer.contents.readable || offer.contents.old_format {
+        let window = if self.skips_window {
+            Err(Unsure::StoreAway)
+        } else if !offer.contents.readable || offer.contents.old_format {
             Err(Unsure::Unreadable)
         } else if is_followed && sender.may_repeat_unseen && rule.enforces() {
             // The broker may acknowledge it without writing it, after it has fallen below a floor.
@@ -261,6 +273,7 @@ impl<'a, S: Store> Decider<'a, S> {
         self.claim = Some(claim);
         let latitude = match offer.access {
             _ if is_followed && rule.action == Action::Drop => Latitude::KeepsAll(Unsure::UnknownProducer),
+            _ if self.store.is_braked(&offer.partition.topic) => Latitude::KeepsAll(Unsure::Braked),
             Access::Unverified if rule.enforces() => Latitude::KeepsAll(Unsure::Unverified),
             Access::Unchecked(_) if rule.enforces() => Latitude::Unchecked,
             _ if offer.patience == Patience::MustGo => Latitude::MustGo,
@@ -297,8 +310,13 @@ impl<'a, S: Store> Decider<'a, S> {
         let may_be_renumbered = offer.numbering.producer_id >= 0 && offer.drop_history.ever_dropped;
         let goes_anyway = offer.patience == Patience::MustGo || !offer.rule.is_some_and(Rule::enforces);
         let refuses = self.store.refuses_when_away() && offer.patience == Patience::Retries;
-        if may_be_renumbered || (refuses && !goes_anyway) {
+        let is_doubted = may_be_renumbered && self.store.history().is_doubted();
+        let stopgap = self.store.stopgap().filter(|_| !refuses && !is_doubted);
+        if (may_be_renumbered && stopgap.is_none()) || (refuses && !goes_anyway) {
             return Step::Stop(Stop::Refuse(Refusal::Store));
+        }
+        if let Some(stopgap) = stopgap.filter(|_| may_be_renumbered) {
+            return self.without_window(stopgap).await;
         }
         // A replica that can reach the store could drop a record that should follow one of these.
         if self.pass_unclaimed(goes_anyway).await.is_err() && !goes_anyway {
@@ -306,6 +324,37 @@ impl<'a, S: Store> Decider<'a, S> {
         }
         self.doubts.add(Unsure::StoreAway, offer.contents.may_have_twins());
         self.go(Applied { verdicts: Arc::default(), upstream: offer.numbering, ledger: InLedger::No })
+    }
+
+    /// For a producer that may be renumbered: by its ledger if the store still has that, or else by the stopgap.
+    async fn without_window(&mut self, stopgap: &Stopgap) -> Step {
+        let (offer, now) = (self.offer, self.now);
+        self.skips_window = true;
+        if let Ok(step) = self.run().await {
+            return step;
+        }
+        self.doubts.0.clear();
+        if offer.transactional.is_some() {
+            return Step::Stop(Stop::Refuse(Refusal::Store));
+        }
+        let awaiting_others = Stop::Wait(Refusal::Store, None);
+        let hindrance = if self.store.may_use_stopgap(&offer.partition.topic) {
+            stopgap.hindrance(offer, now)
+        } else {
+            Some(awaiting_others)
+        };
+        if let Some(stop) = hindrance {
+            return Step::Stop(stop);
+        }
+        let goes_anyway = !offer.rule.is_some_and(Rule::enforces);
+        if self.pass_unclaimed(goes_anyway).await.is_err()
+            || !self.store.may_use_stopgap(&offer.partition.topic)
+        {
+            return Step::Stop(awaiting_others);
+        }
+        self.doubts.add(Unsure::StoreAway, offer.contents.may_have_twins());
+        let ids = [self.store.unique(), self.store.unique()];
+        stopgap.number(offer, ids, now).map_or_else(Step::Stop, |applied| self.go(applied))
     }
 
     async fn undo(&mut self) -> Result<(), StoreError> {

@@ -31,6 +31,7 @@ struct Failed {
     refused: Option<i32>,
     /// The first and the last that were refused for the sake of an earlier one.
     held_back: Option<(i32, i32)>,
+    aborts: bool,
 }
 
 /// How a batch has failed.
@@ -42,6 +43,8 @@ pub enum Failure {
     MustComeFirst,
     /// The same, because an earlier batch had failed.
     HeldBack,
+    /// The proxy has told a transactional producer that its sequences are unknown.
+    Aborts,
 }
 
 /// What has become of the batches that were sent before this one.
@@ -52,6 +55,8 @@ pub enum Earlier {
     Failed,
     /// The proxy turned one away, or one has failed that raises floors.
     MustComeFirst,
+    /// One has made the transaction abort.
+    Aborted,
     /// Too many have failed to keep track of them.
     Unknown,
     /// This batch was held back for one, and the client has sent it again instead.
@@ -83,7 +88,10 @@ impl Failures {
         };
         failed.held_back = failed.held_back.filter(|&(first, _)| !precedes(batch.sequence, first));
         let same_epoch = failed.epoch == batch.epoch;
-        let skips = same_epoch && failed.held_back.is_some_and(|(_, last)| !precedes(last, batch.sequence));
+        failed.aborts &= precedes(failed.first, batch.sequence);
+        let skips = same_epoch
+            && !failed.aborts
+            && failed.held_back.is_some_and(|(_, last)| !precedes(last, batch.sequence));
         let is_retry = !precedes(failed.first, batch.sequence);
         match failed.refused.filter(|&refused| precedes(batch.sequence, refused)) {
             // Java sends new batches behind a retry, before it has heard of that refusal.
@@ -98,6 +106,7 @@ impl Failures {
         let failed = self.by_producer.get(&(key, batch.producer_id));
         match failed.filter(|failed| failed.epoch == batch.epoch && precedes(failed.first, batch.sequence)) {
             _ if self.overflowed => Earlier::Unknown,
+            Some(Failed { aborts: true, .. }) => Earlier::Aborted,
             failed if arrival == Arrival::SkipsFailed => {
                 Earlier::GivenUp { another_failed: failed.is_some() }
             }
@@ -116,7 +125,7 @@ impl Failures {
             self.by_producer.clear();
         }
         let Numbering { producer_id, epoch, sequence } = batch;
-        let first = Failed { epoch, first: sequence, refused: None, held_back: None };
+        let first = Failed { epoch, first: sequence, refused: None, held_back: None, aborts: false };
         let failed = self.by_producer.entry((key, producer_id)).or_insert(first);
         match epoch.cmp(&failed.epoch) {
             Ordering::Less => return,
@@ -126,7 +135,9 @@ impl Failures {
         if precedes(sequence, failed.first) {
             failed.first = sequence;
         }
-        if failure != Failure::Error && failed.refused.is_none_or(|refused| precedes(refused, sequence)) {
+        failed.aborts |= failure == Failure::Aborts;
+        let is_refusal = matches!(failure, Failure::MustComeFirst | Failure::HeldBack);
+        if is_refusal && failed.refused.is_none_or(|refused| precedes(refused, sequence)) {
             failed.refused = Some(sequence);
         }
         if failure == Failure::HeldBack {

@@ -19,6 +19,7 @@ mod reasons;
 mod sequence;
 mod settle;
 mod standing;
+mod stopgap;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -43,6 +44,7 @@ pub use offer::{Access, Attempt, FreshId, InLedger, Offer, Patience, Step, Stop}
 pub use reasons::{Doubts, Refusal, Unsure};
 pub use settle::{Durability, Outcome, Settled, answer_dropped, note_own, settle};
 pub use standing::{Standing, standings};
+pub use stopgap::Stopgap;
 pub use store::*;
 pub use time::Time;
 pub use transaction::{EndOutcome, EndRequest, Ending, Producer, Sealed, Transaction, transaction_name};

@@ -56,6 +56,8 @@ pub enum Patience {
 pub enum FreshId {
     Unasked,
     Issued(i64, i16),
+    /// An id begins one ledger only, and a save that seemed to fail may have begun the store's.
+    IssuedForStopgap(i64, i16),
     /// There is no time left to ask, or the client has gone: its batch may then be older than what it
     /// has sent since, elsewhere.
     Unavailable,
@@ -90,6 +92,7 @@ pub enum Stop {
     NeedsAccess,
     /// Offer it again with a fresh id, once the client's earlier batches are acknowledged.
     NeedsFreshId,
+    NeedsFreshIdForStopgap,
     /// Close the connection, so that the client sends the failed batch before this one.
     ResendInOrder,
 }
@@ -118,6 +121,8 @@ pub enum InLedger {
     Followed(u64),
     /// The client's sequences depend on the ledger, so every outcome must be saved.
     Renumbered(u64),
+    /// The store is away, and the ledger is this process's own.
+    Stopgap(u64),
 }
 
 impl Access {
@@ -134,7 +139,7 @@ impl InLedger {
     pub fn decision(self) -> Option<u64> {
         match self {
             Self::No => None,
-            Self::Followed(decision) | Self::Renumbered(decision) => Some(decision),
+            Self::Followed(decision) | Self::Renumbered(decision) | Self::Stopgap(decision) => Some(decision),
         }
     }
 }

@@ -40,6 +40,8 @@ pub enum Unsure {
     UnusableSchema,
     /// The value is not what its schema describes, or exceeds a limit.
     SchemaMismatch,
+    /// This replica was told to stop enforcing a rule that is still in force.
+    Braked,
 }
 
 impl From<Fault> for Unsure {

@@ -21,6 +21,10 @@ use crate::wire::error_code::{
 const IN_FLIGHT_MAX: u8 = 5;
 /// A broker forgets idle producers, and then accepts any sequence.
 const CONFIRMATION_LASTS: Duration = Duration::from_secs(60);
+/// A stray batch may have fitted a ledger that its client had left behind, up to so long after a stopgap's last.
+const STRAYS_EXPECTED_FOR: Duration = Duration::from_secs(60);
+/// An attempt that is older than this may be one whose outcome could not be saved.
+const ANSWER_EXPECTED_WITHIN: Duration = Duration::from_secs(2);
 const HOLD_BACK: Stop = Stop::Refuse(Refusal::EarlierBatch);
 const WAIT: Course = Course::Stop(Stop::Wait(Refusal::EarlierBatch, None));
 const OUT_OF_ORDER: Course = Course::Stop(Stop::Reject(OUT_OF_ORDER_SEQUENCE_NUMBER));
@@ -63,6 +67,9 @@ pub fn held_back(offer: &Offer<'_>) -> Option<Stop> {
         // A twin that justified a drop now may be put below its floor by the retry. And a broker with no
         // state for the producer accepts a gap, so librdkafka would take a refused batch for delivered.
         Earlier::MustComeFirst => Some(HOLD_BACK),
+        // Java has by now forgotten the partition's batches. Told to retry one, it would lose track of it, and
+        // its abort would wait for the delivery timeout.
+        Earlier::Aborted => Some(Stop::Reject(UNKNOWN_PRODUCER_ID)),
         Earlier::Unknown => Some(Stop::ResendInOrder),
         _ => None,
     }
@@ -78,6 +85,7 @@ pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
         _ if client.epoch < state.ledgers.oldest_epoch.max(producer.epoch) => {
             Course::Stop(Stop::Reject(INVALID_PRODUCER_EPOCH))
         }
+        ledger if is_left_behind(ledger, state.unseen_until, offer, now) => start_over(offer),
         Some(ledger) => with_ledger(ledger, offer, producer.transaction_of(offer), now),
         None => without_ledger(state, offer),
     };
@@ -99,6 +107,27 @@ pub fn classify(state: &ProducerState, offer: &Offer<'_>, now: Time) -> Course {
         Course::Stop(Stop::Reject(_)) if !offer.drop_history.ever_dropped => Course::LeftToBroker(client),
         course => course,
     }
+}
+
+/// Whether the client seems to have had earlier batches acknowledged under a stopgap's id. The broker would find a
+/// gap before this one. Without a stopgap, that gap is the client's own, and the broker's to turn down.
+fn is_left_behind(ledger: Option<&Ledger>, unseen_until: Time, offer: &Offer<'_>, now: Time) -> bool {
+    if unseen_until == Time(0) || offer.transactional.is_some() || !offer.drop_history.ever_dropped {
+        return false;
+    }
+    let sequence = offer.numbering.sequence;
+    let Some(ledger) = ledger.filter(|ledger| ledger.mode == Mode::Renumbering) else { return sequence != 0 };
+    let is_overdue = |earlier: &Decision| {
+        precedes(earlier.sequence, sequence) && earlier.has_failed(now + offer.lease - ANSWER_EXPECTED_WITHIN)
+    };
+    // The batch before it may have been written again there, and must not stay the later of the two.
+    let is_repeated = |decision: &Decision| decision.sequence == sequence && decision.may_be_written(now);
+    let confirmed_at = ledger.confirmed_at.unwrap_or_default();
+    confirmed_at - STRAYS_EXPECTED_FOR <= unseen_until
+        && offer.earlier != Earlier::Failed
+        && (precedes(ledger.next, sequence)
+            || ledger.outstanding(ledger.decisions.len()).iter().any(is_overdue)
+            || (confirmed_at <= unseen_until && ledger.decisions.iter().any(is_repeated)))
 }
 
 fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {

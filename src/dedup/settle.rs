@@ -68,8 +68,11 @@ pub async fn settle<S: Store>(
     let saving = amend(store, attempt, now, |state| apply::outcome(state, attempt, outcome, now));
     let recorded = match attempt.ledger {
         InLedger::No => None,
-        InLedger::Followed(_) => saving.await.unwrap_or_default(),
-        InLedger::Renumbered(_) => saving.await?,
+        InLedger::Followed(_) | InLedger::Stopgap(_) => saving.await.unwrap_or_default(),
+        InLedger::Renumbered(_) => match saving.await {
+            Ok(recorded) => recorded,
+            Err(error) => return Err(leave_to_the_log(store, attempt, outcome, now, error).await),
+        },
     };
     let (claim, decision) =
         (attempt.claimed.as_ref().map(|claimed| claimed.claim.id), attempt.ledger.decision());
@@ -113,6 +116,20 @@ pub async fn settle<S: Store>(
         end_claim(store, claim, own, placed, now).await.ok();
     }
     Ok(settled)
+}
+
+/// The client will retry, perhaps under a fresh id. It would then wait for its own claim until that runs out.
+async fn leave_to_the_log(
+    store: &impl Store,
+    attempt: &Attempt,
+    outcome: Outcome,
+    now: Time,
+    error: StoreError,
+) -> StoreError {
+    if let (Some(claimed), Outcome::Written { .. }) = (&attempt.claimed, outcome) {
+        store.settle(claimed.claim.id, Settlement::Doubt { expires_at: now }, now).await.ok();
+    }
+    error
 }
 
 /// What becomes of a claim whose batch was decided in `transaction`.
@@ -177,5 +194,9 @@ async fn amend<S: Store, T>(
     now: Time,
     change: impl Fn(&mut ProducerState) -> Option<(T, Changed)>,
 ) -> Result<Option<T>, StoreError> {
-    update(store, (attempt.client.producer_id, Some(&attempt.partition)), now, change).await
+    let (producer_id, partition) = (attempt.client.producer_id, &attempt.partition);
+    match store.stopgap().filter(|_| matches!(attempt.ledger, InLedger::Stopgap(_))) {
+        Some(stopgap) => Ok(stopgap.amend(producer_id, partition, change).map(|(result, _)| result)),
+        None => update(store, (producer_id, Some(partition)), now, change).await,
+    }
 }

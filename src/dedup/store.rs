@@ -3,10 +3,7 @@
 //! Every call covers a whole batch. The embedded store answers at once; a shared one takes a round
 //! trip, which is the only thing that a decision ever awaits. A store keeps and merges what it is
 //! given. What that means for a record is decided in this folder, the same for every store.
-#![cfg_attr(
-    feature = "internals",
-    expect(async_fn_in_trait, reason = "only used with concrete stores, whose futures are Send")
-)]
+#![allow(async_fn_in_trait, reason = "only used with concrete stores, whose futures are Send")]
 
 use std::sync::Arc;
 
@@ -14,7 +11,7 @@ use super::floor::{KeyState, Marking};
 use super::trail::{Following, OwnWrite, OwnWrites, Track, Trail};
 use super::{
     Claim, ClaimId, ClaimState, Edited, Findings, Known, Ledgers, Probe, Producer, RuleHistory, Settlement,
-    Time, WindowId,
+    Stopgap, Time, WindowId,
 };
 use crate::rules::{Fingerprint, Rule};
 
@@ -34,6 +31,16 @@ pub trait Catalog {
 
     /// Whether plain batches are refused, not forwarded, while the store is away.
     fn refuses_when_away(&self) -> bool;
+
+    /// `None` unless the store can be away.
+    fn stopgap(&self) -> Option<&Stopgap>;
+
+    /// Whether the stopgap may number a batch now: all other replicas reckon with that.
+    fn may_use_stopgap(&self, topic: &str) -> bool;
+
+    /// Whether this process's own settings enforce less on the topic than the rule in force. That rule's
+    /// duplicates then pass, with no need to wait for other replicas.
+    fn is_braked(&self, topic: &str) -> bool;
 
     /// Whether the topic's saved window is about to be back from a restart, and worth waiting for.
     fn is_recovering(&self, topic: &str, now: Time) -> bool;
@@ -183,6 +190,8 @@ pub struct ProducerState {
     pub versions: (u64, u64),
     /// The store may have lost what producers did up to this time.
     pub lost_until: Time,
+    /// Up to this time a stopgap may have numbered the producer's batches.
+    pub unseen_until: Time,
     /// Changes are kept, but would not survive a restart.
     pub unsaved: bool,
 }

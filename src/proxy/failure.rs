@@ -24,6 +24,10 @@ pub enum Failure {
     TooManyConnections(usize),
     #[error("the client sent plaintext to a TLS port; give it security.protocol SSL or SASL_SSL")]
     Plaintext,
+    #[error(
+        "the client sent no valid PROXY protocol header (listen.proxy_protocol); it must come through the balancer"
+    )]
+    NoProxyHeader,
     #[error("TLS with the client failed: {0}")]
     ClientTls(String),
     #[error("the client did not finish its TLS handshake in {0:?} (limits.handshake_timeout)")]
@@ -69,7 +73,7 @@ pub enum FrameError {
     Tls,
     #[error("sent HTTP where Kafka's protocol was expected; HTTP is served on the admin address")]
     Http,
-    #[error("sent a PROXY protocol header; turn that off in the load balancer")]
+    #[error("sent a PROXY protocol header; turn that off in the load balancer, or set listen.proxy_protocol")]
     ProxyProtocol,
     #[error("declared a negative frame length, {0}")]
     Negative(i32),
@@ -102,7 +106,9 @@ impl Failure {
             Self::NotReading(..) | Self::Silent(_) => report.limit_reached(Limit::IdleTimeout),
             Self::Hoarding(_) | Self::NoRoom(_) => report.limit_reached(Limit::BufferedBytes),
             Self::Plaintext | Self::ClientTls(_) => report.connection_failed(ConnectionFailure::ClientTls),
-            Self::Frame(Side::Client, _) | Self::Exchange(ExchangeError::ClientFrame(_)) => {
+            Self::NoProxyHeader
+            | Self::Frame(Side::Client, _)
+            | Self::Exchange(ExchangeError::ClientFrame(_)) => {
                 report.connection_failed(ConnectionFailure::ClientFrame)
             }
             Self::Frame(Side::Broker, _)

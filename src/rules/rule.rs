@@ -22,6 +22,15 @@ impl Rules {
         self.0.iter()
     }
 
+    /// Whether they are `others`, but for actions that do less.
+    pub fn ask_no_more_than(&self, others: &Self) -> bool {
+        let is_within = |(own, other): (&Arc<Rule>, &Arc<Rule>)| {
+            !other.action.does_less_than(own.action)
+                && Rule { action: other.action, ..Rule::clone(own) } == **other
+        };
+        self.0.len() == others.0.len() && self.iter().zip(others.iter()).all(is_within)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -140,6 +149,12 @@ pub enum Action {
     Drop,
     Tag,
     Observe,
+}
+
+impl Action {
+    pub fn does_less_than(self, other: Self) -> bool {
+        matches!((self, other), (Self::Tag, Self::Drop) | (Self::Observe, Self::Drop | Self::Tag))
+    }
 }
 
 /// What a batch that has lost records is told about its offsets. No base offset is true for all of them.

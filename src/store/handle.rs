@@ -12,8 +12,8 @@ use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::trail::{Following, OwnWrite, OwnWrites, Track, Trail};
 use crate::dedup::{
     Catalog, Changed, Claim, ClaimId, ClaimState, Ends, Expired, Findings, Known, Positions, Probe,
-    ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition,
-    Trails, Unclaimed, Window, WindowId, Windows,
+    ProducerState, Producers, RuleHistory, Serial, Settlement, Stopgap, StoreError, Time, TopicId,
+    TopicPartition, Trails, Unclaimed, Window, WindowId, Windows,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule, Rules};
@@ -101,7 +101,7 @@ impl Store {
 
     pub async fn set_rules(&self, rules: Rules) -> Result<(), StoreError> {
         match &self.backend {
-            Backend::Valkey(store) => store.set_rules(rules).await?,
+            Backend::Valkey(store) => store.set_rules(rules),
             Backend::Embedded(store) => on_files(store, |store| store.set_rules(rules)).await,
         }
         Ok(())
@@ -342,6 +342,9 @@ impl Catalog for Store {
         fn unique() -> u64;
         fn history() -> Arc<RuleHistory>;
         fn refuses_when_away() -> bool;
+        fn stopgap() -> Option<&Stopgap>;
+        fn may_use_stopgap(topic: &str) -> bool;
+        fn is_braked(topic: &str) -> bool;
         fn is_recovering(topic: &str, now: Time) -> bool;
         fn current_window(topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)>;
         fn log_end(topic: &str, partition: i32) -> Option<i64>;

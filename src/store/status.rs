@@ -9,6 +9,8 @@ use crate::dedup::{Ledgers, Producer, TopicPartition};
 pub struct StoreStatus {
     /// Why changes cannot be saved just now.
     pub failure: Option<String>,
+    /// The store could not be asked, so all else is empty or out of date.
+    pub is_unknown: bool,
     /// By topic.
     pub windows: Vec<WindowStatus>,
     /// The most recently active first.

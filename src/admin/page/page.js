@@ -69,8 +69,8 @@ function showFigures(topics, store) {
   setText("duplicates-note", outcomes.map(([name, n]) => `${count(n)} ${name}`).join(" · ") || "none so far");
   setText("share", percent(duplicates, records));
   setText("share-note", recordRate > 0 ? `${percent(duplicateRate, recordRate)} in the last minute` : "since the start");
-  setText("keys", count(total((topic) => topic.window_keys)));
-  setText("keys-note", `all windows take ${size(store.memory_bytes)}`);
+  setText("keys", store.unknown ? "unknown" : count(total((topic) => topic.window_keys)));
+  setText("keys-note", store.unknown ? "the store is away" : `all windows take ${size(store.memory_bytes)}`);
   const names = outcomes.map(([name]) => name).join(" or ") || "duplicates";
   setText("duplicates-legend", names[0].toUpperCase() + names.slice(1));
 }
@@ -114,10 +114,10 @@ function showTables(status, topics) {
       count(topic.duplicates_near_edge),
       count(topic.records.no_identity),
       count(sum(Object.values(topic.unsure))),
-      count(topic.window_keys),
+      status.store.unknown ? "unknown" : count(topic.window_keys),
       topic.bypass_share === null ? "–" : percent(topic.bypass_share, 1),
       topic.follow_lag_seconds === null ? "–" : `${topic.follow_lag_seconds.toFixed(1)}s`,
-      windowHeld(topic),
+      status.store.unknown ? "unknown" : windowHeld(topic),
     ]),
     "Nothing has been produced to a topic with a rule. Point a producer at the proxy's listen address.",
   );
@@ -134,7 +134,7 @@ function showTables(status, topics) {
     "producers",
     ["Client id", "Topics", ">Producer id", ">Idle for"],
     status.shifted_producers.slice(0, PRODUCERS_SHOWN).map((producer) => [producer.client_id || "(none)", producer.topics.join(", "), String(producer.producer_id), duration(producer.idle_seconds)]),
-    "None. Every producer can go straight to the brokers.",
+    status.store.unknown ? "Unknown while the store is away." : "None. Every producer can go straight to the brokers.",
     status.shifted_producers_total,
   );
   fillTable(

@@ -158,6 +158,12 @@ impl Scene {
         self
     }
 
+    /// A replica was without the store so long ago.
+    pub fn after_an_outage(mut self, seconds: u64) -> Self {
+        self.state.unseen_until = self.now - Duration::from_secs(seconds);
+        self
+    }
+
     pub fn course(&self, batch: Batch) -> Course {
         batch.offer(|offer| classify(&self.state, offer, self.now))
     }

@@ -43,6 +43,9 @@ table! {
     a_retry_clears_the_failure: last_of(&[(0, MustComeFirst)], &[0, 2]) => Earlier::Fine;
     a_refusal_behind_a_retried_batch_is_remembered:
         last_of(&[(0, Error), (2, MustComeFirst)], &[0, 4]) => Earlier::MustComeFirst;
+    an_abort_outranks_the_refusals_behind_it:
+        last_of(&[(2, HeldBack), (0, Failure::Aborts)], &[2, 4]) => Earlier::Aborted;
+    a_retry_clears_an_abort: last_of(&[(0, Failure::Aborts)], &[0, 2]) => Earlier::Fine;
     retries_in_order_clear_every_refusal: last_of(&[(0, Error), (2, MustComeFirst)], &[0, 2, 4]) => Earlier::Fine;
     a_held_back_batch_that_comes_first_shows_the_failed_one_given_up:
         last_of(&[(0, MustComeFirst), (2, HeldBack)], &[2]) => Earlier::GivenUp { another_failed: false };

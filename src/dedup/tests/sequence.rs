@@ -50,12 +50,34 @@ fn started_over() -> Scene {
 table! {
     a_batch_cannot_overtake_a_refused_one_or_a_failed_tombstone:
         batch(2, "c").behind(Earlier::MustComeFirst).offer(held_back) => Some(HOLD_BACK);
+    a_batch_behind_one_that_aborts_its_transaction_is_not_told_to_retry:
+        batch(2, "c").behind(Earlier::Aborted).offer(held_back) => Some(Stop::Reject(UNKNOWN_PRODUCER_ID));
     too_many_failures_to_keep_track_of_end_the_connection:
         batch(2, "c").behind(Earlier::Unknown).offer(held_back) => Some(Stop::ResendInOrder);
     a_batch_behind_a_brokers_error_is_not_held_back:
         batch(2, "c").never_dropped().behind(Earlier::Failed).offer(held_back) => None;
     a_batch_behind_one_that_was_given_up_is_not_held_back:
         batch(2, "c").never_dropped().behind(GIVEN_UP).offer(held_back) => None;
+}
+
+// After a stopgap may have numbered the producer's batches.
+table! {
+    a_gap_is_then_the_stopgaps: running().after_an_outage(1).course(batch(9, "c")) => STARTS_OVER;
+    but_not_if_the_ledger_has_long_been_in_use_since:
+        running().after_an_outage(100).course(batch(9, "c")) => OUT_OF_ORDER;
+    nor_in_a_transaction:
+        issued_transactional().after_an_outage(1).course(batch(9, "c").transactional()) => OUT_OF_ORDER;
+    a_batch_that_fits_keeps_its_ledger: sent().after_an_outage(1).course(batch(5, "f")) => Course::Next;
+    so_does_a_retry_if_the_ledger_has_been_in_use_since:
+        two_in_doubt().after_an_outage(1).course(batch(2, "c")) => Course::Retry(1);
+    otherwise_a_retry_is_written_again_behind_whatever_the_stopgap_wrote_again:
+        running().after_an_outage(0).course(batch(0, "ab")) => STARTS_OVER;
+    the_stopgaps_id_begins_no_other_ledger:
+        unknown().course(batch(9, "c").fresh_id(FreshId::IssuedForStopgap(99, 0))) => STARTS_OVER;
+    a_batch_in_doubt_may_have_been_acknowledged_there:
+        two_in_doubt().after_an_outage(1).course(batch(4, "e")) => STARTS_OVER;
+    the_clients_own_numbering_has_a_gap_too:
+        followed().after_an_outage(1).course(batch(9, "c").no_longer_dropped()) => STARTS_OVER;
 }
 
 // Without a ledger.

@@ -73,7 +73,19 @@ pub struct Sharded {
     _warmer: Option<ReplicaId>,
 }
 
-pub type Head = valkey::Head<RuleHistory>;
+#[derive(Deserialize)]
+pub struct Head {
+    seed: u64,
+    cluster_id: Option<String>,
+    history: RuleHistory,
+    revision_ids: Vec<u64>,
+    generations: Vec<valkey::Generation>,
+    ready_at: Time,
+    barrier: u64,
+    replicas: BTreeMap<ReplicaId, valkey::Replica>,
+    brokers: Vec<directory::Broker>,
+    forgotten: BTreeMap<String, Forgotten>,
+}
 
 #[derive(Deserialize)]
 pub enum Settlement {
@@ -197,6 +209,8 @@ impl Head {
             replica.wants = digest(history.rules());
         }
         valkey::Head {
+            unseen_until: Time(0),
+            floored: <_>::default(),
             seed,
             cluster_id,
             history,

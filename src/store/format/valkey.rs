@@ -1,7 +1,7 @@
 //! The values that the shared store keeps in Valkey, in format 2. The scripts lay out a window's
 //! entries and marks: see src/store/valkey/lua.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -15,10 +15,10 @@ pub type ReplicaId = u64;
 
 /// The catalog, but for its windows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Head<History = Arc<RuleHistory>> {
+pub struct Head {
     pub seed: u64,
     pub cluster_id: Option<String>,
-    pub history: History,
+    pub history: Arc<RuleHistory>,
     /// A random name for each of the latest revisions, which tells two histories of one length apart.
     pub revision_ids: Vec<u64>,
     /// One for each group.
@@ -30,6 +30,10 @@ pub struct Head<History = Arc<RuleHistory>> {
     pub replicas: BTreeMap<ReplicaId, Replica>,
     pub brokers: Vec<Broker>,
     pub forgotten: BTreeMap<String, Forgotten>,
+    /// Up to this time a replica may have numbered producers' batches without the store.
+    pub unseen_until: Time,
+    /// The topics under the `key` identity that have had a tombstone. Most never have.
+    pub floored: BTreeSet<Arc<str>>,
 }
 
 /// A stretch of time in which a group has lost no write.

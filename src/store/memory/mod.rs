@@ -38,8 +38,8 @@ use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::trail::OwnWrite;
 use crate::dedup::{
     Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Forgotten, Known, Probe, ProducerState,
-    Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed,
-    WindowId, Windows,
+    Producers, RuleHistory, Serial, Settlement, Stopgap, StoreError, Time, TopicId, TopicPartition,
+    Unclaimed, WindowId, Windows,
 };
 use crate::report::Report;
 use crate::rules::{Fingerprint, Rule};
@@ -179,6 +179,18 @@ impl Catalog for Memory {
     }
 
     fn refuses_when_away(&self) -> bool {
+        false
+    }
+
+    fn stopgap(&self) -> Option<&Stopgap> {
+        None
+    }
+
+    fn may_use_stopgap(&self, _: &str) -> bool {
+        false
+    }
+
+    fn is_braked(&self, _: &str) -> bool {
         false
     }
 

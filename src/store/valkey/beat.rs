@@ -9,7 +9,7 @@ use tracing::{error, info, warn};
 
 use super::catalog::Catalog;
 use super::keys::{Group, HOME};
-use super::link::{Fault, FaultKind};
+use super::link::Fault;
 use super::roster::{self, Beats};
 use super::scripts::{BEAT, PROBE};
 use super::session::{RACES_MAX, View};
@@ -21,9 +21,6 @@ use crate::store::format::valkey::{Generation, Replica, Sharded, digest};
 
 pub const BEAT_EVERY: Duration = Duration::from_millis(200);
 const AT_A_BARRIER_EVERY: Duration = Duration::from_millis(20);
-/// How long a server that was seen down is taken to stay so. What is put off meanwhile must be
-/// made up for within the quarantine that follows its return.
-const DOWN_LASTS: Duration = Duration::from_secs(1);
 const CLOCK_SLACK: Duration = Duration::from_millis(5);
 
 impl Valkey {
@@ -56,7 +53,6 @@ impl Valkey {
     }
 
     pub(super) async fn beat(&self) -> Result<(), Fault> {
-        let began = Instant::now();
         let beating = async {
             for _ in 0..RACES_MAX {
                 if self.try_beat().await? {
@@ -66,18 +62,7 @@ impl Valkey {
             Err(Fault::other("the catalog is being changed by many replicas at once"))
         };
         let Err(fault) = beating.await else { return Ok(()) };
-        self.update_view(|view| {
-            view.fault = Some(fault.clone());
-            let so_far = view.down_for_all.take().filter(|so_far| began < so_far.end);
-            if fault.kind == FaultKind::Down {
-                // A Cluster's other primaries serve the replicas whose leases have not yet run out.
-                let from = Instant::now() + if view.groups.len() > 1 { QUARANTINE } else { Duration::ZERO };
-                view.down_for_all = Some(so_far.map_or(from, |so_far| so_far.start)..began + DOWN_LASTS);
-                if view.rules_until > view.lease_until.max(began) {
-                    view.rules_until = began + ABSENCE_MAX;
-                }
-            }
-        });
+        self.update_view(|view| view.fault = Some(fault.clone()));
         Err(fault)
     }
 
@@ -102,6 +87,8 @@ impl Valkey {
         };
         let tokens = self.tokens(&groups, &stored, moved).await?;
         let mut view = View { groups, lease_until: began + LEASE, ..self.view_to_amend() };
+        view.back_at =
+            if before.fault.is_some() || before.catalog.version.is_empty() { now } else { view.back_at };
         let mut catalog = self.mended(&stored, &mut view, &tokens).await?;
 
         let rules = self.rules.load_full();
@@ -112,35 +99,41 @@ impl Valkey {
         let attends = self.joined.load(Relaxed) || now >= catalog.head.ready_at;
         if attends {
             let listed: Vec<_> = catalog.head.replicas.keys().copied().collect();
-            roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, now);
+            roster::attend(&mut catalog, (self.id, &self.name), &rules, &beats, (now, view.back_at));
             let gone: Vec<_> =
                 listed.into_iter().filter(|id| !catalog.head.replicas.contains_key(id)).collect();
             // One that is struck off may have been cut off first, and have passed records unseen.
             if gone.iter().any(|&id| beats.may_have_passed_unseen(id, &catalog)) {
-                let concerns = |window: &Sharded| window.rule.values_can_set_keys_back();
+                catalog.head_mut().unseen_until = now;
+                let concerns = |catalog: &Catalog, window: &Sharded| {
+                    catalog.needs_every_replica(&window.topic, &window.rule)
+                };
                 self.open_backfills(&view, &mut catalog, concerns, Backfill::after_positions(true, now))
                     .await?;
             }
         }
-        if *rules != *before.catalog.head.history.rules() {
+        if !rules.ask_no_more_than(before.catalog.head.history.rules()) {
             // From the next write on, others may put these rules in force.
-            self.update_view(|view| view.rules_until = view.rules_until.min(view.lease_until));
+            self.update_view(|view| view.rules_until = view.rules_until.or(Some(view.lease_until)));
         }
-        let missed = self.open_missed_backfills(&before, &mut catalog);
+        let untold = self.tell_catalog(&mut catalog);
+        let missed =
+            self.open_missed_backfills(&before, &mut catalog, !stored.head.replicas.contains_key(&self.id));
         if !self.write_catalog(&view, &stored, &mut catalog).await? {
             return Ok(false);
         }
         self.joined.fetch_or(attends, Relaxed);
         view.set_catalog(&catalog);
+        self.has_told(untold);
         self.make_up_for(&view, missed).await?;
 
         // Only beats that were read after the barrier was set can show who has passed it.
         if before.catalog.head.barrier == catalog.head.barrier && beats.have_passed(&catalog, now) {
             view.passed = catalog.head.barrier;
         }
-        view.rules_until = began + if *rules == *catalog.head.history.rules() { ABSENCE_MAX } else { LEASE };
+        view.rules_until = (!rules.ask_no_more_than(catalog.head.history.rules())).then_some(began + LEASE);
         view.vouched_until = beats.vouched_until(&catalog, self.id);
-        (view.beats, view.fault, view.down_for_all) = (Arc::new(beats), None, None);
+        (view.beats, view.fault) = (Arc::new(beats), None);
         self.update_view(|old| *old = View { holds_up_beats: false, ..view.clone() });
         Ok(true)
     }
@@ -222,8 +215,13 @@ impl Valkey {
             Arc::new(Catalog { version: Vec::new(), head: catalog.head.clone(), ..Catalog::default() });
         view.doubted_history = Arc::default();
         // While any primary was down, records passed unseen on every topic.
-        self.open_backfills(view, &mut catalog, |_| true, Backfill::after_positions(true, now + QUARANTINE))
-            .await?;
+        self.open_backfills(
+            view,
+            &mut catalog,
+            |_, _| true,
+            Backfill::after_positions(true, now + QUARANTINE),
+        )
+        .await?;
         Ok(catalog)
     }
 
@@ -232,10 +230,11 @@ impl Valkey {
         &self,
         view: &View,
         catalog: &mut Catalog,
-        concerns: fn(&Sharded) -> bool,
+        concerns: fn(&Catalog, &Sharded) -> bool,
         backfill: Backfill,
     ) -> Result<(), Fault> {
-        let windows: Vec<_> = catalog.windows.values().filter(|window| concerns(window)).cloned().collect();
+        let windows: Vec<_> =
+            catalog.windows.values().filter(|window| concerns(catalog, window)).cloned().collect();
         let covered = try_join_all(windows.iter().map(|window| self.covered(view, window))).await?;
         windows
             .iter()

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::link::Fault;
 use super::{QUARANTINE, random};
 use crate::dedup::{Backfill, Forgotten, Positions, RuleHistory, Time, Window, WindowId, keep_earlier};
-use crate::rules::Rules;
+use crate::rules::{Rule, Rules};
 use crate::store::format::valkey::{Head, Sharded, encode};
 use crate::store::format::{FORMAT, v1};
 
@@ -95,6 +95,12 @@ impl Catalog {
             changes.extend([field(id), Vec::new()]);
         }
         changes
+    }
+
+    /// Whether replicas drop no keyed record of the topic while one of them is silent. That one may then
+    /// pass any record.
+    pub fn needs_every_replica(&self, topic: &str, rule: &Rule) -> bool {
+        rule.values_can_set_keys_back() || self.head.floored.contains(topic)
     }
 
     pub fn head_mut(&mut self) -> &mut Head {
@@ -219,6 +225,7 @@ impl Catalog {
                 self.open_backfill(id, old.positions.clone(), backfill);
             }
         }
+        self.head_mut().floored.extend(ours.floored.iter().cloned());
         for (id, replica) in &ours.replicas {
             self.head_mut().replicas.entry(*id).or_insert_with(|| replica.clone());
         }

@@ -23,6 +23,7 @@ impl Valkey {
     ) -> Result<(), Fault> {
         let view = &*self.session().await?;
         let window = view.catalog.still_open(claim.window)?;
+        self.note_floors(view, window);
         let (calls, described) = (deal(window, keys.iter().copied()), self.describe(window, claim));
         self.enter(view, &described, &calls).await?;
         let [id, made_at, description] = &described.arguments();
@@ -80,6 +81,9 @@ impl Valkey {
         markings: &[Marking],
         now: Time,
     ) -> Result<(), Fault> {
+        if markings.iter().any(|marking| marking.at == marking.key) {
+            self.note_floors(view, window);
+        }
         // A call's conditions may rest on the floors that the one before it has raised.
         let in_shard = async |calls: &[(usize, Vec<u32>)]| {
             for (shard, positions) in calls {

@@ -42,8 +42,6 @@ pub struct Fault {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FaultKind {
-    /// Nothing listens there, so the server serves no other replica either.
-    Down,
     Fenced,
     /// The server has reached its `maxmemory`.
     Full,
@@ -63,7 +61,6 @@ impl Fault {
 
     fn of(node: &Node, error: &RedisError) -> Self {
         let kind = match error.code() {
-            _ if error.is_connection_refusal() => FaultKind::Down,
             Some("FENCED") => FaultKind::Fenced,
             Some("OOM") => FaultKind::Full,
             Some("NOAUTH" | "WRONGPASS" | "NOPERM") => FaultKind::Unfit,

@@ -43,9 +43,9 @@ use crate::dedup::floor::{KeyState, Marking};
 use crate::dedup::trail::OwnWrite;
 use crate::dedup::{
     self, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers, RuleHistory,
-    Serial, Settlement, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
+    Serial, Settlement, Stopgap, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId, Windows,
 };
-use crate::rules::{Fingerprint, Rule, Rules};
+use crate::rules::{Action, Fingerprint, Rule, Rules};
 
 /// How long a call may go unanswered.
 const CALL_MAX: Duration = Duration::from_secs(2);
@@ -53,8 +53,8 @@ const CALL_MAX: Duration = Duration::from_secs(2);
 const LEASE: Duration = Duration::from_secs(3);
 /// Outlasts every lease. A group that may have lost writes is not used for this long.
 const QUARANTINE: Duration = Duration::from_millis(3200);
-/// How long a replica that is cut off relies on the rules staying as they were.
-const ABSENCE_MAX: Duration = Duration::from_secs(300);
+/// How long the others reckon with a silent replica. From then on it is to them as a producer that bypasses them.
+const ABSENCE_MAX: Duration = Duration::from_secs(310);
 /// How long a replica that starts waits for the store.
 const AWAITED_FOR: Duration = Duration::from_secs(15);
 
@@ -116,6 +116,7 @@ pub struct Valkey {
     own_claims: DashMap<ClaimId, Parts>,
     local: DashMap<WindowId, windows::Local>,
     missed: Mutex<missed::Missed>,
+    stopgap: Stopgap,
     trails: trails::Shared,
     fatal: watch::Sender<Option<String>>,
     tasks: Mutex<JoinSet<()>>,
@@ -168,6 +169,7 @@ impl Valkey {
             own_claims: DashMap::new(),
             local: DashMap::new(),
             missed: Mutex::default(),
+            stopgap: Stopgap::default(),
             trails: trails::Shared::default(),
             fatal: watch::Sender::new(None),
             tasks: Mutex::default(),
@@ -221,13 +223,9 @@ impl Valkey {
         }
     }
 
-    /// Proposes rules. They come into force once every replica has them.
-    pub async fn set_rules(&self, rules: Rules) -> Result<(), Fault> {
-        if rules != **self.rules.load() {
-            self.session().await?;
-            self.rules.store(Arc::new(rules));
-        }
-        Ok(())
+    /// Proposes rules. They come into force once every replica has them, and brake this one at once.
+    pub fn set_rules(&self, rules: Rules) {
+        self.rules.store(Arc::new(rules));
     }
 
     /// Resolves, with the reason, if the replica must be restarted.
@@ -237,7 +235,9 @@ impl Valkey {
     }
 
     fn give_up(&self, cause: &str) {
-        self.update_view(|view| (view.fault, view.rules_until) = (Some(Fault::other(cause)), Instant::now()));
+        self.update_view(|view| {
+            (view.fault, view.rules_until) = (Some(Fault::other(cause)), Some(Instant::now()))
+        });
         self.fatal.send_replace(Some(cause.to_owned()));
     }
 
@@ -287,7 +287,7 @@ impl dedup::Catalog for Valkey {
 
     fn history(&self) -> Arc<RuleHistory> {
         let view = self.view.load();
-        match Instant::now() < view.rules_until {
+        match view.knows_the_rules() {
             true => view.catalog.head.history.clone(),
             false => view.doubted_history.clone(),
         }
@@ -295,6 +295,19 @@ impl dedup::Catalog for Valkey {
 
     fn refuses_when_away(&self) -> bool {
         self.on_outage == OnOutage::Refuse
+    }
+
+    fn stopgap(&self) -> Option<&Stopgap> {
+        Some(&self.stopgap)
+    }
+
+    fn may_use_stopgap(&self, topic: &str) -> bool {
+        self.go_unseen(topic)
+    }
+
+    fn is_braked(&self, topic: &str) -> bool {
+        let action = |rules: &Rules| rules.find(topic).map_or(Action::Observe, |rule| rule.action);
+        action(&self.rules.load()).does_less_than(action(self.view.load().catalog.head.history.rules()))
     }
 
     fn is_recovering(&self, _: &str, _: Time) -> bool {

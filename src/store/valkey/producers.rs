@@ -47,7 +47,8 @@ impl Valkey {
         // So what was found missing in one generation cannot be saved in the next.
         let absent = u64::from_be_bytes(generation.token);
         let lost_until = generation.since.max(now - self.producer_idle);
-        let mut state = ProducerState { versions: (absent, absent), lost_until, ..ProducerState::default() };
+        let (versions, unseen_until) = ((absent, absent), self.unseen_until(&view, now));
+        let mut state = ProducerState { versions, lost_until, unseen_until, ..ProducerState::default() };
         if let Some(head) = head.filter(|_| token.is_some_and(|token| token == generation.token)) {
             (state.versions.0, state.producer) = versioned(&head)?;
             if let Some(ledgers) = ledgers {

@@ -4,7 +4,6 @@
 //! only when every replica has been given the new ones, and so knows that they may change.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use super::catalog::Catalog;
 use super::link::Fault;
@@ -12,9 +11,6 @@ use super::{ABSENCE_MAX, QUARANTINE};
 use crate::dedup::Time;
 use crate::rules::Rules;
 use crate::store::format::valkey::{Replica, ReplicaId, digest};
-
-/// A silent replica is struck off this long after it has stopped trusting its rules.
-const STRUCK_OFF_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Beats {
@@ -99,14 +95,23 @@ pub fn admit(catalog: &Catalog, newcomer: &Replica, beats: &Beats, now: Time) ->
 }
 
 /// Lists the replica, strikes off those that are gone, and puts its rules in force if all have them.
-pub fn attend(catalog: &mut Catalog, (id, name): (ReplicaId, &str), rules: &Rules, beats: &Beats, now: Time) {
+/// `back_at` is when it got the store back: the others get time to do so too.
+pub fn attend(
+    catalog: &mut Catalog,
+    (id, name): (ReplicaId, &str),
+    rules: &Rules,
+    beats: &Beats,
+    (now, back_at): (Time, Time),
+) {
     let (own, ready_at) = (Replica { name: name.into(), wants: digest(rules) }, catalog.head.ready_at);
     let mut replicas = catalog.head.replicas.clone();
     replicas.retain(|&other, replica| {
         let heard =
             beats.format_1.get(&other).copied().unwrap_or(beats.heard(other)).max(ready_at - QUARANTINE);
-        let patience = if replica.name == name { QUARANTINE } else { ABSENCE_MAX + STRUCK_OFF_AFTER };
-        now < heard + patience
+        match replica.name == name {
+            true => now < heard + QUARANTINE,
+            false => now < (heard + ABSENCE_MAX).max(back_at + QUARANTINE),
+        }
     });
     replicas.insert(id, own.clone());
     let agreed = replicas.values().all(|replica| replica.wants == own.wants);

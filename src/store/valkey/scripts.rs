@@ -17,19 +17,20 @@ macro_rules! scripts {
 }
 
 scripts! {
-    PROBE = MAY_RUN_WHEN_FULL + "probe";
+    PROBE = MAY_RUN_WHEN_FULL + "life" + "probe";
+    FITNESS = MAY_RUN_WHEN_FULL + "fitness";
     BEAT = MAY_RUN_WHEN_FULL + "beat";
     LEASE = MAY_RUN_WHEN_FULL + "lease";
-    AMEND = MAY_RUN_WHEN_FULL + "fence" + "amend";
-    READ = MAY_RUN_WHEN_FULL + "fence" + "read";
-    SAVE = MAY_RUN_WHEN_FULL + "fence" + "save";
-    CLAIM = NEEDS_ROOM + "fence" + "shard" + "claim";
-    LEARN = NEEDS_ROOM + "fence" + "shard" + "learn";
-    HOLD = MAY_RUN_WHEN_FULL + "fence" + "shard" + "hold";
-    KEYS = MAY_RUN_WHEN_FULL + "fence" + "shard" + "keys";
-    MARK = NEEDS_ROOM + "fence" + "shard" + "marks" + "mark";
-    MARK_WHEN_FULL = MAY_RUN_WHEN_FULL + "fence" + "shard" + "marks" + "mark";
-    SETTLE = MAY_RUN_WHEN_FULL + "fence" + "shard" + "marks" + "settle";
-    COVER = MAY_RUN_WHEN_FULL + "fence" + "shard" + "cover";
-    SWEEP = MAY_RUN_WHEN_FULL + "fence" + "shard" + "sweep";
+    AMEND = MAY_RUN_WHEN_FULL + "life" + "fence" + "amend";
+    READ = MAY_RUN_WHEN_FULL + "life" + "fence" + "read";
+    SAVE = MAY_RUN_WHEN_FULL + "life" + "fence" + "save";
+    CLAIM = NEEDS_ROOM + "life" + "fence" + "shard" + "claim";
+    LEARN = NEEDS_ROOM + "life" + "fence" + "shard" + "learn";
+    HOLD = MAY_RUN_WHEN_FULL + "life" + "fence" + "shard" + "hold";
+    KEYS = MAY_RUN_WHEN_FULL + "life" + "fence" + "shard" + "keys";
+    MARK = NEEDS_ROOM + "life" + "fence" + "shard" + "marks" + "mark";
+    MARK_WHEN_FULL = MAY_RUN_WHEN_FULL + "life" + "fence" + "shard" + "marks" + "mark";
+    SETTLE = MAY_RUN_WHEN_FULL + "life" + "fence" + "shard" + "marks" + "settle";
+    COVER = MAY_RUN_WHEN_FULL + "life" + "fence" + "shard" + "cover";
+    SWEEP = MAY_RUN_WHEN_FULL + "life" + "fence" + "shard" + "sweep";
 }

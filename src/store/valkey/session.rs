@@ -33,15 +33,15 @@ pub struct View {
     pub lease_until: Instant,
     /// The latest barrier that every replica is known to have passed.
     pub passed: u64,
-    /// From then on the rules may have changed without this replica.
-    pub rules_until: Instant,
+    /// From then on the rules that this replica has proposed may have come into force without it.
+    pub rules_until: Option<Instant>,
     pub doubted_history: Arc<RuleHistory>,
     /// Until then no other replica passes a record without raising its floor.
     pub vouched_until: Time,
     /// Its user holds `amending`, and so cannot wait for a beat.
     pub holds_up_beats: bool,
-    /// When the store is known to be away for every replica.
-    pub down_for_all: Option<std::ops::Range<Instant>>,
+    /// When this replica first reached the store, or last got it back. Others may have been without it for as long.
+    pub back_at: Time,
 }
 
 impl View {
@@ -54,12 +54,16 @@ impl View {
             fault: None,
             lease_until: Instant::now(),
             passed: 0,
-            rules_until: Instant::now(),
+            rules_until: Some(Instant::now()),
             doubted_history: Arc::default(),
             vouched_until: Time(0),
             holds_up_beats: false,
-            down_for_all: None,
+            back_at: Time(0),
         }
+    }
+
+    pub fn knows_the_rules(&self) -> bool {
+        self.rules_until.is_none_or(|until| Instant::now() < until)
     }
 
     pub fn set_catalog(&mut self, catalog: &Catalog) {

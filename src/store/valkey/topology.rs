@@ -13,6 +13,7 @@ use redis::{RedisConnectionInfo, Value};
 use super::ValkeySettings;
 use super::keys::{self, CLUSTER_GROUPS};
 use super::link::{Fault, FaultKind, Link};
+use super::scripts::FITNESS;
 use super::url::{Node, Url};
 
 /// The first with script flags.
@@ -54,7 +55,6 @@ impl Topology {
         if self.is_cluster { CLUSTER_GROUPS } else { 1 }
     }
 
-    /// The fault is `Down` only if no other replica can have had a new primary confirmed.
     pub async fn confirm(&self) -> Result<Groups, Fault> {
         match &self.url.service {
             Some(service) => Ok([self.link(&self.ask_sentinels(service).await?).await?].into()),
@@ -118,8 +118,7 @@ impl Topology {
             None => map.clone(),
         };
         Err(match answers.iter().find_map(|answer| answer.as_ref().err()) {
-            Some(fault) if other_map.is_none() && !agreed.is_empty() => fault.clone(),
-            Some(fault) if other_map.is_none() => Fault::other(&fault.text),
+            Some(fault) if other_map.is_none() => fault.clone(),
             _ => Fault::other("the Cluster's primaries disagree about its slots"),
         })
     }
@@ -177,7 +176,6 @@ fn slot_range(range: &[Value], asked: &Node) -> Option<(std::ops::RangeInclusive
     Some((*first..=*last, nodes.iter().map(node).collect::<Option<_>>()?))
 }
 
-/// The fault is `Down` only if that is so for all.
 async fn first_answer<T>(
     calls: impl Iterator<Item = impl Future<Output = Result<T, Fault>>>,
 ) -> Result<T, Fault> {
@@ -189,7 +187,7 @@ async fn first_answer<T>(
             Err(fault) => faults.push(fault),
         }
     }
-    let telling = faults.into_iter().min_by_key(|fault| fault.kind == FaultKind::Down);
+    let telling = faults.into_iter().min_by_key(|fault| fault.kind != FaultKind::Unfit);
     Err(telling.unwrap_or_else(|| Fault::other("there is no server to ask")))
 }
 
@@ -205,6 +203,12 @@ pub async fn check_server(link: &Link) -> Result<(), Fault> {
     if version.split('.').next().and_then(|major| major.parse().ok()) < Some(SERVER_VERSION_MIN) {
         return Err(Fault::unfit(format!(
             "{node} has version {version:?}; Valkey, or Redis 7 or later, is needed"
+        )));
+    }
+    if let Some(command) = link.run::<Option<String>>(&FITNESS, &[], &[]).await? {
+        return Err(Fault::unfit(format!(
+            "{node} does not let scripts call {command}. kdedup needs INFO there to notice a failover, and TIME to end \
+             leases. Grant both to its user; Redis Cloud and ElastiCache Serverless cannot"
         )));
     }
     let memory = link.info(&["memory"]).await?;

@@ -91,9 +91,11 @@ impl Valkey {
 
     pub async fn status(&self) -> StoreStatus {
         let asking = async { self.ask_status(&*self.session().await?).await };
-        let status = asking
-            .await
-            .unwrap_or_else(|fault| StoreStatus { failure: Some(fault.text), ..Default::default() });
+        let status = asking.await.unwrap_or_else(|fault| StoreStatus {
+            failure: Some(fault.text),
+            is_unknown: true,
+            ..Default::default()
+        });
         let (view, now) = (self.view.load(), self.clock.now());
         let replicas = view.catalog.head.replicas.iter();
         StoreStatus {

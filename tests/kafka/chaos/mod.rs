@@ -129,7 +129,10 @@ fn judge(
 ) -> Vec<Findings> {
     println!("{} records sent", workload.sent());
     for history in histories {
-        println!("{}: {} records, errors {:?}", history.name, history.sends.len(), history.errors);
+        let pause =
+            history.sends.iter().map(|send| send.round.to - send.round.from).max().unwrap_or_default();
+        let (name, records, errors) = (&history.name, history.sends.len(), &history.errors);
+        println!("{name}: {records} records, the slowest round {pause:.1?}, errors {errors:?}");
     }
     let mut all = Vec::new();
     for (topic, rule) in workload.rules.iter().enumerate() {

@@ -7,17 +7,17 @@ use crate::support::cluster::Cluster;
 use crate::support::driver::{Client, Driver, Message, Options};
 use crate::support::fleet::Fleet;
 use crate::support::process::Signal;
-use crate::support::raw::{Batch, Record};
+use crate::support::raw::Batch;
 use crate::support::valkey::Servers;
 use crate::support::{assert_same_keys, numbered, unique, wait_until};
 
-const NOT_ENOUGH_REPLICAS: i16 = 19;
+pub const NOT_ENOUGH_REPLICAS: i16 = 19;
 
-fn rule(topic: &Topic) -> String {
+pub fn rule(topic: &Topic) -> String {
     format!("[[rule]]\ntopics = [{:?}]\nwindow = \"1h\"\n", topic.name)
 }
 
-fn start(partitions: i32, settings: &str) -> (Topic, Servers, Fleet) {
+pub fn start(partitions: i32, settings: &str) -> (Topic, Servers, Fleet) {
     let (topic, servers) = (Cluster::shared().topic("fleet", partitions), Servers::single());
     let fleet = Fleet::start(
         &Cluster::shared().bootstrap(),
@@ -28,7 +28,7 @@ fn start(partitions: i32, settings: &str) -> (Topic, Servers, Fleet) {
     (topic, servers, fleet)
 }
 
-fn produce(fleet: &Fleet, replica: usize, topic: &Topic, batch: &Batch) -> i16 {
+pub fn produce(fleet: &Fleet, replica: usize, topic: &Topic, batch: &Batch) -> i16 {
     fleet.connect(replica).produce(topic, 0, batch).error_code
 }
 
@@ -102,32 +102,6 @@ fn a_producer_may_go_on_at_any_replica_and_every_replica_reports_and_forgets_for
         assert_eq!(produce(&fleet, replica, &topic, &Batch::keys(keys)), 0);
     }
     assert_eq!(Cluster::shared().keys(&topic), ["a", "b", "c"].repeat(2));
-}
-
-#[test]
-fn plain_records_flow_while_the_store_is_down_and_the_log_fills_the_hole() {
-    let (topic, mut servers, fleet) = start(1, "");
-    let producer = fleet.connect(0).init_producer();
-    assert_eq!(produce(&fleet, 0, &topic, &Batch::keys(["a", "b", "b"]).numbered(producer, 0)), 0);
-    servers.call::<()>(0, &["SAVE"]);
-    servers.process(0).kill();
-
-    assert_eq!(produce(&fleet, 1, &topic, &Batch::keys(["b", "c"])), 0);
-    assert_eq!(fleet.sum("kdedup_unsure_total", &topic, ("reason", "store_away")), 2);
-    wait_until("the tombstone to pass", || {
-        produce(&fleet, 1, &topic, &Batch::of([Record::tombstone("a")])) == 0
-    });
-    let next = Batch::keys(["d", "c"]).numbered(producer, 3);
-    assert_eq!(produce(&fleet, 2, &topic, &next), NOT_ENOUGH_REPLICAS);
-
-    // The replica that knew of the tombstone is gone, so only the log can tell.
-    let mut fleet = fleet;
-    fleet.replicas.remove(1);
-    servers.boot(0);
-    fleet.wait_until_warm(&topic);
-    assert_eq!(produce(&fleet, 2, &topic, &next), 0);
-    assert_eq!(produce(&fleet, 0, &topic, &Batch::keys(["a", "b", "c", "d"])), 0);
-    assert_eq!(Cluster::shared().keys(&topic), ["a", "b", "b", "c", "a", "d", "a"]);
 }
 
 #[test]

@@ -6,6 +6,8 @@ mod failures;
 mod format;
 
 mod fleet;
+mod outage;
+mod pauses;
 mod settings;
 
 use std::collections::BTreeMap;

@@ -29,6 +29,19 @@ fn a_store_that_evicts_is_turned_down() {
 }
 
 #[test]
+fn a_user_without_info_or_time_is_told_which_it_lacks() {
+    let servers = Servers::single();
+    for (denied, cause) in [("-time", "scripts call TIME"), ("-info", "'info' command")] {
+        servers.call::<()>(
+            0,
+            &["ACL", "SETUSER", "narrow", "reset", "on", ">hunter2", "~kdedup1:*", "+@all", denied],
+        );
+        let url = servers.url().replace("//", "//narrow:hunter2@");
+        assert_turned_down(Proxy::to(&Cluster::shared().bootstrap()).args(&["--valkey", &url]), cause);
+    }
+}
+
+#[test]
 fn tls_and_a_password_from_a_file() {
     let (cluster, authority) = (Cluster::shared(), Authority::new());
     let (topic, issued) = (cluster.topic("secure", 1), authority.issue("store", &["127.0.0.1"]));

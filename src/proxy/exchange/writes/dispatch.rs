@@ -275,6 +275,9 @@ impl Writes {
                     _ => Patience::Retries,
                 },
                 fresh_id: match fresh.and_then(|fresh| fresh.issued) {
+                    Some((id, epoch)) if fresh.is_some_and(|fresh| fresh.is_for_stopgap) => {
+                        FreshId::IssuedForStopgap(id, epoch)
+                    }
                     Some((id, epoch)) => FreshId::Issued(id, epoch),
                     None if may_wait && self.client.presence != Presence::Gone => FreshId::Unasked,
                     None => FreshId::Unavailable,
@@ -367,17 +370,24 @@ impl Writes {
                         "a transactional producer's sequences are unknown, so it must abort and take a new epoch; kafkajs and aiokafka need a restart for that"
                     );
                 }
-                self.turn_away(write, at, answer, Failure::Error);
+                let failure = if error == UNKNOWN_PRODUCER_ID { Failure::Aborts } else { Failure::Error };
+                self.turn_away(write, at, answer, failure);
                 return Ok(());
             }
             Stop::NeedsAccess => {
                 write.parts[at].needs_access = true;
                 Stage::Undecided(None)
             }
-            Stop::NeedsFreshId => {
+            Stop::NeedsFreshId | Stop::NeedsFreshIdForStopgap => {
+                let is_for_stopgap = stop == Stop::NeedsFreshIdForStopgap;
                 let client = (numbering.producer_id, numbering.epoch);
-                write.fresh.take_if(|fresh| fresh.client != client);
-                write.fresh.get_or_insert(WantedId { client, issued: None, ask_at: context.now });
+                write.fresh.take_if(|fresh| (fresh.client, fresh.is_for_stopgap) != (client, is_for_stopgap));
+                write.fresh.get_or_insert(WantedId {
+                    client,
+                    is_for_stopgap,
+                    issued: None,
+                    ask_at: context.now,
+                });
                 Stage::Undecided(None)
             }
             Stop::ResendInOrder => return Err(ExchangeError::ResendInOrder),

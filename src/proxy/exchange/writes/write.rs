@@ -107,6 +107,7 @@ pub enum SentKind {
 pub struct WantedId {
     /// The client's producer id and epoch that it is for.
     pub client: (i64, i16),
+    pub is_for_stopgap: bool,
     pub issued: Option<(i64, i16)>,
     pub ask_at: Time,
 }

@@ -21,6 +21,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 
 pub use self::build::{Draft, Shelf};
+#[cfg(feature = "internals")]
 pub use self::freeze::Frozen;
 pub(super) use self::look_up::OnDisk;
 pub use self::plan::Chore;

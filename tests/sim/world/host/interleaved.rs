@@ -7,8 +7,8 @@ use kdedup::dedup::floor::{KeyState, Marking};
 use kdedup::dedup::trail::OwnWrite;
 use kdedup::dedup::{
     Catalog, Changed, Claim, ClaimId, ClaimState, Findings, Known, Probe, ProducerState, Producers,
-    RuleHistory, Serial, Settlement, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed, WindowId,
-    Windows,
+    RuleHistory, Serial, Settlement, Stopgap, Store, StoreError, Time, TopicId, TopicPartition, Unclaimed,
+    WindowId, Windows,
 };
 use kdedup::rules::{Fingerprint, Rule};
 
@@ -45,6 +45,9 @@ impl<S: Store> Catalog for Interleaved<S> {
         fn unique() -> u64;
         fn history() -> Arc<RuleHistory>;
         fn refuses_when_away() -> bool;
+        fn stopgap() -> Option<&Stopgap>;
+        fn may_use_stopgap(topic: &str) -> bool;
+        fn is_braked(topic: &str) -> bool;
         fn is_recovering(topic: &str, now: Time) -> bool;
         fn current_window(topic: &str, rule: &Rule, now: Time) -> Option<(WindowId, TopicId)>;
         fn log_end(topic: &str, partition: i32) -> Option<i64>;

@@ -7,7 +7,7 @@
 //! - after a failover or a flush every call fails for a while. Then windows and claims are in some
 //!   earlier state, all producers are unknown, and older entries drop no keyed record until the log is read;
 //! - a replica that has been cut off for a while passes records unseen, and raises their floors on its
-//!   return. The others drop no keyed record meanwhile.
+//!   return. The others drop no keyed record meanwhile. Its idempotent producers go on by its stopgap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use kdedup::dedup::floor::{KeyState, Marking};
 use kdedup::dedup::trail::OwnWrite;
 use kdedup::dedup::{
     Backfill, Catalog, Changed, Claim, ClaimId, ClaimState, Coverage, Edited, Ends, Findings, Forgotten,
-    Known, Probe, ProducerState, Producers, RuleHistory, Serial, Settlement, StoreError, Time, TopicId,
-    TopicPartition, Unclaimed, Unsure, WindowId, Windows,
+    Known, Probe, ProducerState, Producers, RuleHistory, Serial, Settlement, Stopgap, StoreError, Time,
+    TopicId, TopicPartition, Unclaimed, Unsure, WindowId, Windows,
 };
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
@@ -61,8 +61,12 @@ struct Server {
     vouched_until: [Time; REPLICAS],
     /// What each replica has to make up for, by topic.
     missed: Vec<(usize, String, Unclaimed)>,
+    /// When a replica last used its stopgap.
+    unseen_until: Time,
     /// What each has yet to add to the trails.
     unsent: Vec<(usize, WindowId, OwnWrite)>,
+    /// Whether the catalog says that the topics have had a tombstone.
+    has_floors: bool,
     /// One call in so many fails.
     failure_odds: Option<u32>,
     has_failed: bool,
@@ -75,6 +79,7 @@ pub struct Link {
     server: Arc<Mutex<Server>>,
     replica: usize,
     refuses_when_away: bool,
+    stopgap: Stopgap,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -112,7 +117,9 @@ impl Host for Replicas {
             cut_off_until: Default::default(),
             vouched_until: [scene.now + QUARANTINE; REPLICAS],
             missed: Vec::new(),
+            unseen_until: Time(0),
             unsent: Vec::new(),
+            has_floors: scene.chance.one_in(2),
             failure_odds: None,
             has_failed: false,
             has_refused: false,
@@ -120,7 +127,12 @@ impl Host for Replicas {
         }));
         let refuses_when_away = scene.chance.one_in(4);
         let replicas = std::array::from_fn(|replica| {
-            let inner = Arc::new(Link { server: server.clone(), replica, refuses_when_away });
+            let inner = Arc::new(Link {
+                server: server.clone(),
+                replica,
+                refuses_when_away,
+                stopgap: Stopgap::default(),
+            });
             Arc::new(Shared::new(Interleaved { inner, yields: true }, report.clone(), limits(scene)))
         });
         let (down_until, awake_at, stream, forgotten) = Default::default();
@@ -345,6 +357,21 @@ impl Catalog for Link {
         self.refuses_when_away
     }
 
+    fn stopgap(&self) -> Option<&Stopgap> {
+        Some(&self.stopgap)
+    }
+
+    fn may_use_stopgap(&self, _: &str) -> bool {
+        let server = &mut *self.server.lock();
+        let is_silent = server.vouched_until[self.replica] <= server.now;
+        server.unseen_until = if is_silent { server.now } else { server.unseen_until };
+        is_silent
+    }
+
+    fn is_braked(&self, _: &str) -> bool {
+        false
+    }
+
     fn is_recovering(&self, _: &str, _: Time) -> bool {
         false
     }
@@ -371,8 +398,14 @@ impl Catalog for Link {
 }
 
 impl Producers for Link {
-    over_the_link! {
-        load(id: i64, at: Option<&TopicPartition>, now: Time) -> ProducerState;
+    async fn load(
+        &self,
+        id: i64,
+        at: Option<&TopicPartition>,
+        now: Time,
+    ) -> Result<ProducerState, StoreError> {
+        let state = self.call(async |memory| memory.load(id, at, now).await).await?;
+        Ok(ProducerState { unseen_until: self.server.lock().unseen_until, ..state })
     }
 
     async fn save(
@@ -426,7 +459,7 @@ impl Windows for Link {
         let server = self.server.lock();
         let window = || server.memory.windows().into_iter().find(|window| window.id == claim.window);
         if server.vouched_until.iter().any(|&until| until <= server.now)
-            && window().is_some_and(|window| window.rule.values_can_set_keys_back())
+            && window().is_some_and(|window| server.has_floors || window.rule.values_can_set_keys_back())
         {
             findings.coverage = Coverage { lacks: Some(Unsure::StoreAway), ..Coverage::NONE };
         }
@@ -439,10 +472,12 @@ impl Windows for Link {
             return Ok(());
         };
         let (history, mut server) = (self.history(), self.server.lock());
-        let others_refrain = history.rules().find(topic).is_some_and(|rule| rule.values_can_set_keys_back())
+        let others_refrain = history
+            .rules()
+            .find(topic)
+            .is_some_and(|rule| server.has_floors || rule.values_can_set_keys_back())
             && server.vouched_until[self.replica] <= server.now;
-        // A quarantine stands for a primary that is down: no replica is dropping.
-        if !(batch.goes_anyway || server.quarantined_until.is_some() || others_refrain) {
+        if !(batch.goes_anyway || others_refrain) {
             return Err(error);
         }
         server.missed.push((self.replica, topic.to_owned(), batch.clone()));

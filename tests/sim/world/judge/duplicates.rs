@@ -129,8 +129,9 @@ impl Judge {
             return false;
         }
         match count.reason {
-            // No simulated value has a schema.
-            Unsure::RegistryAway
+            // No simulated value has a schema, and all replicas get new rules at once.
+            Unsure::Braked
+            | Unsure::RegistryAway
             | Unsure::UnknownSchema
             | Unsure::UnusableSchema
             | Unsure::SchemaMismatch => false,
@@ -219,7 +220,10 @@ impl Judge {
                     || lost_ledger(twin, if followed { usize::MAX } else { BATCHES_REMEMBERED + 1 })
                     || (followed && twin.delivery.is_numbered() && self.sends.iter().any(failed))
             }),
-            Unsure::Retried => struck(&|twin| twin.attempts > 1 || twin.reused),
+            // After a save whose answer was lost, the proxy's own second try is a retry too.
+            Unsure::Retried => {
+                struck(&|twin| twin.attempts > 1 || twin.reused || store_failed(twin.first_sent.time, at))
+            }
             Unsure::Warming => struck(&|_| self.reads_log || self.kills.iter().any(|&killed| killed <= at)),
             Unsure::StoreAway => struck(&|twin| {
                 let span = twin.first_sent.time - NOTICED_WITHIN..=at;
