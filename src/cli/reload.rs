@@ -1,17 +1,22 @@
-//! SIGHUP: rules, certificates, the schema registry, the audit file and the admin token change at once or not at all.
+//! A reload: rules, certificates, the schema registry, the audit file and the admin token change at once or not at all.
+
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::output::{duration, printable};
-use super::settings::{Flags, Settings};
+use super::settings::{Files, Flags, Settings};
 use crate::admin::Admin;
 use crate::cluster::{Api, SchemaRegistry};
 use crate::proxy::Proxy;
 use crate::report::{Audit, AuditSettings, Report};
 use crate::rules::Rules;
 use crate::store::Store;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Reloader<'a> {
     pub flags: &'a Flags,
@@ -25,9 +30,28 @@ pub struct Reloader<'a> {
     pub report: &'a Report,
     /// For the warning about compacted topics.
     pub rules: watch::Sender<Rules>,
+    pub watched: Option<Files>,
+    pub failed_at: Option<Instant>,
 }
 
 impl Reloader<'_> {
+    /// Resolves when a watched file has changed, and has then stood still: a certificate and its key come in turn.
+    pub async fn is_due(&mut self) {
+        let Some(files) = &mut self.watched else { return std::future::pending().await };
+        let mut has_changed = false;
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            match files.have_changed() {
+                true => has_changed = true,
+                // The new settings may name a file that has yet to come.
+                false if has_changed || self.failed_at.is_some_and(|at| at.elapsed() >= RETRY_AFTER) => {
+                    return;
+                }
+                false => {}
+            }
+        }
+    }
+
     pub async fn reload(&mut self) {
         let failure = self.apply().await.err().map(|error| format!("{error:#}"));
         if let Some(cause) = &failure {
@@ -41,6 +65,7 @@ impl Reloader<'_> {
                 Err(error) => error!("{}", printable(&format!("{error:#}"))),
             }
         }
+        self.failed_at = failure.is_some().then(Instant::now);
         self.admin.count_reload(failure);
     }
 
@@ -56,6 +81,8 @@ impl Reloader<'_> {
         self.report.set_audit(audit);
         self.audit = new.audit.clone();
         self.admin.reconfigure(&new.admin, &new.rules);
+
+        self.watched.clone_from(&new.watched);
 
         announce(&new);
         self.rules.send_replace(new.rules.clone());

@@ -29,7 +29,7 @@ Examples:
   kdedup run --upstream kafka:9092 --listen 0.0.0.0:19092 --advertise kdedup.example.com --topic orders
   kdedup run --config kdedup.toml
 
-SIGHUP reloads rules, certificates and the registry's login, and reopens the audit file. SIGTERM lets requests in flight finish.";
+SIGHUP, or --watch, reloads rules, certificates and the registry's login, and reopens the audit file. SIGTERM lets requests in flight finish.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -98,10 +98,13 @@ async fn serve(flags: &Flags, settings: Settings) -> anyhow::Result<()> {
             admin: &admin,
             report: &report,
             rules,
+            watched: settings.watched.clone(),
+            failed_at: None,
         };
         loop {
             tokio::select! {
                 _ = hangup.recv() => reloader.reload().await,
+                () = reloader.is_due() => reloader.reload().await,
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
                 cause = store.failed() => bail!(cause),

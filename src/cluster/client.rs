@@ -17,6 +17,7 @@ use rustls::ClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
+use super::bearer::TokenError;
 use super::sasl::Login;
 use super::tls::{explain, looks_like_tls};
 use super::{Address, ClusterError, Sasl, Stream, connect};
@@ -108,9 +109,17 @@ impl Client {
         let Some(sasl) = self.sasl.clone() else { return Ok(()) };
         let address = self.address.clone();
         let failed = |cause: String| ClusterError::Login { address: address.clone(), cause };
+        let (mut login, mut token) = match &sasl {
+            Sasl::Password(password) => Login::start(password).map_err(|cause| failed(cause.to_owned()))?,
+            Sasl::Bearer(bearer) => match bearer.greeting().await {
+                Ok(greeting) => (Login::Silence, greeting),
+                Err(TokenError::Refused(cause)) => return Err(failed(cause)),
+                Err(TokenError::Away(cause)) => return Err(ClusterError::NoToken(cause)),
+            },
+        };
         let started = Instant::now();
 
-        let mechanism = sasl.mechanism.name();
+        let mechanism = sasl.mechanism().name();
         let handshake = SaslHandshakeRequest::default().with_mechanism(StrBytes::from_static_str(mechanism));
         let reply = self.round_trip(1, &handshake).await?;
         match ResponseError::try_from_code(reply.error_code) {
@@ -122,13 +131,15 @@ impl Client {
         }
 
         let version = self.version::<SaslAuthenticateRequest>(0..=2)?;
-        let (mut login, mut token) = Login::start(&sasl).map_err(|cause| failed(cause.to_owned()))?;
         loop {
             let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
             let reply = self.round_trip(version, &request).await?;
             if reply.error_code != 0 {
                 let message = reply.error_message.unwrap_or_default();
-                return Err(failed(format!("user {:?}: {}", sasl.username, message.escape_debug())));
+                if let Sasl::Bearer(bearer) = &sasl {
+                    bearer.discard().await;
+                }
+                return Err(failed(format!("{sasl:?}: {}", message.escape_debug())));
             }
             match login.answer(&reply.auth_bytes).map_err(|cause| failed(cause.to_owned()))? {
                 Some(next) => token = next,

@@ -17,6 +17,8 @@ pub enum ClusterError {
     WantsLogin { address: Address },
     #[error("login at {address} failed: {cause}")]
     Login { address: Address, cause: String },
+    #[error("there is no token to log in with: {0}")]
+    NoToken(String),
     #[error("lost the connection to {address}: {cause}")]
     Lost { address: Address, cause: String },
     #[error("{address} did not answer in {waited:?}")]

@@ -1,4 +1,4 @@
-//! The proxy's own login: PLAIN (RFC 4616) and SCRAM (RFC 5802).
+//! The proxy's own login: PLAIN (RFC 4616), SCRAM (RFC 5802) and OAUTHBEARER (RFC 7628).
 //!
 //! rsasl would take any iteration count that a broker names, and bring a second set of hashes.
 
@@ -10,19 +10,37 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use ring::{hmac, pbkdf2};
 
+use super::Bearer;
+
 /// Kafka allows 4,096 to 16,384. Fewer would weaken the proof, and far more would stall a thread.
 const ITERATIONS: std::ops::RangeInclusive<u32> = 4096..=1 << 17;
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Sasl {
+pub enum Sasl {
+    Password(Password),
+    Bearer(Bearer),
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Password {
     pub mechanism: Mechanism,
     pub username: String,
     pub password: String,
 }
 
+impl Sasl {
+    pub fn mechanism(&self) -> Mechanism {
+        if let Self::Password(password) = self { password.mechanism } else { Mechanism::OauthBearer }
+    }
+}
+
+/// It says whose login this is, and no secret.
 impl fmt::Debug for Sasl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} as {:?}", self.mechanism.name(), self.username)
+        match self {
+            Self::Password(password) => write!(f, "user {:?}", password.username),
+            Self::Bearer(_) => f.write_str("the token"),
+        }
     }
 }
 
@@ -31,6 +49,7 @@ pub enum Mechanism {
     Plain,
     ScramSha256,
     ScramSha512,
+    OauthBearer,
 }
 
 impl Mechanism {
@@ -39,6 +58,7 @@ impl Mechanism {
             Self::Plain => "PLAIN",
             Self::ScramSha256 => "SCRAM-SHA-256",
             Self::ScramSha512 => "SCRAM-SHA-512",
+            Self::OauthBearer => "OAUTHBEARER",
         }
     }
 }
@@ -48,24 +68,32 @@ impl FromStr for Mechanism {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.trim().to_ascii_uppercase().replace('_', "-");
-        let known = [Self::Plain, Self::ScramSha256, Self::ScramSha512];
-        known
-            .into_iter()
-            .find(|mechanism| mechanism.name() == name)
-            .ok_or_else(|| format!("{text:?} is not one of PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512"))
+        let known = [Self::Plain, Self::ScramSha256, Self::ScramSha512, Self::OauthBearer];
+        known.into_iter().find(|mechanism| mechanism.name() == name).ok_or_else(|| {
+            format!("{text:?} is not one of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER")
+        })
     }
 }
 
 /// What the client's side of a login expects next.
 pub(super) enum Login<'a> {
     Acceptance,
-    Challenge { sasl: &'a Sasl, nonce: String },
-    Signature { key: hmac::Key, transcript: String },
+    /// A broker that turns a token down first gives its reason as a challenge.
+    Silence,
+    Refusal,
+    Challenge {
+        sasl: &'a Password,
+        nonce: String,
+    },
+    Signature {
+        key: hmac::Key,
+        transcript: String,
+    },
 }
 
 impl<'a> Login<'a> {
     /// Also returns the first token.
-    pub fn start(sasl: &'a Sasl) -> Result<(Self, Vec<u8>), &'static str> {
+    pub fn start(sasl: &'a Password) -> Result<(Self, Vec<u8>), &'static str> {
         if sasl.mechanism == Mechanism::Plain {
             return Ok((Self::Acceptance, format!("\0{}\0{}", sasl.username, sasl.password).into_bytes()));
         }
@@ -81,6 +109,12 @@ impl<'a> Login<'a> {
         let token = String::from_utf8_lossy(token);
         match self {
             Self::Acceptance => Ok(None),
+            Self::Silence if token.is_empty() => Ok(None),
+            Self::Silence => {
+                *self = Self::Refusal;
+                Ok(Some(vec![1]))
+            }
+            Self::Refusal => Err("the broker has turned the token down"),
             Self::Challenge { sasl, nonce } => {
                 let (proof, next) = prove(sasl, nonce, &token).ok_or("the broker's challenge is invalid")?;
                 *self = next;
@@ -95,7 +129,7 @@ impl<'a> Login<'a> {
     }
 }
 
-fn greeting(sasl: &Sasl, nonce: &str) -> String {
+fn greeting(sasl: &Password, nonce: &str) -> String {
     format!("n={},r={nonce}", sasl.username.replace('=', "=3D").replace(',', "=2C"))
 }
 
@@ -103,7 +137,7 @@ fn attribute<'t>(token: &'t str, name: &str) -> Option<&'t str> {
     token.split(',').find_map(|part| part.strip_prefix(name))
 }
 
-fn prove(sasl: &Sasl, own_nonce: &str, challenge: &str) -> Option<(String, Login<'static>)> {
+fn prove(sasl: &Password, own_nonce: &str, challenge: &str) -> Option<(String, Login<'static>)> {
     let nonce = attribute(challenge, "r=").filter(|nonce| nonce.starts_with(own_nonce))?;
     let salt = BASE64.decode(attribute(challenge, "s=")?).ok()?;
     let iterations = attribute(challenge, "i=")?.parse().ok().filter(|count| ITERATIONS.contains(count))?;
@@ -134,8 +168,8 @@ mod tests {
     const NONCE: &str = "rOprNGfwEbeRWgbNEkqO";
     const JOINED: &str = "r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
 
-    fn user() -> Sasl {
-        Sasl { mechanism: Mechanism::ScramSha256, username: "user".into(), password: "pencil".into() }
+    fn user() -> Password {
+        Password { mechanism: Mechanism::ScramSha256, username: "user".into(), password: "pencil".into() }
     }
 
     #[test]
@@ -158,6 +192,6 @@ mod tests {
 
     #[test]
     fn the_password_is_never_shown() {
-        assert!(!format!("{:?}", user()).contains("pencil"));
+        assert!(!format!("{:?}", Sasl::Password(user())).contains("pencil"));
     }
 }

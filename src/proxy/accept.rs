@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
+use super::balancer;
 use super::bind::Listener;
 use super::connection::Connection;
 use super::failure::{Failure, FrameError, Side};
@@ -55,9 +56,19 @@ async fn accept(relay: Arc<Relay>, listener: TcpListener, node: Option<i32>) {
     }
 }
 
-async fn serve(relay: Arc<Relay>, socket: TcpStream, client: SocketAddr, node: Option<i32>) {
+async fn serve(relay: Arc<Relay>, mut socket: TcpStream, mut client: SocketAddr, node: Option<i32>) {
     if tune(&socket).is_err() {
         return;
+    }
+    if relay.listen.has_proxy_protocol() {
+        let reading = timeout(relay.limits.handshake_timeout, balancer::read_client(&mut socket));
+        match Box::pin(relay.stop.run_until_cancelled(reading)).await {
+            Some(Ok(Ok(named))) => client = named.unwrap_or(client),
+            // A health check leaves without a word.
+            Some(Ok(Err(error))) if error.kind() != io::ErrorKind::InvalidData => return,
+            Some(_) => return relay.record(client, &Failure::NoProxyHeader),
+            None => return,
+        }
     }
     let (stream, node) = match relay.tls.load_full() {
         None => (Stream::Plain(socket), node),

@@ -17,6 +17,7 @@ pub struct Listen {
     advertised: Address,
     routing: Routing,
     tls: Option<ListenTls>,
+    has_proxy_protocol: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,7 +76,17 @@ impl Listen {
                 Routing::ports(nodes, u16::MAX - address.port.max(advertised.port)).map_err(wrong("nodes"))
             }
         }?;
-        Ok(Self { address, advertised, routing, tls })
+        Ok(Self { address, advertised, routing, tls, has_proxy_protocol: false })
+    }
+
+    #[must_use]
+    pub fn with_proxy_protocol(self, has_proxy_protocol: bool) -> Self {
+        Self { has_proxy_protocol, ..self }
+    }
+
+    /// Whether every connection begins with a balancer's header.
+    pub fn has_proxy_protocol(&self) -> bool {
+        self.has_proxy_protocol
     }
 
     pub fn address(&self) -> &Address {
@@ -88,8 +99,14 @@ impl Listen {
 
     /// Whether the two differ in nothing but their certificates, which a reload can change.
     pub fn has_same_addresses(&self, other: &Self) -> bool {
-        (&self.address, &self.advertised, &self.routing, self.tls.is_some())
-            == (&other.address, &other.advertised, &other.routing, other.tls.is_some())
+        (&self.address, &self.advertised, &self.routing, self.tls.is_some(), self.has_proxy_protocol)
+            == (
+                &other.address,
+                &other.advertised,
+                &other.routing,
+                other.tls.is_some(),
+                other.has_proxy_protocol,
+            )
     }
 
     /// What clients are told in place of this broker's address.

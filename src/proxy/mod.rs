@@ -1,6 +1,7 @@
 //! Listeners, and one client's exchange with one broker.
 
 mod accept;
+mod balancer;
 mod bind;
 mod budget;
 mod connection;

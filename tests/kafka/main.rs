@@ -8,6 +8,7 @@ mod chaos;
 mod clients;
 mod conformance;
 mod debezium;
+mod deployment;
 mod fields;
 mod harness;
 mod log_reader;

@@ -57,6 +57,9 @@ pub struct Flags {
     /// Broker ids that take consecutive ports, such as 1-3,100001-100003
     #[arg(long, env = "KDEDUP_NODES", value_name = "RANGES", help_heading = "Listening")]
     nodes: Option<String>,
+    /// Expect a balancer's PROXY protocol header on every connection [default: false]
+    #[arg(long, env = "KDEDUP_PROXY_PROTOCOL", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = "Listening")]
+    proxy_protocol: Option<String>,
 
     /// The embedded store's folder [default: kdedup-state]
     #[arg(long, env = "KDEDUP_STATE_DIR", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "State")]
@@ -91,6 +94,9 @@ pub struct Flags {
     /// Append a line of JSON to this file for each dropped or tagged record
     #[arg(long, env = "KDEDUP_AUDIT", value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Operations")]
     audit: Option<String>,
+    /// Reload when the settings file changes, or a certificate or secret that it names [default: false]
+    #[arg(long, env = "KDEDUP_WATCH", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = "Operations")]
+    watch: Option<String>,
     /// text or json [default: text]
     #[arg(long, env = "KDEDUP_LOG_FORMAT", value_name = "FORMAT", help_heading = "Operations")]
     log_format: Option<String>,
@@ -169,6 +175,8 @@ impl Flags {
             ("listen", "listen.address", &self.listen),
             ("advertise", "listen.advertise", &self.advertise),
             ("nodes", "listen.nodes", &self.nodes),
+            ("proxy-protocol", "listen.proxy_protocol", &self.proxy_protocol),
+            ("watch", "reload.watch", &self.watch),
             ("state-dir", "state.dir", &self.state_dir),
             ("memory", "state.memory", &self.memory),
             ("disk", "state.disk", &self.disk),

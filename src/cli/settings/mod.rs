@@ -1,5 +1,6 @@
 //! Settings, parsed once and strictly. Flags override `KDEDUP_*` variables, which override the file.
 
+mod files;
 mod flags;
 pub mod network;
 pub mod rules;
@@ -9,6 +10,7 @@ pub mod values;
 
 use std::path::PathBuf;
 
+pub use files::Files;
 pub use flags::{AdminFlags, ConfigFlag, Flags, SchemaFlags, UpstreamFlags, apply};
 pub use sources::{SettingsError, Sources};
 use strum::VariantArray;
@@ -40,6 +42,8 @@ pub struct Settings {
     /// One for each core if absent.
     pub threads: Option<usize>,
     pub log: LogSettings,
+    /// `None` unless a change to one is to cause a reload.
+    pub watched: Option<Files>,
     /// What is allowed, but unlikely to be meant.
     pub warnings: Vec<String>,
 }
@@ -79,6 +83,7 @@ impl Settings {
             threads @ ..=THREADS_MAX => Ok(threads),
             _ => Err(format!("at most {THREADS_MAX} threads are allowed")),
         });
+        let watched = (sources.get("reload.watch", boolean) == Some(true)).then(|| sources.files.clone());
         let (listen, upstream) = (listen?, upstream?);
         if upstream.bootstrap.contains(listen.address()) {
             sources.reject("upstream.bootstrap", format!("{} is the proxy's own address", listen.address()));
@@ -95,6 +100,7 @@ impl Settings {
             limits,
             threads,
             log,
+            watched,
             warnings,
         })
     }

@@ -1,10 +1,10 @@
 //! The `[listen]`, `[upstream]`, `[admin]` and `[limits]` tables.
 
 use super::sources::Sources;
-use super::values::{count, duration, size};
+use super::values::{boolean, count, duration, size};
 use crate::admin::{AdminSettings, Token};
 use crate::cluster::tls::{KeyPairFiles, ListenTls, UpstreamTls};
-use crate::cluster::{Address, Sasl, Upstream};
+use crate::cluster::{Address, Bearer, Mechanism, Password, Sasl, TokenSource, Upstream};
 use crate::proxy::{Limits, Listen};
 
 /// A secret is no flag, because other users can read a process's arguments.
@@ -23,7 +23,9 @@ pub fn listen(sources: &mut Sources) -> Option<Listen> {
     if let Some(Err(error)) = tls.as_ref().map(ListenTls::load) {
         sources.reject("listen.tls", error);
     }
+    let has_proxy_protocol = sources.get("listen.proxy_protocol", boolean) == Some(true);
     Listen::new(address, advertise.as_deref(), nodes, sni.as_deref(), tls)
+        .map(|listen| listen.with_proxy_protocol(has_proxy_protocol))
         .map_err(|error| sources.reject(&format!("listen.{}", error.key), error))
         .ok()
 }
@@ -59,13 +61,65 @@ fn key_pair(sources: &mut Sources, table: &str) -> Option<KeyPairFiles> {
 }
 
 fn sasl(sources: &mut Sources) -> Option<Sasl> {
+    let mechanism = sources.parsed("upstream.sasl.mechanism");
+    let bearer = bearer(sources, mechanism == Some(Mechanism::OauthBearer));
+    let username = sources.parsed("upstream.sasl.username");
+    let password = sources.secret("upstream.sasl.password_file");
+    if mechanism == Some(Mechanism::OauthBearer) {
+        if username.is_some() || password.is_some() {
+            sources.reject(
+                "upstream.sasl",
+                "OAUTHBEARER takes no username or password; give client_id and client_secret_file",
+            );
+        }
+        return bearer.map(Sasl::Bearer);
+    }
     if sources.has("upstream.sasl") {
         sources.require("upstream.sasl", &["mechanism", "username", "password_file"]);
     }
-    let mechanism = sources.parsed("upstream.sasl.mechanism");
-    let username = sources.parsed("upstream.sasl.username");
-    let password = sources.secret("upstream.sasl.password_file");
-    Some(Sasl { mechanism: mechanism?, username: username?, password: password? })
+    Some(Sasl::Password(Password { mechanism: mechanism?, username: username?, password: password? }))
+}
+
+fn bearer(sources: &mut Sources, is_wanted: bool) -> Option<Bearer> {
+    let key = |name: &str| format!("upstream.sasl.{name}");
+    let [file, secret_file, ca] =
+        ["token_file", "client_secret_file", "token_ca"].map(|name| sources.path(&key(name)));
+    let [client_id, scope] = ["client_id", "scope"].map(|name| sources.parsed::<String>(&key(name)));
+    let extensions = sources.list(&key("extensions"));
+    let url = sources.get(&key("token_url"), |text| {
+        let uri = text.parse::<ureq::http::Uri>().ok().filter(|_| !text.contains('@'));
+        let is_web = uri.is_some_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        is_web
+            .then(|| text.to_owned())
+            .ok_or("expected a URL without a login, such as https://HOST/oauth2/token")
+    });
+    let is_endpoint = sources.has(&key("token_url"))
+        || [&client_id, &scope].iter().any(|it| it.is_some())
+        || secret_file.is_some()
+        || ca.is_some();
+    match (is_wanted, is_endpoint, file.is_some()) {
+        (false, false, false) if extensions.is_none() => {}
+        (false, ..) => {
+            sources.reject("upstream.sasl", "tokens and extensions need mechanism = \"OAUTHBEARER\"")
+        }
+        (true, true, false) => {
+            sources.require("upstream.sasl", &["token_url", "client_id", "client_secret_file"])
+        }
+        (true, false, true) => {}
+        _ => sources.reject(
+            "upstream.sasl",
+            "give either token_file, or token_url, client_id and client_secret_file",
+        ),
+    }
+    // Only so that a wrong path is named at once.
+    sources.secret(&key("client_secret_file"));
+    let source = match file {
+        Some(file) => TokenSource::File(file),
+        None => {
+            TokenSource::Endpoint { url: url?, client_id: client_id?, secret_file: secret_file?, scope, ca }
+        }
+    };
+    Some(Bearer::new(source, extensions.unwrap_or_default()))
 }
 
 pub fn admin(sources: &mut Sources) -> AdminSettings {

@@ -9,10 +9,13 @@ use std::str::FromStr;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::Files;
 use super::values::nearest;
 use crate::cli::output::printable;
 
 const FILE_BYTES_MAX: u64 = 16 << 20;
+/// The paths whose changes call for no reload.
+const CHANGE_BY_THEMSELVES: [&str; 3] = ["state.dir", "audit.file", "upstream.sasl.token_file"];
 
 /// Reading a key notes any problem and goes on, so that all of them are reported together.
 /// A key that nobody reads is unknown.
@@ -21,6 +24,7 @@ pub struct Sources {
     entries: BTreeMap<String, Entry>,
     asked: BTreeSet<String>,
     problems: Vec<(Origin, String)>,
+    pub files: Files,
 }
 
 struct Entry {
@@ -64,6 +68,7 @@ impl Sources {
     pub fn open(file: Option<&Path>) -> Result<Self, SettingsError> {
         let mut sources = Self::default();
         let Some(path) = file else { return Ok(sources) };
+        sources.files.add(path);
         let text = read_text(path).map_err(SettingsError::new)?;
         let line_ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
         let origin =
@@ -154,10 +159,14 @@ impl Sources {
             None if text.is_empty() => Err("the path is empty"),
             None => Ok(PathBuf::from(text)),
         })?;
-        match &self.entries.get(key)?.origin {
-            Origin::File { path: file, .. } => Some(file.parent()?.join(path)),
-            _ => Some(path),
+        let path = match &self.entries.get(key)?.origin {
+            Origin::File { path: file, .. } => file.parent()?.join(path),
+            _ => path,
+        };
+        if !CHANGE_BY_THEMSELVES.contains(&key) {
+            self.files.add(&path);
         }
+        Some(path)
     }
 
     /// The contents of the file that the key names, less the line break at its end.

@@ -1,7 +1,6 @@
 //! Fetches a schema and its references. It blocks, and calls no host but those of the settings.
 
 use std::collections::{HashSet, VecDeque};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
@@ -9,15 +8,14 @@ use base64::prelude::BASE64_STANDARD;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::{RegistryLogin, RegistrySettings, RegistryUrl};
-use crate::cluster::tls::{self, TlsError};
+use crate::cluster::tls::TlsError;
+use crate::cluster::web;
 use crate::rules::value::{Document, Format, Schema, SchemaError, SchemaName};
 
 /// For one server to give a schema with all its references.
 const PATIENCE: Duration = Duration::from_secs(10);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 /// JSON's escapes make an answer longer than its schema.
 const ANSWER_BYTES_MAX: u64 = 4 * Document::BYTES_MAX as u64;
 const IN_A_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -74,19 +72,7 @@ struct Reference {
 impl Api {
     pub fn new(settings: &RegistrySettings) -> Result<Self, TlsError> {
         let uses_tls = settings.urls.iter().any(RegistryUrl::is_tls);
-        let roots = if uses_tls { tls::root_certificates(settings.ca.as_deref())? } else { Vec::new() };
-        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::Specific(Arc::new(roots)))
-            .unversioned_rustls_crypto_provider(tls::provider());
-        // The login must reach no web proxy and follow no redirect.
-        let config = ureq::Agent::config_builder()
-            .proxy(None)
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .timeout_connect(Some(CONNECT_PATIENCE))
-            .tls_config(tls.build());
-        Ok(Self { agent: config.build().new_agent(), settings: settings.clone() })
+        Ok(Self { agent: web::agent(uses_tls, settings.ca.as_deref())?, settings: settings.clone() })
     }
 
     pub(super) fn has_same_ids_as(&self, other: &Self) -> bool {

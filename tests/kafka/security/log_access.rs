@@ -9,7 +9,7 @@ use crate::support::wait_until;
 const NO_ACCESS: &str = "cannot read the log";
 
 /// A topic that Alice may write, and that holds the key `logged` before any proxy starts.
-fn topic_with_a_record() -> Topic {
+pub fn topic_with_a_record() -> Topic {
     let secured = secured();
     let topic = secured.cluster.topic("log-access", 2);
     secured.allow("alice", super::WRITE, &topic);

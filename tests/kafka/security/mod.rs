@@ -1,6 +1,7 @@
 //! The proxy in front of a cluster with TLS, SASL and an authorizer.
 
 mod authorization;
+mod bearer;
 mod log_access;
 mod network;
 mod pem;
