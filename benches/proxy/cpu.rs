@@ -7,58 +7,49 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kdedup::wire::batch::Batch;
 use kdedup::wire::codec::{Codec, Effort};
 
+use crate::contest::{Contest, Costs};
 use crate::figures::{Rounds, Table};
 use crate::load::{Producer, Shape, Source};
 use crate::rig::{Rig, cpu_micros};
 use crate::support::admin::Topic;
 use crate::support::process::{self, Process};
-use crate::support::proxy::Proxy;
 use crate::support::raw::{Connection, text};
 use crate::support::wait_until;
 
-const BATCHES: usize = 4_000;
-const SMALL: Shape = Shape::of(100);
-const LARGE: Shape = Shape::of(1024);
-
-/// Microseconds for each batch.
-struct Costs {
-    haproxy: Rounds,
-    kdedup: Rounds,
-    /// The batches that went by in a second: straight to the broker, and through each.
-    rates: [Rounds; 3],
-}
+pub const BATCHES: usize = 4_000;
+pub const SMALL: Shape = Shape::of(100);
+pub const LARGE: Shape = Shape::of(1024);
 
 pub fn measure(rig: &Rig, table: &mut Table) {
-    let mut kdedup = rig.kdedup(&[]);
-    for (label, prefix, shape) in [
-        ("Relaying Produce, no rule", "relay", LARGE),
-        ("Deduplicating 1 KiB records", "dedup", LARGE),
-        ("Deduplicating 100-byte records", "dedup", SMALL),
+    let contest = Contest::plain(rig);
+    for (label, has_rule, shape) in [
+        ("Relaying Produce, no rule", false, LARGE),
+        ("Deduplicating 1 KiB records", true, LARGE),
+        ("Deduplicating 100-byte records", true, SMALL),
     ] {
-        let costs = produce(rig, &mut kdedup, prefix, shape, BATCHES);
-        let [direct, haproxy, ours] = costs.rates.each_ref().map(Rounds::median);
+        let costs = contest.produce(rig, has_rule, shape, BATCHES);
+        let [direct, haproxy, ours, _] = costs.rates.each_ref().map(Rounds::median);
         let rates = format!("; batches a second: {direct:.0} direct, {haproxy:.0} HAProxy, {ours:.0} kdedup");
         report(table, label, &costs, "batch", &rates);
-        if shape.value_bytes == SMALL.value_bytes {
-            let streams = streams_job(rig);
-            let (ratio, theirs) = (streams.over(&costs.kdedup), streams.median());
-            let figures = format!("the job takes {ratio:.1} times kdedup's CPU; {theirs:.0} µs a batch");
-            table.row("The same, against a Kafka Streams job", &figures);
-        }
     }
-    report(table, "Relaying Fetch", &fetch(rig, &mut kdedup), "MiB", "");
+    report(table, "Relaying Fetch", &fetch(rig, &contest), "MiB", "");
+}
+
+pub fn measure_streams(rig: &Rig, table: &mut Table) {
+    let contest = Contest::new(rig, &rig.direct(), false, |proxy| proxy);
+    let (ours, streams) = (contest.produce(rig, true, SMALL, BATCHES).kdedup, streams_job(rig));
+    let (ratio, theirs) = (streams.over(&ours), streams.median());
+    let figures = format!("the job takes {ratio:.1} times kdedup's CPU; {theirs:.0} µs a batch");
+    table.row("100-byte records, against a Kafka Streams job", &figures);
 }
 
 fn report(table: &mut Table, label: &str, costs: &Costs, unit: &str, more: &str) {
-    let (ratio, ours, theirs) =
-        (costs.kdedup.over(&costs.haproxy), costs.kdedup.median(), costs.haproxy.median());
-    let figures = format!("{ratio} times HAProxy's CPU; {ours:.1} against {theirs:.1} µs a {unit}{more}");
-    table.row(label, &figures);
-    table.bar(label, ratio.median());
+    table.row(label, &(costs.figures(unit) + more));
+    table.bar(label, costs.kdedup.over(&costs.haproxy).median());
 }
 
 pub fn measure_codecs(rig: &Rig, table: &mut Table) {
-    let mut kdedup = rig.kdedup(&[]);
+    let contest = Contest::plain(rig);
     let codecs =
         [("lz4", Codec::Lz4), ("snappy", Codec::SnappyXerial), ("zstd", Codec::Zstd), ("gzip", Codec::Gzip)];
     for (name, codec) in codecs {
@@ -68,60 +59,27 @@ pub fn measure_codecs(rig: &Rig, table: &mut Table) {
             ("100-byte, no duplicates", Shape { duplicate_percent: 0, ..SMALL }),
         ] {
             let shape = Shape { codec, ..shape };
-            let costs = produce(rig, &mut kdedup, "dedup", shape, BATCHES / 4);
-            let own = Rounds((0..rig.rounds).map(|_| codec_micros(shape)).collect());
-            let (ours, theirs, own) = (&costs.kdedup, costs.haproxy.median(), own.median());
-            let figures = format!("{ours:.1} µs a batch, HAProxy {theirs:.1}, the codec {own:.1}");
-            table.row(&format!("{name}, {what}"), &figures);
+            let figures = contest.produce(rig, true, shape, BATCHES / 4).figures("batch");
+            let own = Rounds((0..rig.rounds).map(|_| codec_micros(shape)).collect()).median();
+            table.row(&format!("{name}, {what}"), &format!("{figures}; the codec takes {own:.1} µs"));
         }
     }
 }
 
-fn produce(rig: &Rig, kdedup: &mut Proxy, prefix: &str, shape: Shape, batches: usize) -> Costs {
-    let ways = [
-        (rig.direct(), std::process::id()),
-        (rig.through_haproxy(), rig.haproxy.pid()),
-        (kdedup.bootstrap(), kdedup.process().pid()),
-    ];
-    let mut lanes = ways.map(|(bootstrap, pid)| {
-        // A topic that matches the rule but is written past the proxy would be read into its window.
-        let topic = rig.topic(if bootstrap == kdedup.bootstrap() { prefix } else { "relay" });
-        let mut source = Source::new(shape);
-        let mut producer = Producer::new(&bootstrap, &topic);
-        producer.produce(&mut source, batches / 4);
-        (producer, source, topic, pid)
-    });
-    let (mut costs, mut rates) = <([Rounds; 3], [Rounds; 3])>::default();
-    for _ in 0..rig.rounds {
-        for (way, (producer, source, _, pid)) in lanes.iter_mut().enumerate() {
-            let requests = producer.requests(source, batches);
-            let started = Instant::now();
-            costs[way].0.push(cpu_micros(*pid, || producer.send(requests)).0 / batches as f64);
-            rates[way].0.push(batches as f64 / started.elapsed().as_secs_f64());
-        }
-    }
-    for (way, (_, source, topic, _)) in lanes.iter().enumerate() {
-        source.check(&rig.cluster, topic, way == 2 && prefix == "dedup");
-    }
-    let [_, haproxy, kdedup] = costs;
-    Costs { haproxy, kdedup, rates }
-}
-
-fn fetch(rig: &Rig, kdedup: &mut Proxy) -> Costs {
+fn fetch(rig: &Rig, contest: &Contest) -> Costs {
     let (topic, mut source) = (rig.topic("relay"), Source::new(LARGE));
     Producer::new(&rig.direct(), &topic).produce(&mut source, 3 * BATCHES);
-    let ways = [(rig.through_haproxy(), rig.haproxy.pid()), (kdedup.bootstrap(), kdedup.process().pid())];
-    let mut costs = <[Rounds; 2]>::default();
+    let mut costs = <[Rounds; 3]>::default();
     for _ in 0..rig.rounds {
-        for (way, (bootstrap, pid)) in ways.iter().enumerate() {
-            let mut connection = Connection::to_leader(bootstrap, &topic, 0);
-            let (micros, bytes) = cpu_micros(*pid, || consume(&mut connection, &topic, source.records));
-            costs[way].0.push(micros / (bytes as f64 / f64::from(1 << 20)));
+        for (costs, way) in costs.iter_mut().zip(&contest.ways[1..]) {
+            let mut connection = Connection::to_leader(&way.address, &topic, 0);
+            let (micros, bytes) = cpu_micros(way.pid, || consume(&mut connection, &topic, source.records));
+            costs.0.push(micros / (bytes as f64 / f64::from(1 << 20)));
         }
     }
     rig.cluster.delete_topic(&topic);
-    let [haproxy, kdedup] = costs;
-    Costs { haproxy, kdedup, rates: Default::default() }
+    let [haproxy, kdedup, released] = costs;
+    Costs { haproxy, kdedup, released, ..Costs::default() }
 }
 
 /// Reads the whole topic, checking each batch, and returns its size.

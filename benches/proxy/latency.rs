@@ -1,36 +1,37 @@
-//! What each proxy adds to a one-record request. The three ways take turns at a fixed rate.
+//! What each proxy adds to a one-record request. The four ways take turns at a fixed rate.
 
 use std::time::{Duration, Instant};
 
+use crate::contest::Contest;
 use crate::figures::{Rounds, Table};
 use crate::load::{Producer, Shape, Source};
 use crate::rig::Rig;
 
 const REQUESTS: u32 = 2_000;
-/// For each of the three ways.
+/// For each of the four ways.
 const INTERVAL: Duration = Duration::from_millis(2);
 
 pub fn measure(rig: &Rig, table: &mut Table) {
-    let kdedup = rig.kdedup(&[]);
+    let contest = Contest::plain(rig);
     // A dropped record would be answered without the broker, and flatter the proxy.
     let shape = Shape { batch_bytes: 0, duplicate_percent: 0, ..Shape::of(100) };
-    let mut lanes = [rig.direct(), rig.through_haproxy(), kdedup.bootstrap()].map(|bootstrap| {
-        let topic = rig.topic(if bootstrap == kdedup.bootstrap() { "dedup" } else { "relay" });
+    let mut lanes = [0, 1, 2, 3].map(|way| {
+        let (bootstrap, topic) = (&contest.ways[way].address, rig.topic(contest.ways[way].prefix));
         let mut source = Source::new(shape);
-        let mut producer = Producer::new(&bootstrap, &topic);
+        let mut producer = Producer::new(bootstrap, &topic);
         producer.produce(&mut source, 10_000);
         (producer, source, topic)
     });
-    let (mut all, mut medians) = <([Rounds; 3], [Rounds; 3])>::default();
+    let (mut all, mut medians) = <([Rounds; 4], [Rounds; 4])>::default();
     for _ in 0..rig.rounds {
-        let (started, mut round) = (Instant::now(), <[Rounds; 3]>::default());
-        for turn in 0..3 * REQUESTS {
-            let (producer, source, _) = &mut lanes[turn as usize % 3];
+        let (started, mut round) = (Instant::now(), <[Rounds; 4]>::default());
+        for turn in 0..4 * REQUESTS {
+            let (producer, source, _) = &mut lanes[turn as usize % 4];
             let request = producer.request(source);
-            std::thread::sleep((INTERVAL * turn / 3).saturating_sub(started.elapsed()));
+            std::thread::sleep((INTERVAL * turn / 4).saturating_sub(started.elapsed()));
             let sent = Instant::now();
             producer.send([request]);
-            round[turn as usize % 3].0.push(sent.elapsed().as_secs_f64() * 1e6);
+            round[turn as usize % 4].0.push(sent.elapsed().as_secs_f64() * 1e6);
         }
         for (way, times) in round.into_iter().enumerate() {
             medians[way].0.push(times.median());
@@ -38,15 +39,16 @@ pub fn measure(rig: &Rig, table: &mut Table) {
         }
     }
     lanes.iter().for_each(|(_, source, topic)| source.check(&rig.cluster, topic, true));
-    let [haproxy, ours] =
-        [1, 2].map(|way| medians[way].with(&medians[0], |through, direct| through - direct));
+    let [haproxy, ours, released] =
+        [1, 2, 3].map(|way| medians[way].with(&medians[0], |through, direct| through - direct));
     let ratio = ours.over(&haproxy);
     let tail = |share| all.each_ref().map(|times| format!("{:.0}", times.quantile(share))).join(" / ");
     let figures = format!(
-        "{ratio} times what HAProxy adds; {:.0} against {:.0} µs. Direct / HAProxy / kdedup at 500 a second each: \
+        "{ratio} times what HAProxy adds; {:.0} against {:.0} µs, and the release {:.0}. Direct / HAProxy / kdedup / release at 500 a second each: \
          p50 {}, p99 {}, p99.9 {} µs",
         ours.median(),
         haproxy.median(),
+        released.median(),
         tail(0.5),
         tail(0.99),
         tail(0.999)

@@ -7,6 +7,7 @@ use kdedup::wire::batch::{self, Numbering};
 use kdedup::wire::codec::Codec;
 use kdedup::wire::produce_response::ProduceResponse;
 use kdedup::wire::record;
+use kdedup::wire::write::put_varint;
 
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
@@ -24,11 +25,34 @@ pub struct Shape {
     pub codec: Codec,
     pub duplicate_percent: u8,
     pub batch_bytes: usize,
+    pub id: Id,
+    /// Each has a connection of its own. Several have one request in flight each.
+    pub producers: usize,
 }
+
+/// Where a record has its id, which its key has too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Id {
+    Key,
+    Header,
+    Json,
+    /// In the last field of `AVRO_SCHEMA`.
+    Avro,
+}
+
+pub const AVRO_SCHEMA: &str = r#"{"type": "record", "name": "Event",
+    "fields": [{"name": "body", "type": "string"}, {"name": "id", "type": "string"}]}"#;
 
 impl Shape {
     pub const fn of(value_bytes: usize) -> Self {
-        Self { value_bytes, codec: Codec::None, duplicate_percent: 10, batch_bytes: BATCH_BYTES }
+        Self {
+            value_bytes,
+            codec: Codec::None,
+            duplicate_percent: 10,
+            batch_bytes: BATCH_BYTES,
+            id: Id::Key,
+            producers: 1,
+        }
     }
 
     pub fn records_a_batch(&self) -> usize {
@@ -65,10 +89,37 @@ impl Source {
             self.distinct += u64::from(!repeats);
             self.records += 1;
             write!(&mut key[24..], "{number:012}").unwrap();
-            let value = &self.text[self.random.usize(..self.text.len() / 2)..][..self.shape.value_bytes];
-            record::encode(index as i32, Some(&key), Some(value), &[], &mut plain);
+            let header = (self.shape.id == Id::Header).then_some((&b"id"[..], Some(&key[..])));
+            record::encode(index as i32, Some(&key), Some(&self.value(&key)), header.as_slice(), &mut plain);
         }
         plain
+    }
+
+    /// An id in the value comes last, so that all of it is walked.
+    fn value(&mut self, id: &[u8]) -> Vec<u8> {
+        let (text, bytes) = (&self.text[self.random.usize(..self.text.len() / 2)..], self.shape.value_bytes);
+        match self.shape.id {
+            Id::Key | Id::Header => text[..bytes].to_vec(),
+            Id::Json => {
+                let whole_fields = text.split_inclusive(|&byte| byte == b',').skip(1);
+                let mut value = b"{".to_vec();
+                for field in whole_fields {
+                    if value.len() + field.len() + id.len() + 8 > bytes {
+                        break;
+                    }
+                    value.extend_from_slice(field);
+                }
+                [&value[..], b"\"id\":\"", id, b"\"}"].concat()
+            }
+            Id::Avro => {
+                let mut value = Vec::new();
+                for field in [&text[..bytes - id.len() - 3], id] {
+                    put_varint(&mut value, field.len() as i32);
+                    value.extend_from_slice(field);
+                }
+                value
+            }
+        }
     }
 
     /// Reads the log straight from the broker: it has every key, and once if `deduplicated`.
@@ -96,7 +147,10 @@ pub struct Producer {
 
 impl Producer {
     pub fn new(bootstrap: &str, topic: &Topic) -> Self {
-        let mut connection = Connection::to_leader(bootstrap, topic, 0);
+        Self::on(Connection::to_leader(bootstrap, topic, 0), topic)
+    }
+
+    pub fn on(mut connection: Connection, topic: &Topic) -> Self {
         Self { numbering: connection.init_producer(), connection, topic: topic.clone() }
     }
 
@@ -116,16 +170,7 @@ impl Producer {
 
     /// Returns once all are acknowledged.
     pub fn send(&mut self, requests: impl IntoIterator<Item = Vec<u8>>) {
-        let mut in_flight = 0;
-        for request in requests {
-            if in_flight == IN_FLIGHT {
-                self.await_acknowledgement();
-                in_flight -= 1;
-            }
-            self.connection.stream.write_all(&request).unwrap();
-            in_flight += 1;
-        }
-        (0..in_flight).for_each(|_| self.await_acknowledgement());
+        send_in_turn(std::slice::from_mut(self), requests);
     }
 
     pub fn produce(&mut self, source: &mut Source, batches: usize) {
@@ -140,4 +185,17 @@ impl Producer {
         let response = ProduceResponse::parse(&frame, VERSION).unwrap();
         assert_eq!(response.answers[0].2.error, 0, "{response:?}");
     }
+}
+
+/// The first request is the first producer's, and so on round. Returns once all are acknowledged.
+pub fn send_in_turn(producers: &mut [Producer], requests: impl IntoIterator<Item = Vec<u8>>) {
+    let (mut in_flight, most) = (VecDeque::<usize>::new(), producers.len().max(IN_FLIGHT));
+    for (turn, request) in (0..producers.len()).cycle().zip(requests) {
+        if in_flight.len() == most {
+            producers[in_flight.pop_front().unwrap()].await_acknowledgement();
+        }
+        producers[turn].connection.stream.write_all(&request).unwrap();
+        in_flight.push_back(turn);
+    }
+    in_flight.into_iter().for_each(|turn| producers[turn].await_acknowledgement());
 }

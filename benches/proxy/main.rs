@@ -1,8 +1,10 @@
-//! kdedup against HAProxy and a Kafka Streams job, in turns, on a real Kafka. `scripts/bench` runs it.
+//! kdedup against HAProxy, its last release and a Kafka Streams job, in turns, on a real Kafka. `scripts/bench` runs it.
 //!
 //! The broker and the producer share the cores with the proxy, so the figure of merit is the proxy's
 //! own CPU time. Every run's log is read back, so that no figure comes from skipped work.
 
+mod cases;
+mod contest;
 mod cpu;
 mod delay;
 #[cfg(feature = "baselines")]
@@ -27,6 +29,8 @@ type Part = fn(&Rig, &mut Table);
 
 const PARTS: &[(&str, Part)] = &[
     ("cpu", cpu::measure),
+    ("streams", cpu::measure_streams),
+    ("cases", cases::measure),
     ("codecs", cpu::measure_codecs),
     ("latency", latency::measure),
     ("java", throughput::measure),

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, PLAINTEXT};
+use crate::support::pki::Authority;
 use crate::support::process::{self, Process};
 use crate::support::proxy::Proxy;
 use crate::support::{retry, unique};
@@ -14,34 +15,30 @@ use crate::support::{retry, unique};
 /// The broker binds this listener on 127.0.0.1 and advertises HAProxy's host, with the same port.
 const BEHIND_HAPROXY: &str = "HAPROXY";
 const HAPROXY_HOST: &str = "127.0.0.3";
+pub const TLS: &str = "TLS";
 
 pub struct Rig {
     pub cluster: Cluster,
     pub haproxy: Process,
+    /// It has signed the broker's certificate.
+    pub authority: Authority,
     pub rounds: usize,
 }
 
 impl Rig {
     pub fn start() -> Self {
+        let authority = Authority::new();
+        let keystore = authority.issue("broker", &["localhost"]).both;
         let cluster = Cluster::with_nodes(1)
             .listener(BEHIND_HAPROXY, PLAINTEXT, HAPROXY_HOST)
+            .listener(TLS, "SSL", "localhost")
+            .properties(&format!("ssl.keystore.type=PEM\nssl.keystore.location={}", keystore.display()))
             .properties("log.segment.delete.delay.ms=0\nlog.retention.check.interval.ms=5000")
             .start();
         let front = cluster.address(1, BEHIND_HAPROXY);
-        let back = front.replace(HAPROXY_HOST, "127.0.0.1");
-        let settings = cluster.dir.join("haproxy.cfg");
-        let timeouts = "timeout connect 5s\n timeout client 1h\n timeout server 1h";
-        fs::write(
-            &settings,
-            format!("listen kafka\n mode tcp\n {timeouts}\n bind {front}\n server one {back}\n"),
-        )
-        .unwrap();
-        let mut command = process::command("haproxy");
-        command.arg("-db").arg("-f").arg(settings);
-        let haproxy = Process::spawn(command, &cluster.dir.join("haproxy.log"));
-        retry("HAProxy", || TcpStream::connect(&front));
+        let haproxy = haproxy((&front, ""), (&front.replace(HAPROXY_HOST, "127.0.0.1"), ""));
         let rounds = std::env::var("KDEDUP_BENCH_ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
-        Self { cluster, haproxy, rounds }
+        Self { cluster, haproxy, authority, rounds }
     }
 
     pub fn direct(&self) -> String {
@@ -69,6 +66,20 @@ impl Rig {
             .arg(process::checkout(&format!("benches/proxy/java/{program}.java")));
         java
     }
+}
+
+/// In TCP mode. Each side is an address and its options.
+pub fn haproxy((front, bind): (&str, &str), (back, server): (&str, &str)) -> Process {
+    let dir = process::scratch("haproxy");
+    let timeouts = "timeout connect 5s\n timeout client 1h\n timeout server 1h";
+    let settings =
+        format!("listen kafka\n mode tcp\n {timeouts}\n bind {front} {bind}\n server one {back} {server}\n");
+    fs::write(dir.join("haproxy.cfg"), settings).unwrap();
+    let mut command = process::command("haproxy");
+    command.arg("-db").arg("-f").arg(dir.join("haproxy.cfg"));
+    let haproxy = Process::spawn(command, &dir.join("haproxy.log"));
+    retry("HAProxy", || TcpStream::connect(front));
+    haproxy
 }
 
 /// The microseconds that a process's threads spend on a CPU, in the kernel too, while `work` runs.
