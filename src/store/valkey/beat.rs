@@ -125,6 +125,7 @@ impl Valkey {
         self.joined.fetch_or(attends, Relaxed);
         view.set_catalog(&catalog);
         self.has_told(untold);
+        self.note_predecessors(&stored, &catalog);
         self.make_up_for(&view, missed).await?;
 
         // Only beats that were read after the barrier was set can show who has passed it.

@@ -86,21 +86,31 @@ impl Valkey {
         found.map(|bytes| Ok(Described::read(&bytes)?.claim)).transpose()
     }
 
+    pub(super) async fn all_leased(&self, view: &View) -> Result<Vec<Claim>, Fault> {
+        let list = async |group: usize| {
+            let [claims, _] = self.keys.leases(group);
+            view.groups[group].query::<Vec<Vec<u8>>>(redis::cmd("HVALS").arg(claims)).await
+        };
+        let descriptions = try_join_all(self.keys.lease_groups().map(list)).await?.concat();
+        descriptions.iter().map(|description| Ok(Described::read(description)?.claim)).collect()
+    }
+
+    pub(super) async fn end_lease_at(&self, view: &View, claim: &Claim, at: Time) -> Result<(), Fault> {
+        let arguments = [&state_bytes(claim.state, at)[..], &at.0.to_string().into_bytes()];
+        self.on_lease(view, b"change", claim.id, &arguments).await
+    }
+
     /// Whether a write that was claimed in a closed window may still land. None is claimed there after
     /// the barrier, so one look that finds none is enough.
     pub(super) async fn may_be_overtaken(&self, view: &View, window: WindowId) -> Result<bool, Fault> {
         if self.local.get(&window).is_some_and(|local| local.follows_no_write) {
             return Ok(false);
         }
-        let list = async |group: usize| {
-            let [claims, _] = self.keys.leases(group);
-            view.groups[group].query::<Vec<Vec<u8>>>(redis::cmd("HVALS").arg(claims)).await
+        let is_straggler = |claim: &Claim| {
+            claim.state == ClaimState::InFlight && !view.catalog.windows.contains_key(&claim.window)
         };
-        for description in try_join_all(self.keys.lease_groups().map(list)).await?.concat() {
-            let claim = Described::read(&description)?.claim;
-            if claim.state == ClaimState::InFlight && !view.catalog.windows.contains_key(&claim.window) {
-                return Ok(true);
-            }
+        if self.all_leased(view).await?.iter().any(is_straggler) {
+            return Ok(true);
         }
         self.local.entry(window).or_default().follows_no_write = true;
         Ok(false)

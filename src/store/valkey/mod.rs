@@ -8,6 +8,7 @@ mod keys;
 mod leases;
 mod link;
 mod missed;
+mod orphans;
 mod producers;
 mod roster;
 mod scripts;
@@ -114,6 +115,7 @@ pub struct Valkey {
     reads_log: AtomicBool,
     unique: AtomicU64,
     own_claims: DashMap<ClaimId, Parts>,
+    orphans: Mutex<orphans::Orphans>,
     local: DashMap<WindowId, windows::Local>,
     missed: Mutex<missed::Missed>,
     stopgap: Stopgap,
@@ -147,8 +149,9 @@ impl Valkey {
     ) -> Result<Arc<Self>, StoreError> {
         let topology = persist(|| Topology::new(settings)).await?;
         let groups = persist(|| topology.confirm()).await?;
+        let id = random();
         let this = Arc::new(Self {
-            id: random(),
+            id,
             name: applicant.name,
             on_outage: settings.on_outage,
             changes_rules: settings.changes_rules,
@@ -164,9 +167,9 @@ impl Valkey {
             joined: false.into(),
             probe_all: true.into(),
             reads_log: true.into(),
-            // Replicas count up from random places among 2^61, clear of zero and of every complement.
-            unique: (random() >> 3 | 1 << 61).into(),
+            unique: orphans::first_unique(id).into(),
             own_claims: DashMap::new(),
+            orphans: Mutex::default(),
             local: DashMap::new(),
             missed: Mutex::default(),
             stopgap: Stopgap::default(),

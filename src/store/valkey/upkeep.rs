@@ -39,6 +39,7 @@ impl Valkey {
         for (claim, settlement) in self.take_missed_settlements() {
             self.settle_claim(claim, settlement, self.clock.now()).await.ok();
         }
+        self.expire_orphans(&view).await?;
         let is_closed = |id: &WindowId| !view.catalog.windows.contains_key(id);
         self.local.retain(|id, _| !is_closed(id));
         let closed: Vec<_> = swept.extract_if(|id, _| is_closed(id)).map(|(_, (window, _))| window).collect();

@@ -1,16 +1,19 @@
 //! Writes go on, and an operator stays in charge, while the shared store is away.
 
+use std::sync::Arc;
+
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::ApiKey;
+use kafka_protocol::messages::{ApiKey, ProduceRequest};
 
 use super::fleet::{NOT_ENOUGH_REPLICAS, produce, rule, start};
+use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Options};
 use crate::support::fleet::Fleet;
 use crate::support::process::{self, Signal};
 use crate::support::proxy::Proxy;
-use crate::support::raw::{Batch, Record, produce_request};
-use crate::support::relay::Fault;
+use crate::support::raw::{Batch, Connection, Record, Sent, produce_request};
+use crate::support::relay::{Fault, Trap};
 use crate::support::valkey::{Servers, balance};
 use crate::support::{unique, wait_until};
 
@@ -227,7 +230,7 @@ fn a_retry_does_not_wait_for_the_claim_of_a_write_whose_outcome_was_not_saved() 
     proxy.wait_until_warm(&topic);
     let mut connection = proxy.connect(&topic, 0);
     let batch = Batch::keys(["a"]).numbered(connection.init_producer(), 0);
-    // Its claim then lasts for longer than this test waits for anything.
+    // Its claim then lasts for a minute, and a retry that waits for it is refused sooner.
     let request = produce_request(-1, &[(&topic, 0, batch.encode())]).with_timeout_ms(600_000);
     let trap = cluster.relay.trap(ApiKey::Produce, &topic.name, Fault::HoldResponse);
     let sent = connection.send(9, &request).unwrap();
@@ -240,11 +243,51 @@ fn a_retry_does_not_wait_for_the_claim_of_a_write_whose_outcome_was_not_saved() 
         connection.receive(sent).unwrap().responses[0].partition_responses[0].error_code,
         ResponseError::RequestTimedOut.code()
     );
-    wait_until("the claim to end", || {
-        let store = &proxy.status()["store"];
-        store["healthy"] == true && store["claims"] == 0
-    });
     proxy.wait_until_warm(&topic);
     assert_eq!(proxy.connect(&topic, 0).produce(&topic, 0, &batch).error_code, 0);
     assert_eq!(cluster.keys(&topic), ["a"]);
+}
+
+/// A replica whose write of "a" is in the log, and unanswered until the trap is released. Its claim lasts for
+/// a minute, and a retry that waits for it is refused sooner.
+fn with_write_in_flight(servers: &Servers) -> (Topic, Proxy, Connection, Sent<ProduceRequest>, Arc<Trap>) {
+    let cluster = Cluster::shared();
+    let (topic, upstream) = (cluster.topic("orphan", 1), cluster.bootstrap_of(RELAYED));
+    let proxy = Proxy::on_valkey(&upstream, &servers.url()).config(&rule(&topic)).started();
+    proxy.wait_until_warm(&topic);
+    let request = produce_request(-1, &[(&topic, 0, Batch::keys(["a"]).encode())]).with_timeout_ms(600_000);
+    let (trap, mut connection) =
+        (cluster.relay.trap(ApiKey::Produce, &topic.name, Fault::HoldResponse), proxy.connect(&topic, 0));
+    let sent = connection.send(9, &request).unwrap();
+    trap.wait();
+    (topic, proxy, connection, sent, trap)
+}
+
+fn assert_a_retry_is_dropped(proxy: &Proxy, topic: &Topic) {
+    proxy.wait_until_warm(topic);
+    assert_eq!(proxy.connect(topic, 0).produce(topic, 0, &Batch::keys(["a"])).error_code, 0);
+    assert_eq!(Cluster::shared().keys(topic), ["a"]);
+}
+
+#[test]
+fn a_retry_does_not_wait_for_the_claim_of_a_replica_that_has_been_replaced() {
+    let servers = Servers::single();
+    let (topic, mut proxy, _connection, _, trap) = with_write_in_flight(&servers);
+    proxy.restart();
+    trap.release();
+    proxy.wait_until_alone();
+    assert_a_retry_is_dropped(&proxy, &topic);
+}
+
+#[test]
+fn a_twin_does_not_wait_for_a_claim_whose_end_the_store_has_lost() {
+    let mut servers = Servers::single();
+    let (topic, proxy, mut connection, sent, trap) = with_write_in_flight(&servers);
+    servers.call::<()>(0, &["SAVE"]);
+    trap.release();
+    assert_eq!(connection.receive(sent).unwrap().responses[0].partition_responses[0].error_code, 0);
+    servers.process(0).kill();
+    servers.boot(0);
+    proxy.wait_for_log("failed over");
+    assert_a_retry_is_dropped(&proxy, &topic);
 }
