@@ -29,7 +29,7 @@ Examples:
   kdedup run --upstream kafka:9092 --listen 0.0.0.0:19092 --advertise kdedup.example.com --topic orders
   kdedup run --config kdedup.toml
 
-SIGHUP, or --watch, reloads rules, certificates and the registry's login, and reopens the audit file. SIGTERM lets requests in flight finish.";
+SIGHUP or --watch reloads rules, certificates and the registry's login, and reopens the audit file. SIGTERM lets requests in flight finish.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

@@ -83,7 +83,9 @@ fn with_too_few_replicas_writes_fare_as_without_the_proxy_and_are_not_remembered
     let topic = cluster.create_topic("fragile", 1, &[("min.insync.replicas", "3")]);
     let deleted = cluster.create_topic("deleted", 1, &[("min.insync.replicas", "3")]);
     Connection::to_leader(&cluster.bootstrap(), &deleted, 0).produce(&deleted, 0, &Batch::keys(["gone"]));
-    let proxy = Proxy::deduplicating(&cluster, &topic);
+    // A follower would find these writes in the log, at some moment after they are replicated.
+    let proxy =
+        Proxy::to(&cluster.bootstrap()).args(&["--topic", &topic.name, "--follow", "false"]).started();
     let mut broker = proxy.connect(&topic, 0);
     let producer = broker.init_producer();
     assert_eq!(broker.produce(&topic, 0, &Batch::keys(["old", "old"]).numbered(producer, 0)).error_code, 0);

@@ -85,7 +85,7 @@ pub struct Flags {
     /// How much further back than one window warming reads [default: 0s]
     #[arg(long, env = "KDEDUP_WARM_LOOKBACK", value_name = "DURATION", help_heading = "State")]
     warm_lookback: Option<String>,
-    /// Whether to learn what is written past the running proxy [default: as --warm]
+    /// Whether to learn what is written past the running proxy [default: if the log is read at start]
     #[arg(long, env = "KDEDUP_FOLLOW", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = "State")]
     follow: Option<String>,
 

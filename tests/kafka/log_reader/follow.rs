@@ -412,11 +412,11 @@ fn one_replica_follows_for_all_and_another_takes_over() {
     let follower = fleet.replicas.iter().position(has_read).unwrap();
 
     fleet.replicas[follower].kill();
-    write(&cluster.bootstrap(), &topic, 0, &Batch::of([Record::tombstone("a")]));
+    write(&cluster.bootstrap(), &topic, 0, &Batch::keys(["later"]));
     let survivor = (follower + 1) % 3;
     fleet.replicas[survivor].wait_until_followed(&topic);
-    send(&fleet, survivor, &["a", "b", "c", "past"]);
-    assert_eq!(cluster.keys(&topic), ["a", "b", "c", "past", "a", "a"]);
+    send(&fleet, survivor, &["a", "b", "c", "past", "later"]);
+    assert_eq!(cluster.keys(&topic), ["a", "b", "c", "past", "later"]);
     assert_eq!(network.traffic().fetch_requests, 2);
 }
 

@@ -253,7 +253,9 @@ fn a_retry_does_not_wait_for_the_claim_of_a_write_whose_outcome_was_not_saved() 
 fn with_write_in_flight(servers: &Servers) -> (Topic, Proxy, Connection, Sent<ProduceRequest>, Arc<Trap>) {
     let cluster = Cluster::shared();
     let (topic, upstream) = (cluster.topic("orphan", 1), cluster.bootstrap_of(RELAYED));
-    let proxy = Proxy::on_valkey(&upstream, &servers.url()).config(&rule(&topic)).started();
+    // The claim then holds the key too, so that not even the copy in the log settles a retry.
+    let rule = rule(&topic) + "match = \"latest\"";
+    let proxy = Proxy::on_valkey(&upstream, &servers.url()).config(&rule).started();
     proxy.wait_until_warm(&topic);
     let request = produce_request(-1, &[(&topic, 0, Batch::keys(["a"]).encode())]).with_timeout_ms(600_000);
     let (trap, mut connection) =
