@@ -121,6 +121,7 @@ impl Admin {
             log_read: self.warmer.progress(name),
             follow_lag_seconds: following
                 .map(|found| self.store.clock().now().since(found.read_at).as_secs_f64()),
+            follower_behind: window.is_some_and(|window| window.is_behind),
             bypass_share: following.map(|found| found.bypass_share),
             bypassed: report.bypassed_count(),
             unsure: by_label(Unsure::VARIANTS, Unsure::into, |reason| report.unsure_count(reason)),
@@ -199,6 +200,12 @@ impl Admin {
 }
 
 fn lag_warning(status: &TopicStatus) -> Option<String> {
+    if status.follower_behind {
+        return Some(format!(
+            "{}: no keyed record is dropped until what others wrote has been read",
+            status.topic
+        ));
+    }
     let lag = status.follow_lag_seconds.filter(|&lag| lag > LAG_WARNED_ABOVE && !status.warming)?;
     Some(format!("{}: what others wrote in the last {lag:.0} s has not been read from the log", status.topic))
 }

@@ -123,6 +123,9 @@ pub struct TopicStatus {
     /// share, if the log is not followed.
     #[serde(default)]
     pub follow_lag_seconds: Option<f64>,
+    /// So far that no keyed record is dropped.
+    #[serde(default)]
+    pub follower_behind: bool,
     /// Of the records lately written to the topic, the part that did not come through a proxy.
     #[serde(default)]
     pub bypass_share: Option<f64>,

@@ -36,6 +36,7 @@ pub struct WindowStatus {
     pub warming: bool,
     /// `None` if the log is not followed.
     pub following: Option<Following>,
+    pub is_behind: bool,
 }
 
 /// A producer whose sequences differ from those that the broker has seen. It cannot bypass the

@@ -348,7 +348,7 @@ impl Memory {
             let (keys, used_at, warming) =
                 (state.census.total(), state.used_at, state.window.backfill.is_some());
             let is_unused = keys == 0 && state.window.is_unused(used_at, now);
-            let following = state.following;
+            let (following, is_behind) = (state.following, state.window.is_behind);
             drop(state);
             if is_unused {
                 self.close_window(open.id);
@@ -360,6 +360,7 @@ impl Memory {
                 held: span.min(now.since(horizon)),
                 warming: warming || self.is_restoring(),
                 following,
+                is_behind,
             };
             // In format 1 a topic that was created again had two windows for a while.
             if by_topic.get(&open.topic).is_none_or(|(other_used_at, _)| *other_used_at < used_at) {

@@ -160,6 +160,7 @@ impl Valkey {
             held: window.rule.window,
             warming: window.backfill.is_some() || self.has_missed(&window.topic) || is_overtaken,
             following,
+            is_behind: window.is_behind,
         })
     }
 }

@@ -129,10 +129,13 @@ fn judge(
 ) -> Vec<Findings> {
     println!("{} records sent", workload.sent());
     for history in histories {
-        let pause =
-            history.sends.iter().map(|send| send.round.to - send.round.from).max().unwrap_or_default();
+        let slowest =
+            history.sends.iter().map(|send| (send.round.to - send.round.from, send.round.from)).max();
+        let (pause, from) = slowest.unwrap_or_default();
         let (name, records, errors) = (&history.name, history.sends.len(), &history.errors);
-        println!("{name}: {records} records, the slowest round {pause:.1?}, errors {errors:?}");
+        println!(
+            "{name}: {records} records, the slowest round {pause:.1?} from {from:.1?}, errors {errors:?}"
+        );
     }
     let mut all = Vec::new();
     for (topic, rule) in workload.rules.iter().enumerate() {

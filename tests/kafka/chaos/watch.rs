@@ -49,6 +49,7 @@ struct ReplicaStatus {
 struct TopicStatus {
     rule: RuleStatus,
     warming: bool,
+    follower_behind: bool,
     window_held_seconds: f64,
 }
 
@@ -120,6 +121,12 @@ impl Watch {
             *self.well_at.lock() = asked.from;
         }
         let topics = statuses.iter().flat_map(|status| &status.topics);
+        // On a starved machine, or after a broker's death, its reading of the proxy's own slow writes can take that long.
+        if topics.clone().any(|topic| topic.follower_behind) {
+            let span = Span { from: asked.from.saturating_sub(POLL_EVERY), to: asked.to + POLL_EVERY };
+            println!("{:.3?} to {:.3?}: a follower is behind", span.from, span.to);
+            timeline.outages.push(Outage { fault: "follower behind", effect: Effect::Window, span });
+        }
         let cut = topics.filter(|topic| topic.window_held_seconds < topic.rule.window_seconds);
         if let Some(held) = cut.map(|topic| Duration::from_secs_f64(topic.window_held_seconds)).min() {
             let so_far = timeline.evictions.last().map_or(Duration::ZERO, |&(_, before)| before);
