@@ -131,17 +131,31 @@ impl Contents {
     /// Each record's index, its position among the identities, and whether it always raises its key's floor.
     #[inline]
     pub fn records(&self) -> impl Iterator<Item = (u32, Option<u32>, Identified, bool)> {
-        let mut identities = (0..).zip(&self.indexes).peekable();
-        let mut tombstones = self.tombstones.iter().peekable();
-        let mut faults = self.faults.iter().peekable();
-        (0..).zip(&self.keys).map(move |(index, &key)| {
-            let position = identities.next_if(|&(_, &at)| at == index).map(|(position, _)| position);
-            let identity = position.map(|position: u32| self.identities[position as usize]);
-            let tombstone = tombstones.next_if_eq(&&index).is_some();
-            let fault = faults.next_if(|(at, _)| *at == index).map(|&(_, fault)| fault);
-            let record = Identified { identity, key, tombstone, fault };
+        (0..self.keys.len() as u32).map(|index| {
+            let (position, record) = self.record(index);
             (index, position, record, record.always_raises_floor(self.matching))
         })
+    }
+
+    /// With its position among the identities.
+    #[inline(always)]
+    pub fn record(&self, index: u32) -> (Option<u32>, Identified) {
+        let all_have_one = self.indexes.len() == self.keys.len();
+        let position =
+            if all_have_one { Some(index as usize) } else { self.indexes.binary_search(&index).ok() };
+        let fault = self.faults.binary_search_by_key(&index, |&(at, _)| at).ok();
+        let record = Identified {
+            identity: position.map(|position| self.identities[position]),
+            key: self.keys[index as usize],
+            tombstone: self.tombstones.binary_search(&index).is_ok(),
+            fault: fault.map(|at| self.faults[at].1),
+        };
+        (position.map(|position| position as u32), record)
+    }
+
+    /// False if no record raises a floor by being what it is.
+    pub fn may_raise_floors(&self) -> bool {
+        self.matching == Match::Latest || !self.tombstones.is_empty() || !self.faults.is_empty()
     }
 
     pub fn awaits_schema(&self) -> bool {

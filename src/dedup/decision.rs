@@ -2,9 +2,14 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{ClaimId, InTransaction, Time};
 
 const CLAIMS_MAX: usize = 8;
+
+/// Inline, because a ledger is cloned twice for each batch.
+pub type ClaimIds = SmallVec<[ClaimId; 2]>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Decision {
@@ -30,7 +35,7 @@ pub enum Progress {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Attempts {
     pub state: Attempted,
-    pub claims: Vec<ClaimId>,
+    pub claims: ClaimIds,
 }
 
 /// After `until`, an attempt in flight counts as in doubt: whoever made it may have died.
@@ -130,7 +135,7 @@ impl Attempts {
     pub fn end(&mut self, claim: Option<ClaimId>, in_doubt: bool) {
         self.state = match self.state {
             Attempted::NotWritten | Attempted::InFlight { .. } if !in_doubt => {
-                self.claims.retain(|&other| Some(other) != claim);
+                self.claims.retain(|other| Some(*other) != claim);
                 Attempted::NotWritten
             }
             Attempted::Retrying { in_flight: in_flight @ 2.., until } => {

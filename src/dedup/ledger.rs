@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::contents::digest_of;
 use super::{
-    Attempted, Attempts, ClaimId, Contents, Decision, InTransaction, Progress, Time, TopicId, Verdicts,
+    Attempted, Attempts, ClaimIds, Contents, Decision, InTransaction, Progress, Time, TopicId, Verdicts,
 };
 use crate::wire::batch::Numbering;
 
@@ -69,7 +69,7 @@ pub enum Edited {
 pub struct Acknowledged {
     pub id: u64,
     pub transaction: InTransaction,
-    pub claims: Vec<ClaimId>,
+    pub claims: ClaimIds,
 }
 
 /// Sequences wrap at 2^31.
@@ -182,7 +182,7 @@ impl Ledger {
                 // The whole's claims stay apart: one part's acknowledgement says nothing of the other.
                 progress: Progress::Pending(
                     Arc::new(verdicts),
-                    Attempts { state: attempts.state, claims: Vec::new() },
+                    Attempts { state: attempts.state, claims: ClaimIds::new() },
                 ),
             }
         };

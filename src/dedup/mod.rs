@@ -36,7 +36,7 @@ pub use claim::{
 };
 pub use contents::Contents;
 pub use decide::decide;
-pub use decision::{Attempted, Attempts, Decision, Progress, Treatment, Verdicts};
+pub use decision::{Attempted, Attempts, ClaimIds, Decision, Progress, Treatment, Verdicts};
 pub use failures::{Arrival, Earlier, Failure, Failures, PartitionKey, partition_key};
 pub use history::{DropHistory, Revision, RuleHistory};
 pub use ledger::{Edited, Ledger, Ledgers, Mode};

@@ -119,18 +119,27 @@ fn judge_records(
     now: Time,
 ) -> Result<Judgement, Delay> {
     let mut judge = Judge { claimant, evidence, now, judgement: Judgement::default() };
+    judge.judgement.duplicates.reserve(evidence.findings.twins.len());
     let (mut twins, mut keys) = (evidence.findings.twins.as_slice(), evidence.keys.iter().peekable());
     let (coverage, no_floor) = (evidence.findings.coverage, KeyState::default());
     let reader_answers = coverage.awaits_log && claimant.claim.made_at >= coverage.backfill_opened_at;
     // For each key whose floor the batch has raised so far, that record; and what has followed it.
     let (mut floors, mut above_floor) = (HashMap::default(), HashSet::default());
     let takes_for_new = coverage.lacks.is_none() && !matches!(claimant.latitude, Latitude::Decided(..));
-    for (index, position, record, always_raises) in contents.records() {
-        let count = twins.iter().take_while(|twin| Some(twin.0) == position).count();
-        // Most records: shown new, with no floor to raise or to be above.
-        if count == 0 && takes_for_new && !always_raises && floors.is_empty() {
+    let may_raise_floors = contents.may_raise_floors();
+    for index in 0..contents.keys.len() as u32 {
+        // Most records are shown new, with no floor to raise or to be above. Few need be looked at to tell.
+        let has_twin = twins.first().is_some_and(|twin| contents.indexes[twin.0 as usize] == index);
+        let is_plain = !has_twin && takes_for_new && floors.is_empty();
+        if is_plain && !may_raise_floors {
             continue;
         }
+        let (position, record) = contents.record(index);
+        let always_raises = record.always_raises_floor(contents.matching);
+        if is_plain && !always_raises {
+            continue;
+        }
+        let count = twins.iter().take_while(|twin| Some(twin.0) == position).count();
         let own_twins = twins.split_off(..count).unwrap_or_default();
         let key = keys.next_if(|(at, _)| *at == index).map_or(&no_floor, |(_, key)| key);
         let floor = record.key.and_then(|key| floors.get(&key).copied());

@@ -209,8 +209,10 @@ fn edit_records(
 ) -> Result<(i32, i64), WireError> {
     let mut next_edited = indexes.next();
     let (mut count, mut timestamp_delta_max) = (0, i64::MIN);
-    for (index, record) in (0..).zip(Records::new(plain)) {
-        let record = record?;
+    // Behind an adapter, each record would be passed through memory.
+    let mut records = Records::new(plain);
+    for index in 0.. {
+        let Some(record) = records.next().transpose()? else { break };
         // Deltas are renumbered because a broker accepts gaps, and then two records share an offset.
         if next_edited == Some(index) {
             next_edited = indexes.next();

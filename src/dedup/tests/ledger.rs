@@ -21,7 +21,7 @@ impl Scene {
     /// The decisions that the broker's acknowledgement covers for the first time, with their claims.
     fn acknowledges(mut self, attempt: usize) -> Vec<(u64, Vec<ClaimId>)> {
         let acknowledged = self.outcome(attempt, WRITTEN).0.acknowledged;
-        acknowledged.into_iter().map(|Acknowledged { id, claims, .. }| (id, claims)).collect()
+        acknowledged.into_iter().map(|Acknowledged { id, claims, .. }| (id, claims.to_vec())).collect()
     }
 
     fn answer_dropped(&mut self, attempt: usize) -> Option<bool> {

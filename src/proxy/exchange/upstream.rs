@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::login::RawTokens;
 use super::replies::Slot;
@@ -12,6 +13,9 @@ use crate::dedup::{EndRequest, PartitionKey, Sealed, StoreError, Time};
 use crate::wire::batch::Numbering;
 use crate::wire::own_requests::{CORRELATION_ID, TopicRef};
 use crate::wire::request::{self, Api, RequestHeader};
+
+/// One for each of some partitions of a request, which often has only one.
+pub type Few<T> = SmallVec<[T; 1]>;
 
 #[derive(Default)]
 pub struct Upstream {
@@ -44,7 +48,7 @@ pub enum Note {
 /// Some partitions of a Produce request.
 pub struct Sending {
     pub slot: Slot,
-    pub parts: Vec<usize>,
+    pub parts: Few<usize>,
     pub acks: i16,
     /// They are `all` and the client asked for less, or it follows such a request to the same partition.
     pub may_go_again: bool,

@@ -17,7 +17,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use self::directory::{ARCHIVE, Directory, JOURNAL};
-use self::segments::Segments;
+use self::segments::{SEGMENT_BYTES, Segments};
 use super::format::directory::{Boot, Catalog, Run, Segment};
 use super::memory::replay::Replayed;
 use super::memory::{Memory, MemoryLimits};
@@ -129,15 +129,31 @@ impl Embedded {
     fn restore(&self, segments: &[Segment]) {
         let (started, is_needed) = (self.clock.now(), self.memory.is_restoring());
         self.open_slices();
+        let is_live = |segment: &Segment| {
+            segment.newest >= (self.clock.now() - segment.span).max(self.memory.horizon())
+        };
+        let all_bytes: u64 =
+            segments.iter().filter(|segment| is_live(segment)).map(|segment| segment.bytes).sum();
+        let (mut read_bytes, mut identities) = (0, 0);
         for segment in segments.iter().rev().take_while(|_| !self.closed.load(Ordering::Relaxed)) {
-            if segment.newest < (self.clock.now() - segment.span).max(self.memory.horizon()) {
+            if !is_live(segment) {
                 continue;
             }
             while self.awaits_freeze() {
                 thread::sleep(FREEZE_POLL);
             }
-            let Err(error) = segments::restore(&self.directory, segment, &self.memory, &self.clock) else {
-                continue;
+            let error = match segments::restore(&self.directory, segment, &self.memory, &self.clock) {
+                Ok(more) => {
+                    let was_sampled = read_bytes >= SEGMENT_BYTES;
+                    (read_bytes, identities) = (read_bytes + segment.bytes, identities + more);
+                    // The first files tell what the rest hold, which spares the table every doubling on the way.
+                    if !was_sampled && read_bytes >= SEGMENT_BYTES {
+                        self.memory
+                            .reserve((identities * (all_bytes / read_bytes)) as usize, self.clock.now());
+                    }
+                    continue;
+                }
+                Err(error) => error,
             };
             let mut files = self.files.lock();
             // Also if it has been deleted since: slices may have the twins below its floors.

@@ -13,7 +13,7 @@ use crate::store::format::frames::{self, Damage, HEADER_BYTES};
 use crate::store::memory::Memory;
 
 /// A segment is read back whole, so it stays small beside the window's memory.
-const SEGMENT_BYTES: u64 = 4 << 20;
+pub const SEGMENT_BYTES: u64 = 4 << 20;
 /// The disk holds at most this fraction of a window more than the window.
 const SEGMENTS_A_WINDOW: u32 = 8;
 
@@ -166,14 +166,17 @@ impl Segments {
 }
 
 /// Reads one segment into the windows, newest entry first. Applies nothing of a damaged one.
-pub fn restore(directory: &Directory, segment: &Segment, memory: &Memory, clock: &Clock) -> io::Result<()> {
+/// Returns how many identities it had.
+pub fn restore(directory: &Directory, segment: &Segment, memory: &Memory, clock: &Clock) -> io::Result<u64> {
     let file = fs::read(directory.numbered(ARCHIVE, segment.number))?;
     let listed =
         file.get(..segment.bytes as usize).ok_or(Damage::Torn(file.len())).map_err(io::Error::other)?;
     let facts: Vec<(Fact, _)> = frames::read(listed).collect::<Result<_, _>>().map_err(io::Error::other)?;
     drop(file);
+    let mut identities = 0;
     for (fact, keys) in facts.into_iter().rev() {
         memory.restore(&fact, &keys, clock.now());
+        identities += if matches!(fact, Fact::Marked { .. }) { 0 } else { keys.len() as u64 };
     }
-    Ok(())
+    Ok(identities)
 }

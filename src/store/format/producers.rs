@@ -97,7 +97,7 @@ impl From<&Attempts> for StoredAttempts {
             Attempted::InDoubt => (0, Time(0), true),
             Attempted::Retrying { in_flight, until } => (in_flight, until, true),
         };
-        Self { in_flight, until, in_doubt, claims: attempts.claims.clone() }
+        Self { in_flight, until, in_doubt, claims: attempts.claims.to_vec() }
     }
 }
 
@@ -109,7 +109,7 @@ impl From<StoredAttempts> for Attempts {
             (0, true) => Attempted::InDoubt,
             _ => Attempted::Retrying { in_flight, until },
         };
-        Self { state, claims }
+        Self { state, claims: claims.into() }
     }
 }
 

@@ -150,6 +150,8 @@ impl Memory {
         now: Time,
     ) -> Merged {
         let (terms, mut merged, mut replaced) = (self.terms(open, now), Merged::default(), Vec::new());
+        merged.identities.reserve(identities.len());
+        merged.dates.reserve(identities.len());
         let window_start = open.state.lock().window.oldest(now);
         self.table.each(identities, open.id.0, now, |position, spot| {
             let (new, old) = (entry(position), on_disk.best(position, spot.entry(), terms.oldest));

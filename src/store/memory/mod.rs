@@ -133,6 +133,11 @@ impl Memory {
         self.restoring.store(restoring, Relaxed);
     }
 
+    /// Makes room for so many identities in all.
+    pub fn reserve(&self, identities: usize, now: Time) {
+        self.table.reserve(identities, now);
+    }
+
     /// Entries dated before this have been evicted.
     pub fn horizon(&self) -> Time {
         self.table.horizon()

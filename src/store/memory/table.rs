@@ -164,6 +164,17 @@ impl Table {
         }
     }
 
+    /// Grows in one step to hold so many entries, as far as the limit allows.
+    pub fn reserve(&self, entries: usize, now: Time) {
+        let capacity = self.capacity_for(entries / self.shards.len());
+        for (index, shard) in self.shards.iter().enumerate() {
+            let mut shard = shard.0.lock();
+            if shard.capacity() < capacity {
+                self.resize(index, &mut shard, capacity, now);
+            }
+        }
+    }
+
     /// Gives back the memory of one shard that is mostly expired.
     pub fn tidy(&self, now: Time) {
         let capacity_max = self.capacity_max.load(Relaxed);

@@ -17,7 +17,7 @@ use crate::dedup::{
 use crate::proxy::exchange::admission::{Admission, Admitted, Applicant, NO_TOPIC_ID, Need};
 use crate::proxy::exchange::context::{Context, ExchangeError};
 use crate::proxy::exchange::login::Login;
-use crate::proxy::exchange::upstream::{Awaited, Upstream};
+use crate::proxy::exchange::upstream::{Awaited, Few, Upstream};
 use crate::rules::Rule;
 use crate::wire::batch::Numbering;
 use crate::wire::error_code::{NOT_ENOUGH_REPLICAS, UNKNOWN_PRODUCER_ID};
@@ -99,9 +99,9 @@ impl Writes {
         context: &Context<S>,
         (login, admission): (&Login, &mut Admission),
         upstream: &mut Upstream,
-    ) -> Result<Option<Vec<(usize, Admitted)>>, ExchangeError> {
+    ) -> Result<Option<Few<(usize, Admitted)>>, ExchangeError> {
         let (history, may_wait) = (context.history(), write.may_wait(self.client.hurried, context.now));
-        let (mut parts, mut questions, mut must_ask) = (Vec::new(), Vec::new(), false);
+        let (mut parts, mut questions, mut must_ask) = (Few::new(), Vec::new(), false);
         // A Fetch ahead of it can delay the broker's answer at will.
         let is_held_up = upstream.awaited().any(|awaited| matches!(awaited, Awaited::Relayed { .. }));
         for at in 0..write.parts.len() {
@@ -140,11 +140,11 @@ impl Writes {
     async fn decide_and_send<S: Store>(
         &mut self,
         write: &mut Write,
-        admitted: Vec<(usize, Admitted)>,
+        admitted: Few<(usize, Admitted)>,
         (context, admission): (&Context<S>, &mut Admission),
         upstream: &mut Upstream,
     ) -> Result<(), ExchangeError> {
-        let (mut offered, mut budget) = (Vec::new(), Budget::default());
+        let (mut offered, mut budget) = (Few::new(), Budget::default());
         for (at, admitted) in &admitted {
             offered.extend(
                 self.prepare(write, *at, admitted, &mut budget, context).await.map(|access| (*at, access)),

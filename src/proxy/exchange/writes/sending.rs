@@ -6,7 +6,7 @@ use super::Writes;
 use super::write::{Part, SentKind, Stage, Write};
 use crate::dedup::{InLedger, PartitionKey, Store, Time};
 use crate::proxy::exchange::context::Context;
-use crate::proxy::exchange::upstream::{Awaited, Sending, Upstream};
+use crate::proxy::exchange::upstream::{Awaited, Few, Sending, Upstream};
 use crate::rules::Rule;
 use crate::wire::error_code::{
     NONE, NOT_ENOUGH_REPLICAS, NOT_ENOUGH_REPLICAS_AFTER_APPEND, OUT_OF_ORDER_SEQUENCE_NUMBER,
@@ -24,7 +24,7 @@ impl Writes {
     pub(super) async fn send_first(
         &mut self,
         write: &mut Write,
-        parts: Vec<usize>,
+        parts: Few<usize>,
         context: &Context<impl Store>,
         upstream: &mut Upstream,
     ) {
@@ -96,7 +96,7 @@ impl Writes {
                 || self.open.iter().any(|write| write.parts.iter().any(is_turned_down));
         }
         for write in &mut self.open {
-            let parts: Vec<_> =
+            let parts: Few<_> =
                 (0..write.parts.len()).filter(|&at| is_turned_down(&write.parts[at])).collect();
             for &at in &parts {
                 if let Stage::ToBeResent(sent) =
@@ -153,5 +153,5 @@ fn frame_of(write: &Write, parts: &[usize], acks: i16) -> bytes::Bytes {
         1 if acks == ACKS_ALL => request.timeout_ms.min(UNASKED_REPLICATION_WAIT_MS),
         _ => request.timeout_ms,
     };
-    request.rebuild(acks, timeout_ms, &chosen.collect::<Vec<_>>())
+    request.rebuild(acks, timeout_ms, &chosen.collect::<Few<_>>())
 }
