@@ -135,6 +135,20 @@ fn rewrite(criterion: &mut Criterion) {
     }
 }
 
+/// Java and librdkafka declare the small blocks, and Go's clients the large ones.
+fn lz4_blocks(criterion: &mut Criterion) {
+    use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
+    let mut group = criterion.benchmark_group("read lz4");
+    for size in [BlockSize::Max64KB, BlockSize::Max4MB] {
+        let mut encoder = FrameEncoder::with_frame_info(FrameInfo::new().block_size(size), Vec::new());
+        std::io::Write::write_all(&mut encoder, &json_batch(100, Codec::None).0).unwrap();
+        let frame = encoder.finish().unwrap();
+        group.bench_function(format!("{size:?}"), |bencher| {
+            bencher.iter(|| Codec::Lz4.decompress(black_box(&frame), 1 << 20).unwrap())
+        });
+    }
+}
+
 /// Decides and acknowledges batches of new keys, so the window fills and then evicts.
 fn decide(
     criterion: &mut Criterion,
@@ -187,5 +201,5 @@ fn store(criterion: &mut Criterion) {
     store.flush().unwrap();
 }
 
-criterion_group!(parts, walk, one_field, rewrite, window, store);
+criterion_group!(parts, walk, one_field, rewrite, lz4_blocks, window, store);
 criterion_main!(parts);

@@ -191,3 +191,31 @@ fn a_codec_that_has_been_used_still_frames_empty_input() {
         assert_eq!(Codec::Lz4.decompress(&framed, 100).unwrap(), plain);
     }
 }
+
+#[test]
+fn lz4_is_read_whatever_size_of_block_it_declares() {
+    use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
+    let mut random = fastrand::Rng::with_seed(1);
+    for len in [1, 16_000, 65_536, 65_537, 300_000, 1_100_000] {
+        let plain: Vec<_> = (0..len).map(|_| random.u8(..3)).collect();
+        for (size, mode, has_size) in [
+            (BlockSize::Max64KB, BlockMode::Independent, false),
+            (BlockSize::Max256KB, BlockMode::Linked, true),
+            (BlockSize::Max4MB, BlockMode::Independent, false),
+        ] {
+            let info = FrameInfo::new().block_size(size).block_mode(mode).content_checksum(true);
+            let mut encoder =
+                FrameEncoder::with_frame_info(info.content_size(has_size.then_some(len)), Vec::new());
+            std::io::Write::write_all(&mut encoder, &plain).unwrap();
+            let mut frame = encoder.finish().unwrap();
+            assert!(
+                Codec::Lz4.decompress(&frame, len as usize) == Ok(plain.clone()),
+                "{len} bytes in {size:?}"
+            );
+            let limit = len as usize - 1;
+            assert_eq!(Codec::Lz4.decompress(&frame, limit), Err(WireError::TooLarge { limit }));
+            frame[if has_size { 14 } else { 6 }] ^= 1;
+            assert!(Codec::Lz4.decompress(&frame, 1 << 21).is_err(), "a broker would turn it down");
+        }
+    }
+}

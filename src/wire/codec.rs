@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
 
-use super::WireError;
 use super::read::Reader;
+use super::{WireError, lz4};
 
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_VERSIONS: [u8; 8] = [0, 0, 0, 1, 0, 0, 0, 1];
@@ -81,7 +81,7 @@ impl Codec {
                     snappy_block(blocks.bytes()?.ok_or(CORRUPT)?, limit, &mut plain)?;
                 }
             }
-            Self::Lz4 => read_up_to(lz4_flex::frame::FrameDecoder::new(payload), limit, &mut plain)?,
+            Self::Lz4 => lz4_frames(payload, limit, &mut plain)?,
             Self::Zstd => zstd_frames(payload, limit, &mut plain)?,
         }
         Ok(plain)
@@ -158,6 +158,17 @@ fn snappy_block(block: &[u8], limit: usize, plain: &mut Vec<u8>) -> Result<(), W
     plain.resize(start + len, 0);
     let room = plain.get_mut(start..).ok_or(CORRUPT)?;
     snap::raw::Decoder::new().decompress(block, room).map(drop).map_err(|_| CORRUPT)
+}
+
+fn lz4_frames(payload: &[u8], limit: usize, plain: &mut Vec<u8>) -> Result<(), WireError> {
+    // The decoder zeroes a whole block of the declared size. Go's lz4 declares 4 MiB, which takes milliseconds.
+    for (header, blocks) in lz4::with_smaller_blocks(payload) {
+        match read_up_to(lz4_flex::frame::FrameDecoder::new(header.as_slice().chain(blocks)), limit, plain) {
+            Err(CORRUPT) => plain.clear(),
+            outcome => return outcome,
+        }
+    }
+    read_up_to(lz4_flex::frame::FrameDecoder::new(payload), limit, plain)
 }
 
 fn zstd_frames(payload: &[u8], limit: usize, plain: &mut Vec<u8>) -> Result<(), WireError> {

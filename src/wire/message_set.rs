@@ -7,6 +7,7 @@
 use super::WireError;
 use super::batch::Batch;
 use super::codec::Codec;
+use super::lz4;
 use super::read::Reader;
 use super::record::Record;
 
@@ -14,8 +15,6 @@ use super::record::Record;
 const MAGIC_AT: usize = 16;
 /// Setting up a codec is work too, so a wrapper uses up this much of the limit however little it holds.
 const WRAPPER_BYTES_MIN: usize = 64 * 1024;
-const LZ4_FLAGS_AT: usize = 4;
-const LZ4_HAS_CONTENT_SIZE: u8 = 0x08;
 
 /// Whether a partition's records begin with a message in format 0 or 1.
 pub fn is_message_set(records: &[u8]) -> bool {
@@ -105,13 +104,8 @@ impl<'a> Message<'a> {
 /// In format 0 Kafka took the checksum of an lz4 frame's header over the wrong bytes (KIP-57), so
 /// brokers ignore it. The decoder cannot be told to, and gets a copy with the right one.
 fn with_lz4_checksum(frame: &[u8]) -> Result<Vec<u8>, WireError> {
-    let mut fields = Reader::new(frame, false);
-    let magic_number = fields.take(LZ4_FLAGS_AT)?;
-    let has_size = fields.rest().first().is_some_and(|flags| flags & LZ4_HAS_CONTENT_SIZE != 0);
-    let descriptor = fields.take(if has_size { 10 } else { 2 })?;
-    let _checksum = fields.u8()?;
-    let checksum = (xxhash_rust::xxh32::xxh32(descriptor, 0) >> 8) as u8;
-    Ok([magic_number, descriptor, &[checksum], fields.rest()].concat())
+    let (header, blocks) = lz4::split(frame)?;
+    Ok([&lz4::sealed(header.to_vec()), blocks].concat())
 }
 
 #[cfg(test)]

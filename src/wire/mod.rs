@@ -8,6 +8,7 @@ pub mod batch;
 pub mod codec;
 pub mod error_code;
 pub mod fetch_stream;
+mod lz4;
 pub mod message_set;
 pub mod own_requests;
 pub mod produce;
