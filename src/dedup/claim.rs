@@ -153,4 +153,6 @@ pub struct Expired {
     pub look_from: Option<Position>,
     pub identities: Vec<Fingerprint>,
     pub keys: Vec<Fingerprint>,
+    /// It was handed over before its lease was out, so it may come to hold more than these.
+    pub may_grow: bool,
 }

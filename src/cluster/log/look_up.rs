@@ -189,7 +189,8 @@ impl Found {
             }
             let settling = async {
                 // A transaction's own copy may be aborted, although another is committed.
-                if has_landed && claim.transaction == InTransaction::No {
+                // And what a claim has taken on since was not looked for.
+                if has_landed && claim.transaction == InTransaction::No && !expired.may_grow {
                     let date = found.iter().map(|&(_, date)| date).fold(claim.made_at, Time::min);
                     return store.settle(claim.id, Settlement::Found { date }, now).await;
                 }
@@ -205,5 +206,63 @@ impl Found {
             unsure.push((identities.len() - found.len()) as u64);
         }
         unsure
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::dedup::{Catalog, Claim, ClaimState, Probe, RuleHistory, Twin};
+    use crate::rules::{Rule, Rules};
+    use crate::store::memory::{Memory, MemoryLimits};
+
+    const NOW: Time = Time(1_000_000_000);
+
+    /// The window's entries for an identity that was found in the log, and for one that was claimed afterwards.
+    fn settled(may_grow: bool) -> Vec<(u32, Twin)> {
+        let rule = Rule { topics: vec!["t".parse().unwrap()], ..Rule::default() };
+        let limits = MemoryLimits { window_bytes: 1 << 20, ledgers: 1, producer_idle: Duration::MAX };
+        let (store, mut history) =
+            (Memory::new(limits, (1, 2), <_>::default(), <_>::default()), RuleHistory::default());
+        history.advance(Rules::new(vec![rule.clone()]));
+        store.set_history(history, NOW);
+        let claim = Claim {
+            id: 1,
+            window: store.window("t", [1; 16], &rule, NOW).now_or_never().unwrap().unwrap(),
+            partition: 0,
+            owner: None,
+            transaction: InTransaction::No,
+            made_at: NOW,
+            state: ClaimState::InFlight,
+            expires_at: NOW + Duration::from_secs(30),
+        };
+        let both @ [sought, _] = [b"a", b"b"].map(|bytes| Fingerprint::of(bytes, 0));
+        let probe = |probe| store.claim(&claim, &both, probe, NOW).now_or_never().unwrap().unwrap().twins;
+        probe(Probe::Strict);
+        let expired = Expired {
+            claim,
+            topic: "t".into(),
+            look_from: None,
+            identities: vec![sought],
+            keys: vec![],
+            may_grow,
+        };
+        let found =
+            Found { dates: [(sought, NOW)].into_iter().collect(), complete: true, ..Found::default() };
+        found.settle(&store, &[expired], NOW).now_or_never().unwrap();
+        probe(Probe::Look)
+    }
+
+    #[test]
+    fn what_a_claim_takes_on_after_an_early_look_up_justifies_no_drop() {
+        let written = |replicated| Twin::Written { date: NOW, replicated };
+        assert_eq!(settled(true), [(0, written(true)), (1, written(false))]);
+        assert_eq!(
+            settled(false),
+            [(0, written(true)), (1, written(true))],
+            "the whole claim is taken for found"
+        );
     }
 }

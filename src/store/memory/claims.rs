@@ -290,6 +290,7 @@ impl Memory {
                 look_from: *look_from,
                 identities: identities.clone(),
                 keys: keys.clone(),
+                may_grow: false,
             });
         }
         expired.sort_unstable_by_key(|expired| expired.claim.id);

@@ -95,9 +95,9 @@ impl Valkey {
         descriptions.iter().map(|description| Ok(Described::read(description)?.claim)).collect()
     }
 
-    pub(super) async fn end_lease_at(&self, view: &View, claim: &Claim, at: Time) -> Result<(), Fault> {
-        let arguments = [&state_bytes(claim.state, at)[..], &at.0.to_string().into_bytes()];
-        self.on_lease(view, b"change", claim.id, &arguments).await
+    /// Has a claim that is in flight handed over before its lease is out.
+    pub(super) async fn hasten(&self, view: &View, claim: ClaimId, now: Time) -> Result<(), Fault> {
+        self.on_lease(view, b"hasten", claim, &[now.0.to_string().as_bytes()]).await
     }
 
     /// Whether a write that was claimed in a closed window may still land. None is claimed there after
@@ -267,7 +267,14 @@ impl Valkey {
             // Each shard answers with its list of identities, and then with that of keys.
             let [identities, keys] = [0, 1]
                 .map(|first| lists.iter().skip(first).step_by(2).flat_map(|list| listed(list)).collect());
-            expired.push(Expired { claim, topic: window.topic.clone(), look_from, identities, keys });
+            expired.push(Expired {
+                claim,
+                topic: window.topic.clone(),
+                look_from,
+                identities,
+                keys,
+                may_grow: now < claim.expires_at,
+            });
         }
         Ok(expired)
     }

@@ -1,8 +1,8 @@
 //! Claims that are listed as in flight although nobody awaits their answer. Their twins, and their own
 //! retries, would wait until the lease runs out.
 //!
-//! Only a replica itself, or the one that has taken its place, can tell. One that is merely silent may yet add
-//! to its claims, and what it added after a look-up in the log would be remembered unseen.
+//! Only a replica itself, or the one that has taken its place, can tell. One that is merely silent may yet send
+//! its batch, long after a look-up in the log has given that up.
 
 use super::Valkey;
 use super::catalog::Catalog;
@@ -48,10 +48,13 @@ impl Valkey {
                 |&replica: &ReplicaId| claim.id.wrapping_sub(first_unique(replica)) < UNIQUES_A_REPLICA;
             let has_ended =
                 is_of(&self.id) && claim.made_at < ready_at && !self.own_claims.contains_key(&claim.id);
-            claim.state == ClaimState::InFlight && (has_ended || predecessors.iter().any(is_of))
+            // That of a closed window keeps the next one from dropping what its write may yet follow.
+            claim.state == ClaimState::InFlight
+                && view.catalog.windows.contains_key(&claim.window)
+                && (has_ended || predecessors.iter().any(is_of))
         };
         for claim in self.all_leased(view).await?.into_iter().filter(is_orphan) {
-            self.end_lease_at(view, &claim, self.clock.now()).await?;
+            self.hasten(view, claim.id, self.clock.now()).await?;
         }
         let mut orphans = self.orphans.lock();
         orphans.predecessors.drain(..predecessors.len());

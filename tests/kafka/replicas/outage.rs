@@ -265,10 +265,9 @@ fn with_write_in_flight(servers: &Servers) -> (Topic, Proxy, Connection, Sent<Pr
     (topic, proxy, connection, sent, trap)
 }
 
-fn assert_a_retry_is_dropped(proxy: &Proxy, topic: &Topic) {
+fn assert_a_retry_is_not_refused(proxy: &Proxy, topic: &Topic) {
     proxy.wait_until_warm(topic);
     assert_eq!(proxy.connect(topic, 0).produce(topic, 0, &Batch::keys(["a"])).error_code, 0);
-    assert_eq!(Cluster::shared().keys(topic), ["a"]);
 }
 
 #[test]
@@ -278,7 +277,7 @@ fn a_retry_does_not_wait_for_the_claim_of_a_replica_that_has_been_replaced() {
     proxy.restart();
     trap.release();
     proxy.wait_until_alone();
-    assert_a_retry_is_dropped(&proxy, &topic);
+    assert_a_retry_is_not_refused(&proxy, &topic);
 }
 
 #[test]
@@ -291,5 +290,5 @@ fn a_twin_does_not_wait_for_a_claim_whose_end_the_store_has_lost() {
     servers.process(0).kill();
     servers.boot(0);
     proxy.wait_for_log("failed over");
-    assert_a_retry_is_dropped(&proxy, &topic);
+    assert_a_retry_is_not_refused(&proxy, &topic);
 }

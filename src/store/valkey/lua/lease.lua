@@ -12,6 +12,12 @@ elseif action == 'change' then
     redis.call('HSET', CLAIMS, ARGV[2], ARGV[3] .. string.sub(claim, #ARGV[3] + 1))
     redis.call('ZADD', EXPIRY, ARGV[4], ARGV[2])
   end
+elseif action == 'hasten' then
+  -- Only while it is in flight. It keeps the end of its lease, which tells that it may yet grow.
+  local claim = redis.call('HGET', CLAIMS, ARGV[2])
+  if claim and string.byte(claim) == 0 then
+    redis.call('ZADD', EXPIRY, 'LT', ARGV[3], ARGV[2])
+  end
 elseif action == 'close' then
   redis.call('HDEL', CLAIMS, ARGV[2])
   redis.call('ZREM', EXPIRY, ARGV[2])
