@@ -121,6 +121,7 @@ impl Connection {
         if let Err(failure) = self.serve().await {
             self.relay.record(self.client_address, &failure);
         }
+        let is_owed_a_reset = self.is_owed_a_reset();
         let Self {
             relay, mut client, client_address, mut broker, exchange, mut share, close_by, phase, ..
         } = self;
@@ -129,7 +130,7 @@ impl Connection {
             0 => {}
             records => relay.record(client_address, &Failure::UnwrittenWithoutAcks(records)),
         }
-        if phase == Phase::Serving && client.resets_on_close() {
+        if is_owed_a_reset {
             return;
         }
 
@@ -245,6 +246,10 @@ impl Connection {
             self.exchange.hurry();
         }
         let phase = self.phase;
+        if phase == Phase::LastCall && self.client.is_writable() && !self.is_owed_a_reset() {
+            self.client.shut();
+            return true;
+        }
         let next = match phase {
             Phase::Settling => {
                 let is_settled =
@@ -268,7 +273,6 @@ impl Connection {
         match next {
             Phase::Serving | Phase::Draining => self.close_within(drain_timeout),
             Phase::LastCall => {
-                self.client.shut();
                 self.last_call_ends = self.now + LAST_CALL_TIME_MAX;
                 self.close_within(self.time_to_settle());
             }
@@ -282,6 +286,13 @@ impl Connection {
         }
         self.phase = next;
         true
+    }
+
+    /// Whether the client, which has had no reply, must not see an orderly close. One that writes without
+    /// acknowledgements needs that close, to learn that it should stop.
+    fn is_owed_a_reset(&self) -> bool {
+        let is_turned_out = self.relay.is_stopping() && !self.has_produced;
+        self.client.resets_on_close() && (self.phase == Phase::Serving || is_turned_out)
     }
 
     /// A broker would have taken acks=0 writes at once. Here each waits for the one before it to be

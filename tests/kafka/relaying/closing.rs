@@ -1,6 +1,6 @@
 //! How connections end: by either peer, or because the proxy is told to stop.
 
-use std::io::Write;
+use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
@@ -104,4 +104,15 @@ fn sigterm_does_not_wait_for_ever() {
     client.assert_closed();
     assert!(!proxy.log().contains("did not close in time"));
     held.release();
+}
+
+/// To franz-go an orderly close before the first reply means wrong TLS settings, and it fails its records.
+#[test]
+fn a_stop_resets_a_connection_that_has_had_no_reply() {
+    let mut proxy = Proxy::to(&Cluster::shared().bootstrap()).started();
+    let mut newcomer = Connection::open(&proxy.bootstrap());
+    // Connections are accepted in order.
+    Connection::open(&proxy.bootstrap()).call(3, &ApiVersionsRequest::default());
+    assert!(proxy.terminate().success());
+    assert_eq!(newcomer.stream.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
 }
