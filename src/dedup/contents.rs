@@ -128,12 +128,12 @@ impl Contents {
         Self { count, ..Self::default() }
     }
 
-    /// Each record's index, its position among the identities, and whether it always raises its key's floor.
+    /// Each record with its index, and whether it always raises its key's floor.
     #[inline]
-    pub fn records(&self) -> impl Iterator<Item = (u32, Option<u32>, Identified, bool)> {
+    pub fn records(&self) -> impl Iterator<Item = (u32, Identified, bool)> {
         (0..self.keys.len() as u32).map(|index| {
-            let (position, record) = self.record(index);
-            (index, position, record, record.always_raises_floor(self.matching))
+            let (_, record) = self.record(index);
+            (index, record, record.always_raises_floor(self.matching))
         })
     }
 

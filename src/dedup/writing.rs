@@ -231,7 +231,7 @@ async fn mark_places(
     let (mut raising, mut duplicates) = (raising.iter().peekable(), verdicts.indexes().peekable());
     let (partition, mut offset) = (base_offset.map(|_| claim.partition), base_offset.unwrap_or(0));
     let mut markings = Vec::new();
-    for (index, _, record, _) in contents.records() {
+    for (index, record, _) in contents.records() {
         // A retry repeats its drops, even of a record that it reads differently and takes to raise a floor.
         let raises = raising.next_if_eq(&&index).is_some();
         if duplicates.next_if_eq(&index).is_some() {
@@ -270,7 +270,7 @@ fn unclaimed(partition: i32, contents: &Contents, until: Time) -> Unclaimed {
     if !contents.readable {
         batch.markings.push(Marking::unplaced(partition_key(partition), until));
     }
-    for (_, _, record, always_raises) in contents.records() {
+    for (_, record, always_raises) in contents.records() {
         let may_be_old = record.identity.is_some() && !record.is_only_its_key();
         if let Some(key) = record.key.filter(|_| always_raises || may_be_old) {
             let unidentified = Marking::unidentified(&record, (contents.matching, contents.window), until);

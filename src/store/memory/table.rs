@@ -167,19 +167,12 @@ impl Table {
     /// Grows in one step to hold so many entries, as far as the limit allows.
     pub fn reserve(&self, entries: usize, now: Time) {
         let capacity = self.capacity_for(entries / self.shards.len());
-        let grow_half = |first: usize| {
-            for index in (first..self.shards.len()).step_by(2) {
-                let mut shard = self.shards[index].0.lock();
-                if shard.capacity() < capacity {
-                    self.resize(index, &mut shard, capacity, now);
-                }
+        for (index, shard) in self.shards.iter().enumerate() {
+            let mut shard = shard.0.lock();
+            if shard.capacity() < capacity {
+                self.resize(index, &mut shard, capacity, now);
             }
-        };
-        // Getting the pages is a third of a restart. A half that gets no thread grows as it fills.
-        std::thread::scope(|scope| {
-            std::thread::Builder::new().spawn_scoped(scope, || grow_half(0)).ok();
-            grow_half(1);
-        });
+        }
     }
 
     /// Gives back the memory of one shard that is mostly expired.

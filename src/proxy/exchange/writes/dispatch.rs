@@ -361,8 +361,9 @@ impl Writes {
                 return Ok(());
             }
             Stop::Reject(error) => {
-                let mut answer = Answer::failure(error, None);
+                let (mut answer, mut failure) = (Answer::failure(error, None), Failure::Error);
                 if error == UNKNOWN_PRODUCER_ID {
+                    failure = Failure::Aborts;
                     answer.log_start_offset = LOG_START_THAT_FORCES_AN_ABORT;
                     tracing::warn!(
                         producer_id = numbering.producer_id,
@@ -370,7 +371,6 @@ impl Writes {
                         "a transactional producer's sequences are unknown, so it must abort and take a new epoch; kafkajs and aiokafka need a restart for that"
                     );
                 }
-                let failure = if error == UNKNOWN_PRODUCER_ID { Failure::Aborts } else { Failure::Error };
                 self.turn_away(write, at, answer, failure);
                 return Ok(());
             }
