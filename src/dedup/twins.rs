@@ -252,7 +252,7 @@ impl Judge<'_> {
         let (mut delay, mut lingers) = (None, false);
         for other in claims() {
             let raises_floor = case.key.holders.iter().any(|holder| holder.id == other.id);
-            match claimant.meet(other) {
+            match claimant.meet(other, self.now) {
                 _ if raises_floor && superseded => {}
                 Ok(None) if superseded => {}
                 Ok(None) => return Ok(Verdict::Duplicate(other.made_at)),
@@ -372,7 +372,7 @@ impl Claimant<'_> {
     }
 
     /// What to do about a twin whose outcome is open: pass for a reason, or with none take it as written.
-    fn meet(&self, other: &Claim) -> Result<Option<Unsure>, Delay> {
+    fn meet(&self, other: &Claim, now: Time) -> Result<Option<Unsure>, Delay> {
         if other.transaction != InTransaction::No
             && (!self.transaction_open || other.transaction != self.claim.transaction)
         {
@@ -388,7 +388,9 @@ impl Claimant<'_> {
             return Ok((other.state != ClaimState::InFlight).then_some(Unsure::InDoubt));
         }
         let own = self.claim.owner.zip(other.owner).filter(|(ours, theirs)| ours.0 == theirs.0);
-        let awaits_a_retry = other.state == ClaimState::InDoubt && other.owner.is_some();
+        // Once it has expired, the log settles it.
+        let awaits_a_retry =
+            other.state == ClaimState::InDoubt && other.owner.is_some() && now < other.expires_at;
         match own {
             // A producer that has taken a new epoch will never retry what it sent under the old one.
             Some((ours, theirs)) if theirs.1 < ours.1 && awaits_a_retry => Ok(Some(Unsure::InDoubt)),

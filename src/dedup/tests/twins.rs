@@ -272,6 +272,9 @@ table! {
     observing_waits_for_nothing: meets(claim(InFlight)).action(Action::Observe).fates() => [Duplicate];
     a_batch_does_not_wait_ahead_of_its_own_producers_retry:
         meets(Claim { owner: Some((PRODUCER_ID, 1)), ..claim(InDoubt) }).delay() => Some(Delay::Refuse);
+    a_batch_waits_for_its_producers_claim_that_is_left_to_the_log:
+        meets(Claim { owner: Some((PRODUCER_ID, 1)), expires_at: NOW, ..claim(InDoubt) }).delay()
+        => Some(Delay::Claim(2));
     two_producers_in_doubt_do_not_wait_for_each_other:
         Case { holds_doubts: true, ..meets(claim(InDoubt)) }.delay() => Some(Delay::Refuse);
     a_twin_of_an_ended_epoch_is_not_awaited:
