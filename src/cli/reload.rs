@@ -75,7 +75,7 @@ impl Reloader<'_> {
         let audit = open_audit(new.audit.as_ref(), self.report)?;
         let registry = new.registry.as_ref().map(Api::new).transpose()?;
         // The last step that can fail is the first that changes anything.
-        self.store.set_rules(new.rules.clone()).await.context("cannot save the rules")?;
+        self.store.set_rules(new.rules.clone()).await;
         self.registry.use_api(registry);
         self.proxy.use_certificates(certificates);
         self.report.set_audit(audit);

@@ -99,12 +99,11 @@ impl Store {
         &self.clock
     }
 
-    pub async fn set_rules(&self, rules: Rules) -> Result<(), StoreError> {
+    pub async fn set_rules(&self, rules: Rules) {
         match &self.backend {
             Backend::Valkey(store) => store.set_rules(rules),
             Backend::Embedded(store) => on_files(store, |store| store.set_rules(rules)).await,
         }
-        Ok(())
     }
 
     /// Empties a topic's window for good. `ends` are where its partitions end now.

@@ -68,7 +68,7 @@ async fn an_old_snapshot_justifies_no_drop_until_the_log_is_read() {
 async fn the_seed_and_the_history_of_rules_survive_a_flush() {
     let servers = Servers::single();
     let store = try_join(&servers.url(), rules("old")).await.unwrap();
-    store.set_rules(rules("new")).await.unwrap();
+    store.set_rules(rules("new")).await;
     eventually("the new rules", async || (store.history().revision() == 2).then_some(())).await;
     trust(&store, 7).await;
     servers.call::<()>(0, &["FLUSHALL"]);
@@ -92,7 +92,7 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
     desk.write(&keys([1, 2])).await;
     trust(&other, 7).await;
     let elsewhere = desk.at(&other).await;
-    cut_off.set_rules(rules("t*")).await.unwrap();
+    cut_off.set_rules(rules("t*")).await;
     eventually("the proposal", async || other.status().await.disagreement).await;
     assert_eq!(other.history().revision(), 1);
 
@@ -103,7 +103,7 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
     let batch = Unclaimed { markings, goes_anyway: true, ..Unclaimed::default() };
     cut_off.note_unclaimed("t", &batch, desk.now).await.unwrap();
     other.advance(desk.window, desk.positions(900)).await.unwrap();
-    other.set_rules(rules("t*")).await.unwrap();
+    other.set_rules(rules("t*")).await;
     eventually("the new rules", async || (other.history().revision() == 2).then_some(())).await;
     eventually("the barrier", async || is_trusted(&other, 7).await).await;
     assert!(cut_off.history().is_doubted() && cut_off.history().drop_history("__any").ever_dropped);

@@ -268,6 +268,9 @@ fn with_write_in_flight(servers: &Servers) -> (Topic, Proxy, Connection, Sent<Pr
 fn assert_a_retry_is_not_refused(proxy: &Proxy, topic: &Topic) {
     proxy.wait_until_warm(topic);
     assert_eq!(proxy.connect(topic, 0).produce(topic, 0, &Batch::keys(["a"])).error_code, 0);
+    let copies = Cluster::shared().keys(topic).len() as f64;
+    let unsure = proxy.metrics().sum("kdedup_unsure_total", &[("topic", &topic.name)]);
+    assert!((1.0..=1.0 + unsure).contains(&copies), "{copies} copies, of which {unsure} were counted");
 }
 
 #[test]
