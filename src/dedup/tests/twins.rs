@@ -279,6 +279,9 @@ table! {
         Case { holds_doubts: true, ..meets(claim(InDoubt)) }.delay() => Some(Delay::Refuse);
     a_twin_of_an_ended_epoch_is_not_awaited:
         meets(Claim { owner: Some((PRODUCER_ID, 0)), ..claim(InDoubt) }).fates() => [Raises];
+    a_twin_of_an_ended_epoch_is_awaited_while_it_is_looked_up:
+        meets(Claim { owner: Some((PRODUCER_ID, 0)), expires_at: NOW, ..claim(InDoubt) }).delay()
+        => Some(Delay::Claim(2));
     a_twin_of_an_ended_epoch_is_awaited_while_it_is_in_flight:
         meets(Claim { owner: Some((PRODUCER_ID, 0)), ..claim(InFlight) }).delay() => Some(Delay::Claim(2));
     a_twin_in_anothers_transaction_justifies_no_drop: meets(joined(5)).in_transaction(6).fates() => [Raises];
