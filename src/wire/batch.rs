@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::WireError;
 use super::codec::{Codec, Effort};
 use super::read::Reader;
-use super::record::Records;
+use super::record::Envelope;
 use super::write::patch;
 
 pub const HEADER_BYTES: usize = 61;
@@ -209,16 +209,18 @@ fn edit_records(
 ) -> Result<(i32, i64), WireError> {
     let mut next_edited = indexes.next();
     let (mut count, mut timestamp_delta_max) = (0, i64::MIN);
-    // Behind an adapter, each record would be passed through memory.
-    let mut records = Records::new(plain);
+    let mut records = Reader::new(plain, false);
     for index in 0.. {
-        let Some(record) = records.next().transpose()? else { break };
+        if records.rest().is_empty() {
+            break;
+        }
+        let record = Envelope::read(&mut records)?;
         // Deltas are renumbered because a broker accepts gaps, and then two records share an offset.
         if next_edited == Some(index) {
             next_edited = indexes.next();
             match edit {
                 Edit::Remove => continue,
-                Edit::Tag => record.write_with_header(count, TAG_HEADER.0, TAG_HEADER.1, out),
+                Edit::Tag => record.write_with_header(count, TAG_HEADER, out)?,
             }
         } else {
             record.write(count, out);

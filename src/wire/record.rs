@@ -12,23 +12,64 @@ pub struct Record<'a> {
     pub value: Option<&'a [u8]>,
     /// Key, value and headers as encoded: what stays the same when a client re-encodes a retry.
     pub content: &'a [u8],
-    /// The attributes and the timestamp delta.
-    lead: &'a [u8],
     /// The header count and the headers.
     headers: &'a [u8],
 }
 
-impl<'a> Record<'a> {
+/// A record whose content is left unread, which is enough to move it within its batch.
+pub(super) struct Envelope<'a> {
+    pub timestamp_delta: i64,
+    offset_delta: i32,
+    /// The attributes and the timestamp delta.
+    lead: &'a [u8],
+    content: &'a [u8],
+}
+
+impl<'a> Envelope<'a> {
     // Left to itself the compiler calls this and the varints, and passes each record through memory.
     #[inline(always)]
-    fn read(records: &mut Reader<'a>) -> Result<Self, WireError> {
+    pub fn read(records: &mut Reader<'a>) -> Result<Self, WireError> {
         let body = records.varint_bytes()?.ok_or(WireError::Invalid("a record's length is negative"))?;
         let mut fields = Reader::new(body, false);
         fields.u8()?;
         let timestamp_delta = fields.varlong()?;
         let lead = fields.since(body);
-        let offset_delta = fields.varint()?;
-        let content = fields.rest();
+        Ok(Self { timestamp_delta, offset_delta: fields.varint()?, lead, content: fields.rest() })
+    }
+
+    /// Appends the record with another offset delta.
+    #[inline(always)]
+    pub fn write(&self, offset_delta: i32, out: &mut Vec<u8>) {
+        put_varint(out, (self.lead.len() + varint_len(offset_delta) + self.content.len()) as i32);
+        // Too short to be worth a call to copy.
+        self.lead.iter().for_each(|&byte| out.push(byte));
+        put_varint(out, offset_delta);
+        out.extend_from_slice(self.content);
+    }
+
+    /// Appends the record with another offset delta and one more header.
+    pub fn write_with_header(
+        &self,
+        offset_delta: i32,
+        (name, value): (&[u8], &[u8]),
+        out: &mut Vec<u8>,
+    ) -> Result<(), WireError> {
+        let mut old_headers = Reader::new(self.open()?.headers, false);
+        let mut content = old_headers.since(self.content).to_vec();
+        put_varint(&mut content, old_headers.varint()?.saturating_add(1));
+        content.extend_from_slice(old_headers.rest());
+        for field in [name, value] {
+            put_varint(&mut content, field.len() as i32);
+            content.extend_from_slice(field);
+        }
+        Envelope { content: &content, ..*self }.write(offset_delta, out);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn open(&self) -> Result<Record<'a>, WireError> {
+        let Self { timestamp_delta, offset_delta, content, .. } = *self;
+        let mut fields = Reader::new(content, false);
         let key = fields.varint_bytes()?;
         let value = fields.varint_bytes()?;
         let headers = fields.rest();
@@ -39,12 +80,14 @@ impl<'a> Record<'a> {
         if header_count < 0 || !fields.rest().is_empty() {
             return Err(WireError::Invalid("a record's length disagrees with its fields"));
         }
-        Ok(Self { timestamp_delta, offset_delta, key, value, content, lead, headers })
+        Ok(Record { timestamp_delta, offset_delta, key, value, content, headers })
     }
+}
 
-    /// A message in format 0 or 1, which has no headers. It is for reading: it cannot be written again.
+impl<'a> Record<'a> {
+    /// A message in format 0 or 1, which has no headers.
     pub(super) fn of_message(key: Option<&'a [u8]>, value: Option<&'a [u8]>, content: &'a [u8]) -> Self {
-        Self { timestamp_delta: 0, offset_delta: 0, key, value, content, lead: &[], headers: &[0] }
+        Self { timestamp_delta: 0, offset_delta: 0, key, value, content, headers: &[0] }
     }
 
     #[inline]
@@ -57,35 +100,6 @@ impl<'a> Record<'a> {
         let mut fields = Reader::new(self.headers, false);
         let count = fields.varint().unwrap_or(0);
         (0..count).map_while(move |_| read_header(&mut fields).ok())
-    }
-
-    /// Appends the record with another offset delta.
-    #[inline(always)]
-    pub fn write(&self, offset_delta: i32, out: &mut Vec<u8>) {
-        self.write_start(offset_delta, self.content.len(), out);
-        out.extend_from_slice(self.content);
-    }
-
-    /// Appends the record with another offset delta and one more header.
-    pub fn write_with_header(&self, offset_delta: i32, name: &[u8], value: &[u8], out: &mut Vec<u8>) {
-        let mut old_headers = Reader::new(self.headers, false);
-        let count = old_headers.varint().unwrap_or(0);
-        let mut content = Reader::new(self.headers, false).since(self.content).to_vec();
-        put_varint(&mut content, count.saturating_add(1));
-        content.extend_from_slice(old_headers.rest());
-        for field in [name, value] {
-            put_varint(&mut content, field.len() as i32);
-            content.extend_from_slice(field);
-        }
-        self.write_start(offset_delta, content.len(), out);
-        out.append(&mut content);
-    }
-
-    #[inline(always)]
-    fn write_start(&self, offset_delta: i32, content_len: usize, out: &mut Vec<u8>) {
-        put_varint(out, (self.lead.len() + varint_len(offset_delta) + content_len) as i32);
-        out.extend_from_slice(self.lead);
-        put_varint(out, offset_delta);
     }
 }
 
@@ -112,7 +126,11 @@ impl<'a> Iterator for Records<'a> {
         if self.0.rest().is_empty() {
             return None;
         }
-        Some(Record::read(&mut self.0).inspect_err(|_| self.0 = Reader::new(&[], false)))
+        let record = match Envelope::read(&mut self.0) {
+            Ok(envelope) => envelope.open(),
+            Err(error) => Err(error),
+        };
+        Some(record.inspect_err(|_| self.0 = Reader::new(&[], false)))
     }
 }
 

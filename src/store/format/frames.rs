@@ -40,7 +40,7 @@ pub fn header() -> Vec<u8> {
 pub fn append<T: Serialize>(out: &mut Vec<u8>, value: &T, fingerprints: &[Fingerprint]) {
     let start = out.len();
     out.extend_from_slice(&[0; PREFIX_BYTES]);
-    postcard::to_io(value, &mut *out).expect("stored types serialize, and a Vec takes any write");
+    *out = postcard::to_extend(value, std::mem::take(out)).expect("stored types serialize");
     out.reserve(fingerprints.len() * Fingerprint::LEN);
     for fingerprint in fingerprints {
         out.extend_from_slice(fingerprint.as_bytes());
