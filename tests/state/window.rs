@@ -143,6 +143,20 @@ fn floors_take_memory_from_the_identities_in_proportion() {
 }
 
 #[test]
+fn floors_give_their_memory_back_once_the_limit_has_evicted_their_twins() {
+    let ((memory, _), batch) = (memory(4 << 20, DAY), 1_000);
+    let deleted: Vec<_> = (0..15_000).map(|number| format!("-deleted{number}")).collect();
+    write(&memory, &deleted.iter().map(String::as_str).collect::<Vec<_>>(), START);
+    let at = |round: u64| START + Duration::from_millis(100 * round);
+    for round in 0..400 {
+        memory.tidy(at(round));
+        write_numbers(&memory, round * batch..(round + 1) * batch, at(round));
+    }
+    let keys = memory.status(at(400)).windows[0].keys;
+    assert!(keys >= (4 << 20) / 26, "{keys} keys");
+}
+
+#[test]
 fn memory_is_taken_as_it_fills_and_given_back_as_it_expires() {
     let (memory, _) = memory(1 << 30, Duration::from_secs(60));
     write_numbers(&memory, 0..100_000, START);

@@ -118,7 +118,9 @@ impl Memory {
         }
         for (open, floors) in with_floors() {
             let mut state = open.state.lock();
-            let pause = (state.window.rule.window / SWEEPS_A_WINDOW).max(SWEEP_PAUSE_MIN);
+            // A memory limit can make a window much shorter than its rule says.
+            let held = state.window.rule.window.min(now.since(self.table.horizon().max(state.horizon)));
+            let pause = (held / SWEEPS_A_WINDOW).max(SWEEP_PAUSE_MIN);
             if evicting || now >= state.swept_at + pause {
                 state.swept_at = now;
                 let oldest = state.terms(self.table.horizon(), now).oldest;
