@@ -8,7 +8,7 @@ use super::Memory;
 use super::disk::OnDisk;
 use super::marks::Floors;
 use super::shard::Kind;
-use super::table::Entry;
+use super::spot::Entry;
 use super::windows::{Open, Terms};
 use crate::dedup::floor::Marking;
 use crate::dedup::{

@@ -7,7 +7,7 @@ use super::Memory;
 use super::disk::OnDisk;
 use super::marks::Floors;
 use super::shard::Kind;
-use super::table::Entry;
+use super::spot::Entry;
 use super::windows::Open;
 use crate::dedup::{Known, Time};
 use crate::rules::Fingerprint;

@@ -3,11 +3,10 @@
 //! Fingerprints are uniform, so a slot's place follows from its value, and a lookup reads one or
 //! two cache lines. Being sorted, a shard is swept or resized in one pass from front to back.
 
-use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use memmap2::MmapMut;
-
+use super::pages::{Slots, Spares};
+use super::spot::Spot;
 use crate::dedup::Time;
 
 pub const SLOT_BYTES: usize = 16;
@@ -19,13 +18,11 @@ const DATES_REACH: Duration = Duration::from_secs(61 * 24 * 3600);
 /// Slots beyond the last home take the overflow. A small shard cannot overflow them, and a large
 /// one at its fullest does so with a chance of about 10^-13.
 const SPARE_SLOTS_MAX: usize = 96;
-/// Larger shards get pages of their own, which go back to the system when they are freed.
-const HEAP_SLOTS_MAX: usize = 1024;
 
 /// From the top: 88 bits of fingerprint (the other 8 chose the shard), 2 of kind, 6 of expiry class, and
 /// 32 of date or claim. Classes start at 1, so that zero means vacant.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Slot(u128);
+pub struct Slot(pub u128);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -70,7 +67,7 @@ pub fn stamp(date: Time) -> u32 {
 }
 
 #[inline]
-fn date(slot: Slot, reach: u64) -> Time {
+pub fn date(slot: Slot, reach: u64) -> Time {
     Time(reach.saturating_sub((reach as u32).wrapping_sub(slot.value()).into()) * TICK_MS)
 }
 
@@ -85,6 +82,8 @@ pub struct Shard {
     slots: Slots,
     homes: usize,
     len: usize,
+    /// No slot is added from this length on.
+    pub len_max: usize,
     swept_at: Time,
     /// The latest date that a stamp can stand for, in ticks.
     reach: u64,
@@ -123,54 +122,15 @@ impl Shard {
         date(slot, self.reach)
     }
 
-    /// The slots that have this key, or the empty range where they would be.
     #[inline]
-    pub fn find(&self, key: u128) -> (usize, usize) {
-        let slots = &*self.slots;
-        let mut start = home(key, self.homes);
-        while slots.get(start).is_some_and(|&slot| slot != 0 && Slot(slot).key() < key) {
-            start += 1;
-        }
-        let mut end = start;
-        while slots.get(end).is_some_and(|&slot| slot != 0 && Slot(slot).key() == key) {
-            end += 1;
-        }
-        (start, end)
+    pub fn is_full(&self) -> bool {
+        self.len >= self.len_max
     }
 
-    #[inline]
-    pub fn get(&self, at: usize) -> Slot {
-        Slot(self.slots[at])
-    }
-
-    #[inline]
-    pub fn set(&mut self, at: usize, slot: Slot) {
-        self.slots[at] = slot.0;
-    }
-
-    /// Returns false if every slot from `at` on is taken.
-    #[inline]
-    pub fn insert(&mut self, at: usize, slot: Slot) -> bool {
-        let rest = &mut self.slots[at..];
-        let Some(vacant) = rest.iter().position(|&slot| slot == 0) else { return false };
-        if vacant > 0 {
-            rest.copy_within(..vacant, 1);
-        }
-        rest[0] = slot.0;
-        self.len += 1;
-        true
-    }
-
-    pub fn remove(&mut self, mut at: usize) {
-        let slots = &mut *self.slots;
-        while let Some(&next) =
-            slots.get(at + 1).filter(|&&next| next != 0 && home(Slot(next).key(), self.homes) <= at)
-        {
-            slots[at] = next;
-            at += 1;
-        }
-        slots[at] = 0;
-        self.len -= 1;
+    #[inline(always)]
+    pub fn spot(&mut self, key: u128) -> Spot<'_> {
+        let has_room = !self.is_full();
+        Spot::find((&mut self.slots, self.homes, self.reach), &mut self.len, key, has_room)
     }
 
     /// Visits the slots in order, and puts what it returns in their place.
@@ -187,7 +147,7 @@ impl Shard {
     }
 
     /// Removes the entries dated before their expiry class's cutoff, and resizes to `homes`.
-    pub fn sweep(&mut self, homes: usize, cutoffs: &[Time; 64], now: Time) {
+    pub fn sweep(&mut self, homes: usize, cutoffs: &[Time; 64], spares: &Spares, now: Time) {
         let reach = self.reach;
         let ages_max = cutoffs.map(|cutoff| reach as i64 - cutoff.0.div_ceil(TICK_MS) as i64);
         let lives = |slot: Slot| {
@@ -207,7 +167,7 @@ impl Shard {
                 len += usize::from(keep);
             }
         } else {
-            let mut resized = Slots::zeroed(homes + homes.min(SPARE_SLOTS_MAX));
+            let mut resized = spares.zeroed(homes + homes.min(SPARE_SLOTS_MAX), homes > self.homes);
             let slots = &mut *resized;
             for slot in self.slots.iter().map(|&slot| Slot(slot)).filter(|&slot| lives(slot)) {
                 let to = next.max(home(slot.key(), homes));
@@ -219,54 +179,5 @@ impl Shard {
         (self.homes, self.len) = (homes, len);
         self.swept_at = self.swept_at.max(now);
         self.reach = (self.swept_at + DATES_REACH).0 / TICK_MS;
-    }
-}
-
-enum Slots {
-    Heap(Vec<u128>),
-    Mapped(MmapMut),
-}
-
-impl Slots {
-    fn zeroed(count: usize) -> Self {
-        match (count > HEAP_SLOTS_MAX).then(|| MmapMut::map_anon(count * SLOT_BYTES)) {
-            Some(Ok(pages)) => {
-                // Both are only hints. Every page is about to be written, and then read at random.
-                #[cfg(target_os = "linux")]
-                for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
-                    pages.advise(advice).ok();
-                }
-                Self::Mapped(pages)
-            }
-            _ => Self::Heap(vec![0; count]),
-        }
-    }
-}
-
-impl Default for Slots {
-    fn default() -> Self {
-        Self::Heap(Vec::new())
-    }
-}
-
-impl Deref for Slots {
-    type Target = [u128];
-
-    #[inline]
-    fn deref(&self) -> &[u128] {
-        match self {
-            Self::Heap(slots) => slots,
-            Self::Mapped(pages) => bytemuck::cast_slice(pages),
-        }
-    }
-}
-
-impl DerefMut for Slots {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u128] {
-        match self {
-            Self::Heap(slots) => slots,
-            Self::Mapped(pages) => bytemuck::cast_slice_mut(pages),
-        }
     }
 }

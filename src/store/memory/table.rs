@@ -7,8 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::classes::{Classes, FREEZING};
+use super::pages::Spares;
 use super::prefetch::prefetch;
 use super::shard::{self, Kind, SLOT_BYTES, SWEEP_DUE_AFTER, Shard, Slot, TICK_MS};
+use super::spot::{Entry, Spot};
 use crate::dedup::Time;
 use crate::rules::Fingerprint;
 
@@ -36,6 +38,7 @@ pub struct Table {
     shards: Box<[Padded]>,
     /// Each shard's `layout`, readable without its lock. A stale one only wastes a prefetch.
     layouts: Box<[(AtomicUsize, AtomicUsize)]>,
+    spares: Spares,
     shard_bytes: usize,
     /// Of one shard.
     capacity_max: AtomicUsize,
@@ -50,36 +53,13 @@ pub struct Table {
 #[repr(align(64))]
 struct Padded(Mutex<Shard>);
 
-/// What is known of a written identity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Entry {
-    pub kind: Kind,
-    pub date: Time,
-}
-
-impl Entry {
-    #[inline]
-    pub fn written(replicated: bool, date: Time) -> Self {
-        Self { kind: if replicated { Kind::Replicated } else { Kind::Unreplicated }, date }
-    }
-
-    #[inline]
-    pub fn is_written(&self) -> bool {
-        matches!(self.kind, Kind::Replicated | Kind::Unreplicated)
-    }
-
-    #[inline]
-    pub fn is_replicated(&self) -> bool {
-        self.kind == Kind::Replicated
-    }
-}
-
 impl Table {
     pub fn new(memory: usize) -> Self {
         let shards = memory.div_ceil(SHARD_BYTES_MAX).next_power_of_two().max(SHARDS_MIN);
         Self {
             shards: (0..shards).map(|_| Padded::default()).collect(),
             layouts: (0..shards).map(|_| Default::default()).collect(),
+            spares: Spares::default(),
             shard_bytes: memory / shards,
             capacity_max: Shard::capacity_within(memory / shards).into(),
             expiry_classes: Mutex::default(),
@@ -155,12 +135,10 @@ impl Table {
             }
             let (index, key) = locate(identity);
             let mut shard = self.shards[index].0.lock();
-            if shard.len() >= load_limit(index, shard.capacity()) || shard.swept_at() < sweep_due {
+            if shard.is_full() || shard.swept_at() < sweep_due {
                 self.make_room(index, &mut shard, now);
             }
-            let (start, end) = shard.find(key);
-            let has_room = shard.len() < load_limit(index, shard.capacity());
-            visit(position, &mut Spot { shard: &mut shard, key, start, end, has_room });
+            visit(position, &mut shard.spot(key));
         }
     }
 
@@ -191,7 +169,7 @@ impl Table {
         let cutoffs = self.cutoffs(now);
         if live_estimate(&shard, &cutoffs) * 5 < shard.capacity() {
             let capacity = shard.capacity();
-            shard.sweep(capacity, &cutoffs, now);
+            shard.sweep(capacity, &cutoffs, &self.spares, now);
             let smaller = self.capacity_for(shard.len());
             self.resize(index, &mut shard, smaller, now);
         }
@@ -247,7 +225,7 @@ impl Table {
         for shard in &self.shards {
             let mut shard = shard.0.lock();
             let capacity = shard.capacity();
-            shard.sweep(capacity, &cutoffs, now);
+            shard.sweep(capacity, &cutoffs, &self.spares, now);
         }
     }
 
@@ -284,7 +262,8 @@ impl Table {
 
     fn resize(&self, index: usize, shard: &mut Shard, capacity: usize, now: Time) {
         let bytes_before = shard.bytes();
-        shard.sweep(capacity, &self.cutoffs(now), now);
+        shard.sweep(capacity, &self.cutoffs(now), &self.spares, now);
+        shard.len_max = load_limit(index, capacity);
         self.bytes.fetch_add(shard.bytes().wrapping_sub(bytes_before), Relaxed);
         let (start, homes) = shard.layout();
         self.layouts[index].0.store(start, Relaxed);
@@ -305,7 +284,6 @@ impl Table {
     }
 }
 
-#[inline]
 fn load_limit(index: usize, capacity: usize) -> usize {
     (capacity * (LOAD_FULL * 256 + LOAD_FULL_SPREAD * (index % 256))).div_ceil(256_000)
 }
@@ -317,90 +295,4 @@ fn lives(shard: &Shard, slot: Slot, cutoffs: &[Time; 64]) -> bool {
 fn live_estimate(shard: &Shard, cutoffs: &[Time; 64]) -> usize {
     let live = shard.sample(SAMPLE).filter(|&slot| lives(shard, slot, cutoffs)).count();
     live * shard.len() / shard.len().clamp(1, SAMPLE)
-}
-
-/// One identity's slots: at most one entry, and any number of claims.
-pub struct Spot<'a> {
-    shard: &'a mut Shard,
-    key: u128,
-    start: usize,
-    end: usize,
-    has_room: bool,
-}
-
-impl Spot<'_> {
-    /// It may have expired or been evicted.
-    #[inline]
-    pub fn entry(&self) -> Option<Entry> {
-        let slot = self.shard.get(self.entry_at()?);
-        Some(Entry { kind: slot.kind(), date: self.shard.date(slot) })
-    }
-
-    #[inline]
-    pub fn claims(&self) -> impl Iterator<Item = u32> {
-        let slots = (self.start..self.end).map(|at| self.shard.get(at));
-        slots.filter(|slot| slot.kind() == Kind::Claim).map(Slot::value)
-    }
-
-    /// Returns false if there is no room.
-    #[inline]
-    pub fn put(&mut self, entry: Entry, expiry_class: u8) -> bool {
-        let slot = Slot::new(self.key, entry.kind, expiry_class, shard::stamp(entry.date));
-        match self.entry_at() {
-            Some(at) => {
-                self.shard.set(at, slot);
-                true
-            }
-            None => self.add(slot),
-        }
-    }
-
-    /// Returns false if there is no room.
-    #[inline]
-    pub fn hold(&mut self, claim: u32) -> bool {
-        self.add(Slot::new(self.key, Kind::Claim, 1, claim))
-    }
-
-    /// Turns the claim's slot into the identity's entry. Returns false if the claim has none.
-    #[inline]
-    pub fn commit(&mut self, claim: u32, entry: Entry, expiry_class: u8) -> bool {
-        let Some(held_at) = self.claim_at(claim) else { return false };
-        let replaced_at = self.entry_at();
-        self.shard.set(held_at, Slot::new(self.key, entry.kind, expiry_class, shard::stamp(entry.date)));
-        replaced_at.into_iter().for_each(|at| self.remove(at));
-        true
-    }
-
-    pub fn release(&mut self, claim: u32) {
-        self.claim_at(claim).into_iter().for_each(|at| self.remove(at));
-    }
-
-    pub fn clear(&mut self) {
-        while self.end > self.start {
-            self.remove(self.end - 1);
-            self.has_room = true;
-        }
-    }
-
-    #[inline]
-    fn entry_at(&self) -> Option<usize> {
-        (self.start..self.end).find(|&at| self.shard.get(at).kind() != Kind::Claim)
-    }
-
-    #[inline]
-    fn claim_at(&self, claim: u32) -> Option<usize> {
-        (self.start..self.end).find(|&at| self.shard.get(at) == Slot::new(self.key, Kind::Claim, 1, claim))
-    }
-
-    #[inline]
-    fn add(&mut self, slot: Slot) -> bool {
-        let added = self.has_room && self.shard.insert(self.end, slot);
-        self.end += usize::from(added);
-        added
-    }
-
-    fn remove(&mut self, at: usize) {
-        self.shard.remove(at);
-        self.end -= 1;
-    }
 }

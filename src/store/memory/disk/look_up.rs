@@ -12,7 +12,7 @@ use crate::rules::Fingerprint;
 use crate::store::format::PackedMark;
 use crate::store::format::slice::{self, BLOCK_BYTES, Dated, Holds, KEY_BYTES, Key};
 use crate::store::memory::Memory;
-use crate::store::memory::table::Entry;
+use crate::store::memory::spot::Entry;
 use crate::store::memory::windows::Open;
 
 /// A batch waits this long for the disk, and a millisecond more for each read up to the maximum.
@@ -59,7 +59,7 @@ impl<T> OnDisk<T> {
 
 impl OnDisk<Entry> {
     /// The better of an identity's entries in memory and on disk, among those dated `oldest` or later.
-    #[inline]
+    #[inline(always)]
     pub fn best(&self, position: usize, in_memory: Option<Entry>, oldest: Time) -> Option<Entry> {
         let in_memory = in_memory.filter(|entry| entry.date >= oldest);
         if self.found.is_empty() {
