@@ -131,6 +131,21 @@ async fn everything_survives_kills_and_stops() {
 }
 
 #[tokio::test]
+async fn a_window_that_is_restored_on_several_threads_has_each_key_and_each_floor() {
+    let keys: Vec<_> = (0..150_000).map(|number| format!("key-{number}")).collect();
+    let keys: Vec<_> = keys.iter().map(String::as_str).collect();
+    let running = Running::from(TempDir::new().unwrap()).await;
+    for batch in keys.chunks(1_000) {
+        running.write(batch);
+        running.write(&[&format!("-{}", batch[0])]);
+    }
+    let restored = Running::from(running.stopped().await).await;
+    for batch in keys.chunks(1_000) {
+        assert_eq!(restored.write(batch), [batch[0]]);
+    }
+}
+
+#[tokio::test]
 async fn a_kill_in_the_middle_of_a_write_keeps_trust_but_a_reboot_there_does_not() {
     let running = Running::busy().await;
     let [killed, rebooted] = [(); 2].map(|()| running.killed());

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::time::Duration;
+use std::{iter, thread};
+
+use parking_lot::Mutex;
 
 use super::directory::{ARCHIVE, Directory, ignore_missing};
 use crate::dedup::Time;
@@ -16,6 +19,8 @@ use crate::store::memory::Memory;
 pub const SEGMENT_BYTES: u64 = 4 << 20;
 /// The disk holds at most this fraction of a window more than the window.
 const SEGMENTS_A_WINDOW: u32 = 8;
+/// So a full segment is restored by up to five.
+const IDENTITIES_A_THREAD: usize = 64_000;
 
 #[derive(Default)]
 pub struct Segments {
@@ -173,10 +178,26 @@ pub fn restore(directory: &Directory, segment: &Segment, memory: &Memory, clock:
         file.get(..segment.bytes as usize).ok_or(Damage::Torn(file.len())).map_err(io::Error::other)?;
     let facts: Vec<(Fact, _)> = frames::read(listed).collect::<Result<_, _>>().map_err(io::Error::other)?;
     drop(file);
-    let mut identities = 0;
-    for (fact, keys) in facts.into_iter().rev() {
-        memory.restore(&fact, &keys, clock.now());
-        identities += if matches!(fact, Fact::Marked { .. }) { 0 } else { keys.len() as u64 };
-    }
-    Ok(identities)
+    let (marks, entries): (Vec<_>, Vec<_>) =
+        facts.into_iter().partition(|(fact, _)| matches!(fact, Fact::Marked { .. }));
+    let identities = entries.iter().map(|(_, keys)| keys.len()).sum::<usize>();
+    // Writes wait for this, and it waits mostly for memory. Entries need an order only beside removals in format 1.
+    let threads = match entries.iter().any(|(fact, _)| matches!(fact, Fact::Erased { .. })) {
+        true => 1,
+        false => thread::available_parallelism().map_or(1, usize::from).min(identities / IDENTITIES_A_THREAD),
+    };
+    let left = Mutex::new(entries);
+    let work = || {
+        for (fact, keys) in iter::from_fn(|| left.lock().pop()) {
+            memory.restore(&fact, &keys, clock.now());
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            thread::Builder::new().name("restore".into()).spawn_scoped(scope, work).ok();
+        }
+        marks.iter().rev().for_each(|(fact, keys)| memory.restore(fact, keys, clock.now()));
+        work();
+    });
+    Ok(identities as u64)
 }
