@@ -23,15 +23,22 @@ pub fn measure(rig: &Rig, table: &mut Table) {
         (producer, source, topic)
     });
     let (mut all, mut medians) = <([Rounds; 4], [Rounds; 4])>::default();
+    let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..rig.rounds {
         let (started, mut round) = (Instant::now(), <[Rounds; 4]>::default());
+        // In a fixed order, each way's time would depend on the one before it.
+        let mut order = [0, 1, 2, 3];
         for turn in 0..4 * REQUESTS {
-            let (producer, source, _) = &mut lanes[turn as usize % 4];
+            if turn % 4 == 0 {
+                random.shuffle(&mut order);
+            }
+            let way = order[turn as usize % 4];
+            let (producer, source, _) = &mut lanes[way];
             let request = producer.request(source);
             std::thread::sleep((INTERVAL * turn / 4).saturating_sub(started.elapsed()));
             let sent = Instant::now();
             producer.send([request]);
-            round[turn as usize % 4].0.push(sent.elapsed().as_secs_f64() * 1e6);
+            round[way].0.push(sent.elapsed().as_secs_f64() * 1e6);
         }
         for (way, times) in round.into_iter().enumerate() {
             medians[way].0.push(times.median());
