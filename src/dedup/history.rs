@@ -24,6 +24,8 @@ pub struct RuleHistory {
 pub struct DropHistory {
     /// The revision since which the topic has had a dropping rule without a break, if it has one now.
     pub dropping_since: Option<Revision>,
+    /// The same for a rule with any action. Before that, batches passed unrecorded.
+    pub ruled_since: Option<Revision>,
     /// If so, a producer's sequences on this topic may be renumbered.
     pub ever_dropped: bool,
 }
@@ -71,9 +73,9 @@ impl RuleHistory {
 
     pub fn drop_history(&self, topic: &str) -> DropHistory {
         let drops = |rules: &Rules| rules.find(topic).is_some_and(|rule| rule.action == Action::Drop);
-        let unbroken = self.newest_first().take_while(|rules| drops(rules)).count() as u64;
         DropHistory {
-            dropping_since: (unbroken > 0).then(|| self.revision + 1 - unbroken),
+            dropping_since: self.since(drops),
+            ruled_since: self.since(|rules| rules.find(topic).is_some()),
             ever_dropped: self.doubted
                 || self.newest_first().any(drops)
                 || self.retired.iter().any(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic))),
@@ -84,9 +86,14 @@ impl RuleHistory {
     /// Otherwise what was remembered in that revision means something else, or has missed what raised floors.
     pub fn rule_unchanged_since(&self, topic: &str, revision: Revision) -> Option<&Rule> {
         let rule = self.current.find(topic)?;
-        let same = |rules: &&Rules| rules.find(topic).is_some_and(|old| old.has_same_twins_as(rule));
-        let unbroken = self.newest_first().take_while(same).count() as u64;
-        (revision <= self.revision && self.revision - revision < unbroken).then_some(rule)
+        let since = self.since(|rules| rules.find(topic).is_some_and(|old| old.has_same_twins_as(rule)))?;
+        (since..=self.revision).contains(&revision).then_some(rule)
+    }
+
+    /// The revision since which this has held without a break, if it holds now.
+    fn since(&self, holds: impl Fn(&Rules) -> bool) -> Option<Revision> {
+        let unbroken = self.newest_first().take_while(|rules| holds(rules)).count() as u64;
+        (unbroken > 0).then(|| self.revision + 1 - unbroken)
     }
 
     fn newest_first(&self) -> impl Iterator<Item = &Rules> {

@@ -132,8 +132,9 @@ fn is_left_behind(ledger: Option<&Ledger>, unseen_until: Time, offer: &Offer<'_>
 
 fn without_ledger(state: &ProducerState, offer: &Offer<'_>) -> Course {
     let is_transactional = offer.transactional.is_some();
-    // Batches pass unrecorded while their topic has no rule.
-    let misses_batches = offer.numbering.sequence != 0 || offer.rule.is_none();
+    // Batches pass unrecorded while their topic has no rule, and a client may reuse a failed one's sequence.
+    let is_older_than_rule = state.producer.issued_in < offer.drop_history.ruled_since;
+    let misses_batches = offer.numbering.sequence != 0 || offer.rule.is_none() || is_older_than_rule;
     match (offer.drop_history.dropping_since, state.producer.issued_in) {
         // Every batch that it has sent here would have left a ledger.
         (Some(since), Some(issued_in)) if issued_in >= since => match offer.numbering.sequence {

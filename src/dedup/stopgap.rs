@@ -78,7 +78,7 @@ impl Stopgap {
 fn classify(state: &mut ProducerState, offer: &Offer<'_>, now: Time) -> Course {
     // Since an earlier outage, the client's sequences may have come round to the ledger's past.
     state.ledgers.by_epoch.retain(|ledger| ledger.confirmed_at.is_none_or(|at| now < at + KEPT_IDLE_FOR));
-    let drop_history = DropHistory { dropping_since: None, ever_dropped: true };
+    let drop_history = DropHistory { ever_dropped: true, ..DropHistory::default() };
     let fresh_id = match offer.fresh_id {
         FreshId::IssuedForStopgap(producer_id, epoch) => FreshId::Issued(producer_id, epoch),
         FreshId::Issued(..) => FreshId::Unasked,

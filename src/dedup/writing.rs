@@ -77,13 +77,12 @@ pub async fn claim_again(
     // The broker acknowledges a retry without writing it again, so it is as old as its first attempt.
     let date = if may_be_written { first_date(claimant, &evidence, &kept) } else { Some(now) };
     let claim = Claim { made_at: date.unwrap_or_default(), ..claimant.claim };
-    let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
     if date.is_some() {
+        let identities: Vec<_> = kept.iter().map(|&position| contents.identities[position]).collect();
         evidence.findings.unheld = store.claim(&claim, &identities, Probe::All, now).await?.unheld;
     } else {
-        // They justify no drop, but a later copy must be known for one, to raise its key's floor.
-        let batch = Unclaimed { partition: claim.partition, identities, ..Unclaimed::default() };
-        store.note_unclaimed(topic, &batch, now).await?;
+        // It leaves no entry without a floor, so the next retry cannot take one for its first attempt's.
+        pass_unclaimed(store, (topic, claim.partition), contents, false, now).await?;
         judgement.doubts.add(Unsure::Retried, kept.len() as u32);
     }
     let claimed =

@@ -71,6 +71,20 @@ fn replicas_on_a_shared_store_keep_every_promise() {
     keeps_every_promise::<Replicas>();
 }
 
+/// Each takes a coincidence that the usual seeds lack. A change to what a seed draws outdates them.
+#[test]
+fn rare_runs_lose_no_record_and_leave_no_key_wrong() {
+    let runs = [
+        ("a second retry of a batch that the broker acknowledges unwritten", run::<Embedded>(174_344)),
+        ("a second retry of a batch from before a forget", run::<Replicas>(202_767)),
+        ("a first sequence that is reused once the topic has a rule", run::<Replicas>(334_705)),
+        ("a tagged duplicate that is read from the log behind a tombstone", run::<Replicas>(399_332)),
+        ("a twin that is learnt while its copy is in an open transaction", run::<Embedded>(169_030)),
+    ];
+    let broken: Vec<_> = runs.iter().filter_map(|(case, run)| Some((case, run.as_ref().err()?))).collect();
+    assert!(broken.is_empty(), "{broken:#?}");
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..50 {

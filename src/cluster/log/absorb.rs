@@ -3,11 +3,13 @@
 
 use std::time::Duration;
 
+use foldhash::{HashMap, HashSet};
+
 use super::dating::Dating;
 use super::{Seen, Sifted};
 use crate::dedup::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
 use crate::dedup::{Known, StoreError, Time, Window, Windows};
-use crate::rules::Action;
+use crate::rules::{Action, Rule};
 
 /// So that no request waits long behind the store's work on them.
 const RECORDS_A_CALL: usize = 4096;
@@ -37,6 +39,11 @@ pub enum Copies {
 }
 
 impl Seen {
+    /// Consumers skip a tagged duplicate, so it is not its key's last record while the rule tags.
+    pub fn is_skipped(&self, rule: &Rule) -> bool {
+        self.is_tagged && rule.action == Action::Tag && self.record.identity.is_some()
+    }
+
     /// One that may yet be aborted raises its floor all the same, but is no twin there.
     pub fn marking(&self, partition: i32, date: Option<Time>, raises: bool, now: Time) -> Option<Marking> {
         let date = date.filter(|_| self.committed).unwrap_or_default();
@@ -78,12 +85,7 @@ impl<S: Windows> Absorber<'_, S> {
         let mut raises: Vec<_> =
             records.iter().map(|seen| seen.record.always_raises_floor(window.rule.matching)).collect();
         let (mut markings, mut older_than_window, mut put_off) = (Vec::new(), 0, Vec::new());
-        // Consumers skip a tagged duplicate, so it is not its key's last record while the rule tags.
-        let skipped = |seen: &Seen| {
-            seen.record.key.zip(seen.record.identity).filter(|_| {
-                seen.is_tagged && window.rule.action == Action::Tag && !seen.record.is_only_its_key()
-            })
-        };
+        let is_skipped = |seen: &Seen| seen.is_skipped(&window.rule);
         // Drops go on meanwhile, so no record may justify one before the floors after it have risen.
         let floors_first =
             self.copies == Copies::Bypassed && records.iter().any(|seen| seen.record.key.is_some());
@@ -101,6 +103,9 @@ impl<S: Windows> Absorber<'_, S> {
                 continue;
             }
             let known = self.store.learn(window.id, &dated, committed && !floors_first, now).await?;
+            if floors_first {
+                markings.extend(self.void_unproven_places((records, &indexes), &known, now).await?);
+            }
             if committed && floors_first {
                 put_off = dated;
             }
@@ -109,7 +114,7 @@ impl<S: Windows> Absorber<'_, S> {
             let known = known.into_iter().map(|known| (indexes[known.position as usize], known));
             let suspects: Vec<_> = known
                 .filter(|&(index, _)| {
-                    !raises[index] && self.may_repeat(&records[index]) && skipped(&records[index]).is_none()
+                    !raises[index] && self.may_repeat(&records[index]) && !is_skipped(&records[index])
                 })
                 .collect();
             self.find_copies(records, &suspects, (&mut raises, &mut markings), now).await?;
@@ -120,10 +125,11 @@ impl<S: Windows> Absorber<'_, S> {
         };
         markings.extend(records.iter().zip(&dates).filter_map(unidentified));
         let repeat = |(key, identity)| Marking::repeat(key, identity, Action::Tag, now);
-        markings.extend(records.iter().filter_map(skipped).map(repeat));
+        let repeats = records.iter().filter(|seen| is_skipped(seen) && !seen.record.is_only_its_key());
+        markings.extend(repeats.filter_map(|seen| seen.record.key.zip(seen.record.identity)).map(repeat));
         if raises.contains(&true) || !markings.is_empty() || self.store.may_have_floors(window.id) {
             let placed = (0..records.len())
-                .filter(|&at| skipped(&records[at]).is_none())
+                .filter(|&at| !is_skipped(&records[at]))
                 .filter_map(|at| records[at].marking(partition, dates[at], raises[at], now));
             markings.extend(placed);
             self.store.mark(window.id, &markings, now).await?;
@@ -132,6 +138,44 @@ impl<S: Windows> Absorber<'_, S> {
             self.store.learn(window.id, &put_off, true, now).await?;
         }
         Ok(older_than_window)
+    }
+
+    /// A record that was taken for new in a transaction has a place whether or not it commits. That must not
+    /// lift a twin that is learnt only now above the key's floor. `known` has positions in `indexes`.
+    async fn void_unproven_places(
+        &self,
+        (records, indexes): (&[Seen], &[usize]),
+        known: &[Known],
+        now: Time,
+    ) -> Result<Vec<Marking>, StoreError> {
+        let raises = |seen: &&Seen| seen.record.always_raises_floor(self.window.rule.matching);
+        let raised: HashSet<_> = records.iter().filter(raises).filter_map(|seen| seen.record.key).collect();
+        if raised.is_empty() && !self.store.may_have_floors(self.window.id) {
+            return Ok(Vec::new());
+        }
+        let known: HashMap<_, _> = known.iter().map(|known| (known.position, known)).collect();
+        let unwritten = (0..).zip(indexes).filter_map(|(position, &index)| {
+            let (seen, known) = (&records[index], known.get(&position));
+            let is_first_twin = !raises(&seen) && !known.is_some_and(|known| known.written);
+            let pair = seen.record.key.zip(seen.record.identity).filter(|_| is_first_twin)?;
+            Some((pair, (seen.offset, known.is_some())))
+        });
+        let (pairs, found): (Vec<_>, Vec<_>) = unwritten.unzip();
+        if pairs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let states = self.store.key_states(self.window.id, &pairs, now).await?;
+        let mut markings = Vec::new();
+        for (((key, _), (offset, is_claimed)), state) in pairs.into_iter().zip(found).zip(states) {
+            let own = Place { partition: Some(self.partition), offset, date: now };
+            let gets_floor = state.floor.is_some() || !state.holders.is_empty() || raised.contains(&key);
+            // A batch that is in flight has yet to get its place.
+            let place = state.place.and_then(|mark| mark.place);
+            if gets_floor && place.map_or(is_claimed, |place| !place.is(&own)) {
+                markings.push(Marking::unplaced(key, now));
+            }
+        }
+        Ok(markings)
     }
 
     fn may_repeat(&self, seen: &Seen) -> bool {

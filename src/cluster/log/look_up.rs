@@ -112,6 +112,9 @@ impl<L: Source> Search<'_, L> {
     }
 
     fn take(&mut self, seen: Seen) {
+        if seen.is_skipped(&self.window.rule) {
+            return;
+        }
         let wanted = seen.record.identity.and_then(|identity| self.identities.get_mut(&identity));
         let is_wanted = wanted.is_some();
         if let Some(found) = wanted.filter(|_| seen.committed) {

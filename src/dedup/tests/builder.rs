@@ -57,7 +57,7 @@ pub fn batch(sequence: i32, records: &'static str) -> Batch {
         numbering: numbered(sequence),
         records,
         access: Access::Confirmed(TOPIC_ID),
-        drop_history: DropHistory { dropping_since: Some(1), ever_dropped: true },
+        drop_history: DropHistory { dropping_since: Some(1), ruled_since: Some(1), ever_dropped: true },
         earlier: Earlier::Fine,
         fresh_id: FreshId::Unasked,
         transactional: None,
@@ -93,11 +93,19 @@ impl Batch {
 
     /// The topic has only ever been tagged or observed.
     pub fn never_dropped(self) -> Self {
-        Self { drop_history: DropHistory::default(), ..self }
+        self.ruled_since(1)
+    }
+
+    /// The same, and before this revision it had no rule.
+    pub fn ruled_since(self, revision: Revision) -> Self {
+        Self { drop_history: DropHistory { ruled_since: Some(revision), ..DropHistory::default() }, ..self }
     }
 
     pub fn no_longer_dropped(self) -> Self {
-        Self { drop_history: DropHistory { dropping_since: None, ever_dropped: true }, ..self }
+        Self {
+            drop_history: DropHistory { dropping_since: None, ever_dropped: true, ..self.drop_history },
+            ..self
+        }
     }
 
     pub fn without_rule(self) -> Self {

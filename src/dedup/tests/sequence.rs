@@ -227,6 +227,8 @@ table! {
         begins(followed().course(batch(9, "c").never_dropped())) => Some((Mode::Following, numbered(9)));
     a_producer_followed_from_its_first_batch_repeats_nothing:
         is_wary(issued().course(batch(0, "a").never_dropped())) => Some(false);
+    one_that_is_older_than_the_rule_may_reuse_even_its_first_sequence:
+        is_wary(issued().course(batch(0, "a").ruled_since(2))) => Some(true);
     a_producer_met_in_mid_sequence_may_reuse_one:
         is_wary(issued().course(batch(3, "a").never_dropped())) => Some(true);
     a_transaction_met_in_mid_sequence_may_reuse_one:

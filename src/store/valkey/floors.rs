@@ -148,7 +148,8 @@ impl Valkey {
                 let all_keys = Marking::unplaced(partition_key(batch.partition), now + WRITE_MAY_LINGER);
                 self.put_marks(view, (&MARK_WHEN_FULL, window), &[all_keys], now).await
             }
-            marked => marked.and(self.put_unproven(view, window, &batch.identities, now).await),
+            Err(fault) => Err(fault),
+            Ok(()) => self.put_unproven(view, window, &batch.identities, now).await,
         }
     }
 
