@@ -74,7 +74,7 @@ impl Reloader<'_> {
         let certificates = self.proxy.load_certificates(&new.listen, &new.upstream)?;
         let audit = open_audit(new.audit.as_ref(), self.report)?;
         let registry = new.registry.as_ref().map(Api::new).transpose()?;
-        // The last step that can fail is the first that changes anything.
+        // Nothing has changed so far, and nothing below can fail.
         self.store.set_rules(new.rules.clone()).await;
         self.registry.use_api(registry);
         self.proxy.use_certificates(certificates);
