@@ -83,6 +83,7 @@ pub enum Twin {
 pub struct Known {
     pub position: u32,
     pub written: bool,
+    pub replicated: bool,
     /// When the latest of the claims that hold it was made.
     pub claimed_at: Option<Time>,
 }

@@ -14,7 +14,7 @@ use super::twins::{Claimant, Delay, Latitude};
 use super::{
     Access, Attempt, Attempted, Changed, Claim, ClaimId, ClaimState, Claimed, Doubts, InLedger,
     InTransaction, Mode, Offer, Patience, ProducerState, Refusal, Settlement, Step, Stop, Stopgap, Store,
-    StoreError, Time, TopicId, TopicPartition, Treatment, Unsure, Verdicts, WindowId, writing,
+    StoreError, Time, TopicId, Treatment, Unsure, Verdicts, WindowId, writing,
 };
 use crate::rules::{Action, Rule};
 
@@ -299,8 +299,10 @@ impl<'a, S: Store> Decider<'a, S> {
     }
 
     async fn pass_unclaimed(&self, goes_anyway: bool) -> Result<(), StoreError> {
-        let Offer { partition: TopicPartition { topic, partition }, contents, .. } = self.offer;
-        writing::pass_unclaimed(self.store, (topic, *partition), contents, goes_anyway, self.now).await
+        let Offer { partition, contents, access, .. } = *self.offer;
+        let topic_id = if let Access::Confirmed(id) = access { Some(id) } else { None };
+        let partition = (&*partition.topic, topic_id, partition.partition);
+        writing::pass_unclaimed(self.store, partition, contents, goes_anyway, self.now).await
     }
 
     async fn without_store(&mut self) -> Step {
@@ -309,11 +311,21 @@ impl<'a, S: Store> Decider<'a, S> {
         let offer = self.offer;
         let may_be_renumbered = offer.numbering.producer_id >= 0 && offer.drop_history.ever_dropped;
         let goes_anyway = offer.patience == Patience::MustGo || !offer.rule.is_some_and(Rule::enforces);
+        // Offered again it is read by the new rule, and its producer keeps its place in the ledger.
+        if !goes_anyway && self.is_outdated() {
+            return Step::Stop(Stop::Wait(Refusal::Store, None));
+        }
         let refuses = self.store.refuses_when_away() && offer.patience == Patience::Retries;
         let is_doubted = may_be_renumbered && self.store.history().is_doubted();
         let stopgap = self.store.stopgap().filter(|_| !refuses && !is_doubted);
         if (may_be_renumbered && stopgap.is_none()) || (refuses && !goes_anyway) {
             return Step::Stop(Stop::Refuse(Refusal::Store));
+        }
+        // The window that is to learn of the batch can only be opened on the broker's word.
+        let has_no_window =
+            |rule| self.store.current_window(&offer.partition.topic, rule, self.now).is_none();
+        if offer.access.is_unchecked() && offer.rule.is_some_and(has_no_window) {
+            return Step::Stop(Stop::NeedsAccess);
         }
         if let Some(stopgap) = stopgap.filter(|_| may_be_renumbered) {
             return self.without_window(stopgap).await;
@@ -324,6 +336,13 @@ impl<'a, S: Store> Decider<'a, S> {
         }
         self.doubts.add(Unsure::StoreAway, offer.contents.may_have_twins());
         self.go(Applied { verdicts: Arc::default(), upstream: offer.numbering, ledger: InLedger::No })
+    }
+
+    /// Whether a reload has given the topic another idea of a twin since the batch was read.
+    fn is_outdated(&self) -> bool {
+        let history = self.store.history();
+        let rules = history.rules().find(&self.offer.partition.topic).zip(self.offer.rule);
+        !rules.is_some_and(|(current, rule)| current.has_same_twins_as(rule))
     }
 
     /// For a producer that may be renumbered: by its ledger if the store still has that, or else by the stopgap.

@@ -193,7 +193,8 @@ impl KeyState {
         let Some(floor) = self.floor.and_then(|floor| floor.place) else { return Ok(()) };
         match self.place_of(identity) {
             Some(place) if place.order(&floor).is_ge() => Ok(()),
-            None if date > floor.date => Err(Below::Race),
+            // A place is noted only while its key has a floor, so an older one may be an earlier copy's.
+            place if date > floor.date && place.is_none_or(|place| place.date < date) => Err(Below::Race),
             _ => Err(Below::Record),
         }
     }

@@ -218,13 +218,14 @@ fn on_new_topic(ledger: &Ledger, offer: &Offer<'_>, fit: Fit, now: Time) -> Cour
     };
     // A retry of such a batch rests on none of the old topic's twins.
     let is_whole = |at: usize| ledger.decisions[at].kept == ledger.decisions[at].count;
+    // The new leader has seen the sequences before this one or none, so the numbering goes on.
+    let go_on = |at: usize, sequence: i32| {
+        let (upstream, inherited) = (Numbering { sequence, ..ledger.upstream }, IN_FLIGHT_MAX);
+        alone(at, Course::Begin(Ledger { upstream, inherited, ..as_numbered(Mode::Renumbering, offer) }))
+    };
     match fit {
-        // The new leader has seen these sequences or none, so the numbering goes on.
-        Fit::Course(Course::Next) => {
-            let (upstream, inherited) = (ledger.upstream, IN_FLIGHT_MAX);
-            let ledger_anew = Ledger { upstream, inherited, ..as_numbered(Mode::Renumbering, offer) };
-            alone(ledger.decisions.len(), Course::Begin(ledger_anew))
-        }
+        Fit::Course(Course::Next) => go_on(ledger.decisions.len(), ledger.upstream.sequence),
+        Fit::Course(Course::Redo(at)) => go_on(at, ledger.decisions[at].broker_sequence),
         Fit::Course(wait @ Course::Stop(_)) => wait,
         Fit::Course(Course::Retry(at)) if is_whole(at) => alone(at, Course::Retry(at)),
         Fit::Done(at) if is_whole(at) => Course::LeftToBroker(Numbering {

@@ -206,6 +206,9 @@ pub struct Changed {
 /// What a batch without a claim leaves in a window.
 #[derive(Clone, Debug, Default)]
 pub struct Unclaimed {
+    /// If the broker has confirmed it, a topic without a window gets one. A replay of the batch would
+    /// otherwise look new, unless the log is read.
+    pub topic_id: Option<TopicId>,
     pub partition: i32,
     pub markings: Vec<Marking>,
     /// They enter as not replicated: a later copy is then known for a duplicate, but is not dropped.

@@ -82,7 +82,7 @@ pub async fn claim_again(
         evidence.findings.unheld = store.claim(&claim, &identities, Probe::All, now).await?.unheld;
     } else {
         // It leaves no entry without a floor, so the next retry cannot take one for its first attempt's.
-        pass_unclaimed(store, (topic, claim.partition), contents, false, now).await?;
+        pass_unclaimed(store, (topic, None, claim.partition), contents, false, now).await?;
         judgement.doubts.add(Unsure::Retried, kept.len() as u32);
     }
     let claimed =
@@ -255,12 +255,12 @@ async fn mark_places(
 /// Raises the floors of a batch that has no claim, and so is not shown new and gets no place.
 pub async fn pass_unclaimed(
     store: &impl Windows,
-    (topic, partition): (&str, i32),
+    (topic, topic_id, partition): (&str, Option<TopicId>, i32),
     contents: &Contents,
     goes_anyway: bool,
     now: Time,
 ) -> Result<(), StoreError> {
-    let batch = Unclaimed { goes_anyway, ..unclaimed(partition, contents, now + WRITE_MAY_LINGER) };
+    let batch = Unclaimed { topic_id, goes_anyway, ..unclaimed(partition, contents, now + WRITE_MAY_LINGER) };
     if batch.markings.is_empty() { Ok(()) } else { store.note_unclaimed(topic, &batch, now).await }
 }
 

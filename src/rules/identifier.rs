@@ -30,6 +30,12 @@ impl Identified {
         identity.salted(KEY_SALT)
     }
 
+    /// `None` unless it has both.
+    #[inline]
+    pub fn key_and_identity(&self) -> Option<(Fingerprint, Fingerprint)> {
+        self.key.zip(self.identity)
+    }
+
     /// If so, any two values of the key are twins, so none can set the key back.
     #[inline]
     pub fn is_only_its_key(&self) -> bool {

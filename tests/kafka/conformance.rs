@@ -147,7 +147,8 @@ impl Player {
     }
 }
 
-fn assert_conforms(protocol: Protocol, script: &[Step]) {
+/// Returns Kafka's error code for each step.
+fn assert_conforms(protocol: Protocol, script: &[Step]) -> Vec<i16> {
     let (cluster, name) = (Cluster::shared(), unique("conformance"));
     let topic = cluster.create_topic(&name, 1, &[("cleanup.policy", "compact")]);
     let leader = Connection::to_leader(&cluster.bootstrap(), &topic, 0);
@@ -162,6 +163,7 @@ fn assert_conforms(protocol: Protocol, script: &[Step]) {
     let steps = [Restart].iter().chain(script).enumerate().zip(real.iter().zip(&modelled));
     let differences: Vec<_> = steps.filter(|(_, (real, modelled))| real != modelled).collect();
     assert!(differences.is_empty(), "steps, with Kafka's answer and the model's: {differences:?}");
+    real[1..].iter().map(|outcome| outcome.0).collect()
 }
 
 #[test]
@@ -205,6 +207,19 @@ fn transactions_v1() {
         &[Restart, Write(1, 1, 1), Commit(1), NextEpoch(1), Add(3), Write(3, 0, 1), Commit(3)],
     ];
     assert_conforms(Protocol::TransactionsV1, &script.concat());
+}
+
+/// A transaction's first batch on a partition must have the lowest sequence that it has offered there,
+/// and Kafka compares them as plain numbers.
+#[test]
+fn a_batch_from_beyond_the_wrap_locks_out_the_one_that_it_has_overtaken() {
+    let last_error = |next: i32| {
+        let (before, ahead) = (Write(0, next - 1, 1), Write(0, model::sequence_after(next, 1), 1));
+        let script = [Add(0), before, Commit(0), Add(0), ahead, Write(0, next, 1)];
+        assert_conforms(Protocol::TransactionsV1, &script).pop()
+    };
+    assert_eq!(last_error(i32::MAX - 1), Some(NONE));
+    assert_eq!(last_error(i32::MAX), Some(OUT_OF_ORDER_SEQUENCE_NUMBER));
 }
 
 #[test]

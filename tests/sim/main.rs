@@ -73,13 +73,22 @@ fn replicas_on_a_shared_store_keep_every_promise() {
 
 /// Each takes a coincidence that the usual seeds lack. A change to what a seed draws outdates them.
 #[test]
-fn rare_runs_lose_no_record_and_leave_no_key_wrong() {
+fn rare_runs_keep_every_promise() {
     let runs = [
         ("a second retry of a batch that the broker acknowledges unwritten", run::<Embedded>(174_344)),
         ("a second retry of a batch from before a forget", run::<Replicas>(202_767)),
         ("a first sequence that is reused once the topic has a rule", run::<Replicas>(334_705)),
         ("a tagged duplicate that is read from the log behind a tombstone", run::<Replicas>(399_332)),
         ("a twin that is learnt while its copy is in an open transaction", run::<Embedded>(169_030)),
+        ("a topic that is first written while the store is away", run::<Replicas>(452_175)),
+        ("a batch that is turned down by a topic that was created again", run::<Embedded>(477_206)),
+        ("a reload between a batch's reading and its claim", run::<Embedded>(257_578)),
+        ("an unclaimed copy of a record that is on disk", run::<Embedded>(420_477)),
+        ("a copy in doubt of a record that is on disk", run::<Embedded>(347_825)),
+        ("a record on disk that one batch sees twice", run::<Embedded>(390_826)),
+        ("a place that is left of an expired copy", run::<Replicas>(286_007)),
+        ("a producer that is evicted in mid-transaction", run::<Replicas>(350_473)),
+        ("a transaction whose sequences wrap", run::<Embedded>(280_643)),
     ];
     let broken: Vec<_> = runs.iter().filter_map(|(case, run)| Some((case, run.as_ref().err()?))).collect();
     assert!(broken.is_empty(), "{broken:#?}");

@@ -126,7 +126,7 @@ impl<S: Windows> Absorber<'_, S> {
         markings.extend(records.iter().zip(&dates).filter_map(unidentified));
         let repeat = |(key, identity)| Marking::repeat(key, identity, Action::Tag, now);
         let repeats = records.iter().filter(|seen| is_skipped(seen) && !seen.record.is_only_its_key());
-        markings.extend(repeats.filter_map(|seen| seen.record.key.zip(seen.record.identity)).map(repeat));
+        markings.extend(repeats.filter_map(|seen| seen.record.key_and_identity()).map(repeat));
         if raises.contains(&true) || !markings.is_empty() || self.store.may_have_floors(window.id) {
             let placed = (0..records.len())
                 .filter(|&at| !is_skipped(&records[at]))
@@ -156,9 +156,9 @@ impl<S: Windows> Absorber<'_, S> {
         let known: HashMap<_, _> = known.iter().map(|known| (known.position, known)).collect();
         let unwritten = (0..).zip(indexes).filter_map(|(position, &index)| {
             let (seen, known) = (&records[index], known.get(&position));
-            let is_first_twin = !raises(&seen) && !known.is_some_and(|known| known.written);
-            let pair = seen.record.key.zip(seen.record.identity).filter(|_| is_first_twin)?;
-            Some((pair, (seen.offset, known.is_some())))
+            let is_first_twin = !raises(&seen) && !known.is_some_and(|known| known.replicated);
+            let pair = seen.record.key_and_identity().filter(|_| is_first_twin)?;
+            Some((pair, (seen.offset, known.is_some_and(|known| known.claimed_at.is_some()))))
         });
         let (pairs, found): (Vec<_>, Vec<_>) = unwritten.unzip();
         if pairs.is_empty() {
@@ -196,8 +196,7 @@ impl<S: Windows> Absorber<'_, S> {
         (raises, markings): (&mut [bool], &mut Vec<Marking>),
         now: Time,
     ) -> Result<(), StoreError> {
-        let pair =
-            |&(index, _): &(usize, Known)| records[index].record.key.zip(records[index].record.identity);
+        let pair = |&(index, _): &(usize, Known)| records[index].record.key_and_identity();
         let pairs: Vec<_> = suspects.iter().filter_map(pair).collect();
         if pairs.is_empty() {
             return Ok(());
@@ -258,8 +257,8 @@ mod tests {
     }
 
     impl Filling {
-        fn new() -> Self {
-            let (topics, identity) = (vec!["t".parse().unwrap()], "value".parse().unwrap());
+        fn by(identity: &str) -> Self {
+            let (topics, identity) = (vec!["t".parse().unwrap()], identity.parse().unwrap());
             let rule = Rule { topics, identity, ..Rule::default() };
             let limits = MemoryLimits { window_bytes: 1 << 20, ledgers: 1, producer_idle: Duration::MAX };
             let store = Memory::new(limits, (1, 2), <_>::default(), <_>::default());
@@ -268,33 +267,31 @@ mod tests {
             store.set_history(history, OPENED);
             let window = ready(store.window("t", [1; 16], &rule, OPENED));
             let [key, identity] = [b"k", b"v"].map(|bytes| Some(Fingerprint::of(bytes, 0)));
+            let key = if rule.identity.is_key() { identity.map(Identified::key_of) } else { key };
             Self { store, window, record: Identified { identity, key, tombstone: false, fault: None } }
         }
 
         /// Reads the log, and returns the key's floor.
         fn floor(&self, suspect: bool) -> Option<Mark> {
+            self.floor_after(Copies::From(0), suspect)
+        }
+
+        fn floor_after(&self, copies: Copies, suspect: bool) -> Option<Mark> {
             let Self { store, record, .. } = self;
             let backfill = Some(Backfill { suspect, ..store.windows()[0].backfill.unwrap() });
             let window = &Window { backfill, ..store.windows().remove(0) };
             let records =
                 vec![Seen { offset: 0, timestamp: 0, committed: true, is_tagged: false, record: *record }];
-            let mut absorber = Absorber {
-                store,
-                window,
-                partition: 0,
-                dating: None,
-                copies: Copies::From(0),
-                latest: NOW,
-                claimed: 0,
-            };
+            let mut absorber =
+                Absorber { store, window, partition: 0, dating: None, copies, latest: NOW, claimed: 0 };
             ready(absorber.take(&Sifted { records, ..<_>::default() }, NOW));
-            ready(store.key_states(self.window, &[record.key.zip(record.identity).unwrap()], NOW))[0].floor
+            ready(store.key_states(self.window, &[record.key_and_identity().unwrap()], NOW))[0].floor
         }
     }
 
     #[test]
     fn a_copy_in_flight_loses_its_key_its_drops_though_the_backfill_has_widened_since_its_claim() {
-        let filling = Filling::new();
+        let filling = Filling::by("value");
         let claim = Claim {
             id: 1,
             window: filling.window,
@@ -312,7 +309,7 @@ mod tests {
 
     #[test]
     fn a_record_at_its_own_place_is_no_copy_unless_the_store_may_have_lost_its_entry() {
-        let filling @ Filling { window, record, .. } = &Filling::new();
+        let filling @ Filling { window, record, .. } = &Filling::by("value");
         let place = Place { partition: Some(0), offset: 0, date: CLAIMED };
         let marking =
             Marking { needs_floor: false, ..Marking::placed(record, place, false, CLAIMED).unwrap() };
@@ -320,5 +317,19 @@ mod tests {
         ready(filling.store.learn(*window, &[(record.identity.unwrap(), CLAIMED)], true, CLAIMED));
         assert_eq!(filling.floor(false), None);
         assert!(filling.floor(true).and_then(|floor| floor.place).is_some_and(|floor| floor.is(&place)));
+    }
+
+    #[test]
+    fn an_aborted_copys_place_lifts_no_twin_although_a_failed_reading_has_left_an_entry() {
+        // Only under `key` is a record that the window knows not taken for a second copy anyway.
+        let filling @ Filling { window, record, .. } = &Filling::by("key");
+        let at = |offset, raises: bool| {
+            let place = Place { partition: Some(0), offset, date: CLAIMED };
+            let record = Identified { identity: record.identity.filter(|_| !raises), ..*record };
+            Marking::placed(&record, place, raises, CLAIMED).unwrap()
+        };
+        ready(filling.store.mark(*window, &[at(1, true), at(2, false)], CLAIMED));
+        ready(filling.store.learn(*window, &[(record.identity.unwrap(), CLAIMED)], false, CLAIMED));
+        assert_eq!(filling.floor_after(Copies::Bypassed, false).unwrap().unplaced_until, NOW);
     }
 }

@@ -47,6 +47,7 @@ table! {
     a_twin_from_before_the_floor_does_not: order(None, ago(60)) => Err(Below::Record);
     offsets_outrank_dates: order(Some(mark("v1", 9, ago(40))), ago(40)) => Err(Below::Record);
     a_later_date_alone_proves_nothing: order(None, ago(40)) => Err(Below::Race);
+    nor_does_the_place_of_an_older_copy: order(Some(mark("v1", 9, ago(60))), ago(40)) => Err(Below::Race);
     another_partitions_offsets_prove_nothing:
         order(Some(in_partition(1, mark("v1", 99, ago(60)))), ago(60)) => Err(Below::Record);
 }

@@ -120,6 +120,9 @@ table! {
         started_over().acked(0).course(batch(50, "yz")) => STARTS_OVER;
     the_numbering_goes_on_in_a_topic_created_again:
         matches!(running().course(batch(2, "c").access(NEW_TOPIC)), Course::Begin(ledger) if ledger.upstream == running().state.ledgers.by_epoch[0].upstream) => true;
+    so_it_does_from_a_batch_that_was_turned_down:
+        begins(running().send(batch(2, "cD")).turned_down(1).course(batch(2, "cd").access(NEW_TOPIC)))
+        => Some((Mode::Renumbering, running().state.ledgers.by_epoch[0].upstream));
     a_retry_that_lost_no_record_may_have_reached_the_new_topic:
         running().send(batch(2, "c")).in_doubt(1).course(batch(2, "c").access(NEW_TOPIC)) => Course::Retry(1);
     a_retry_does_not_overtake_a_batch_in_flight_to_the_new_topic:

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::shard::TICK_MS;
+use super::slot::TICK_MS;
 use crate::dedup::Time;
 
 /// A group spans at most this fraction of the time held, which is the count's greatest error.

@@ -1,5 +1,6 @@
 //! Claims: the identities of writes whose outcome is not yet known.
 
+use std::borrow::Cow;
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Memory;
 use super::disk::OnDisk;
 use super::marks::Floors;
-use super::shard::Kind;
+use super::slot::Kind;
 use super::spot::Entry;
 use super::windows::{Open, Terms};
 use crate::dedup::floor::Marking;
@@ -228,6 +229,27 @@ impl Memory {
             keys.into_iter().for_each(|key| floors.let_go(key, id));
         }
         self.claims.remove(&short(id));
+    }
+
+    /// Comes before a claim is settled as unproven. It lets go of the identities that are proven on disk,
+    /// since of two entries that meet in a merge of slices only the later stays.
+    pub(super) async fn yield_to_disk(&self, id: ClaimId, now: Time) {
+        let held = self.claims.get(&short(id)).filter(|held| held.claim.id == id);
+        let Some((open, identities)) = held.map(|held| (held.window.clone(), held.identities.clone())) else {
+            return;
+        };
+        let release = |on_disk: &OnDisk<Entry>| {
+            let oldest = self.terms(&open, now).oldest;
+            for (position, &identity) in identities.iter().enumerate() {
+                if let Some(entry) = on_disk.best(position, None, oldest).filter(Entry::is_replicated) {
+                    self.release(id, &open, &[identity], now);
+                    // The journal is replayed without the slices.
+                    let fact = Fact::Written { window: open.id, date: entry.date, replicated: true };
+                    self.journal.append(&Change::Fact(Cow::Owned(fact)), &[identity]);
+                }
+            }
+        };
+        self.with_identities((&open, &identities), now, release).await;
     }
 
     pub(super) fn note_joined(&self, claim: &Claim, newly: bool) {

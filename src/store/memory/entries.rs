@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Memory;
 use super::disk::OnDisk;
 use super::marks::Floors;
-use super::shard::Kind;
+use super::slot::Kind;
 use super::spot::Entry;
 use super::windows::Open;
 use crate::dedup::{Known, Time};
@@ -23,31 +23,33 @@ impl Memory {
         }
     }
 
-    /// Adds identities that all have one date.
-    pub(super) fn enter_at(&self, open: &Open, identities: &[Fingerprint], replicated: bool, date: Time) {
+    /// Gives `entry` to each identity whose present one `admits` it.
+    pub(super) fn enter_where(
+        &self,
+        open: &Open,
+        identities: (&[Fingerprint], &OnDisk<Entry>),
+        entry: Entry,
+        admits: impl Fn(Option<Entry>) -> bool,
+    ) {
         let _in_order = open.order.read();
-        let merged =
-            self.merge(open, (identities, &OnDisk::NOTHING), |_| Entry::written(replicated, date), date);
-        self.record(open, &Fact::Written { window: open.id, date, replicated }, &merged.identities);
+        let merged = self.merge(open, identities, |_, old| admits(old).then_some(entry), entry.date);
+        let fact = Fact::Written { window: open.id, date: entry.date, replicated: entry.is_replicated() };
+        self.record(open, &fact, &merged.identities);
+    }
+
+    /// It looks on disk first, since of two entries that meet in a merge of slices only the later stays.
+    pub(super) async fn enter_unproven(&self, open: &Open, identities: &[Fingerprint], now: Time) {
+        let entry = Entry::written(false, now);
+        let enter = |on_disk: &OnDisk<_>| self.enter_where(open, (identities, on_disk), entry, |_| true);
+        self.with_identities((open, identities), now, enter).await;
     }
 
     /// Only replicated entries are dated afresh. A twin may also have been a claim, which can yet fail.
-    pub(super) fn extend_in(
-        &self,
-        open: &Open,
-        (identities, on_disk): (&[Fingerprint], &OnDisk<Entry>),
-        now: Time,
-    ) {
-        let (oldest, mut written, mut frozen) = (self.terms(open, now).oldest, Vec::new(), Vec::new());
-        self.table.each(identities, open.id.0, now, |position, spot| {
-            let Some(old) = on_disk.best(position, spot.entry(), oldest).filter(Entry::is_replicated) else {
-                return;
-            };
-            written.push(identities[position]);
-            frozen.extend(spot.entry().is_none().then_some(old.date));
-        });
-        frozen.into_iter().for_each(|date| open.state.lock().census.remove(date));
-        self.enter_at(open, &written, true, now);
+    pub(super) async fn date_afresh(&self, open: &Open, identities: &[Fingerprint], now: Time) {
+        let entry = Entry::written(true, now);
+        let is_replicated = |old: Option<Entry>| old.is_some_and(|old| old.is_replicated());
+        let enter = |on_disk: &OnDisk<_>| self.enter_where(open, (identities, on_disk), entry, is_replicated);
+        self.with_identities((open, identities), now, enter).await;
     }
 
     /// What is learnt from the log goes to the archive alone. If that is lost, the log is read again.
@@ -60,8 +62,12 @@ impl Memory {
         now: Time,
     ) -> Vec<Known> {
         let _in_order = open.order.read();
-        let merged =
-            self.merge(open, identities, |position| Entry::written(replicated, dates[position]), now);
+        let merged = self.merge(
+            open,
+            identities,
+            |position, _| Some(Entry::written(replicated, dates[position])),
+            now,
+        );
         self.count_evicted(open, if replicated { merged.left_out } else { 0 });
         let (window, newest) = (open.id, merged.dates.iter().copied().max().unwrap_or(now));
         let fact = match replicated {
@@ -73,10 +79,10 @@ impl Memory {
             false => Fact::Written { window, date: newest, replicated },
         };
         self.archive.append(self.terms(open, now).span, &fact, &merged.identities);
-        let known = merged.known.into_iter().map(|(position, written, claims)| {
+        let known = merged.known.into_iter().map(|(known, claims)| {
             let claims =
                 claims.into_iter().map(|short| self.claim_by_short(short).map_or(now, |claim| claim.made_at));
-            Known { position, written, claimed_at: claims.max() }
+            Known { claimed_at: claims.max(), ..known }
         });
         known.collect()
     }
@@ -91,7 +97,7 @@ impl Memory {
                 self.merge(
                     &open,
                     (fingerprints, &OnDisk::NOTHING),
-                    |_| Entry::written(replicated, date),
+                    |_, _| Some(Entry::written(replicated, date)),
                     now,
                 );
             }
@@ -100,7 +106,7 @@ impl Memory {
                 self.merge(
                     &open,
                     (fingerprints, &OnDisk::NOTHING),
-                    |position| Entry::written(true, Time(date(position))),
+                    |position, _| Some(Entry::written(true, Time(date(position)))),
                     now,
                 );
             }
@@ -141,12 +147,12 @@ impl Memory {
         removed.into_iter().for_each(|old| open.state.lock().census.remove(old.date));
     }
 
-    /// Adds the entries that no better one stands against.
+    /// Adds the entries that no better one stands against. `entry` is given a position and the entry so far.
     fn merge(
         &self,
         open: &Open,
         (identities, on_disk): (&[Fingerprint], &OnDisk<Entry>),
-        entry: impl Fn(usize) -> Entry,
+        entry: impl Fn(usize, Option<Entry>) -> Option<Entry>,
         now: Time,
     ) -> Merged {
         let (terms, mut merged, mut replaced) = (self.terms(open, now), Merged::default(), Vec::new());
@@ -154,11 +160,16 @@ impl Memory {
         merged.dates.reserve(identities.len());
         let window_start = open.state.lock().window.oldest(now);
         self.table.each(identities, open.id.0, now, |position, spot| {
-            let (new, old) = (entry(position), on_disk.best(position, spot.entry(), terms.oldest));
+            let old = on_disk.best(position, spot.entry(), terms.oldest);
+            let Some(new) = entry(position, old) else { return };
             let claims: Vec<_> = spot.claims().collect();
             let may_be_written = old.is_some() || on_disk.is_unreadable(position);
             if may_be_written || !claims.is_empty() {
-                merged.known.push((position as u32, may_be_written, claims));
+                let (written, replicated) = (may_be_written, old.is_some_and(|old| old.is_replicated()));
+                merged.known.push((
+                    Known { position: position as u32, written, replicated, claimed_at: None },
+                    claims,
+                ));
             }
             let worth =
                 |entry: Entry| (entry.kind == Kind::Erased, entry.kind == Kind::Replicated, entry.date);
@@ -191,6 +202,6 @@ struct Merged {
     dates: Vec<Time>,
     /// How many the memory limit had no room for.
     left_out: u64,
-    /// The positions of those that had an entry or claims, with whether they had the one, and the others.
-    known: Vec<(u32, bool, Vec<u32>)>,
+    /// Those that had an entry or claims, each with the claims' short ids.
+    known: Vec<(Known, Vec<u32>)>,
 }

@@ -15,6 +15,7 @@ mod producers;
 pub mod replay;
 mod shard;
 mod shares;
+mod slot;
 mod spot;
 mod table;
 mod trails;
@@ -285,6 +286,9 @@ impl Windows for Memory {
     }
 
     async fn settle(&self, claim: ClaimId, settlement: Settlement, now: Time) -> Result<(), StoreError> {
+        if settlement == Settlement::UNPROVEN && self.disk.is_on() {
+            Box::pin(self.yield_to_disk(claim, now)).await;
+        }
         self.settle_claim(claim, settlement, now);
         Ok(())
     }
@@ -314,9 +318,9 @@ impl Windows for Memory {
         identities: &[Fingerprint],
         now: Time,
     ) -> Result<(), StoreError> {
-        let Some(open) = self.window_by_id(window) else { return Ok(()) };
-        let extend = |on_disk: &OnDisk<_>| self.extend_in(&open, (identities, on_disk), now);
-        self.with_identities((&open, identities), now, extend).await;
+        if let Some(open) = self.window_by_id(window) {
+            self.date_afresh(&open, identities, now).await;
+        }
         Ok(())
     }
 
@@ -350,9 +354,14 @@ impl Windows for Memory {
     }
 
     async fn note_unclaimed(&self, topic: &str, batch: &Unclaimed, now: Time) -> Result<(), StoreError> {
+        if let Some((id, rule)) = batch.topic_id.zip(self.history().rules().find(topic))
+            && !self.by_topic.contains_key(topic)
+        {
+            self.open_window(topic, id, rule, now)?;
+        }
         for open in self.windows_of(topic) {
             self.mark(open.id, &batch.markings, now).await?;
-            self.enter_at(&open, &batch.identities, false, now);
+            self.enter_unproven(&open, &batch.identities, now).await;
         }
         Ok(())
     }

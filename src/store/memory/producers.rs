@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Memory;
 use crate::dedup::{
     Attempted, Changed, Decision, Edited, Ledger, Ledgers, Mode, Producer, ProducerState,
-    RETRY_EXPECTED_WITHIN, Time, TopicPartition,
+    RETRY_EXPECTED_WITHIN, Settlement, Time, TopicPartition,
 };
 use crate::report::Limit;
 use crate::store::RenumberedProducer;
@@ -158,7 +158,7 @@ impl Memory {
 
     /// Does nothing if it has been used since `used_at`.
     pub fn evict_producer(&self, id: i64, used_at: Time) {
-        self.producers.remove_if(&id, |_, kept| {
+        let evicted = self.producers.remove_if(&id, |_, kept| {
             if kept.used_at > used_at {
                 return false;
             }
@@ -166,6 +166,12 @@ impl Memory {
             self.journal.append(&Change::ProducerGone(id), &[]);
             true
         });
+        // Nothing will say how its transaction ends, and the claims would hold their keys until its timeout.
+        if let Some((_, Kept { producer: Producer { transaction: Some(transaction), .. }, used_at, .. })) =
+            evicted
+        {
+            self.finish_transaction(transaction.serial, Settlement::Doubt { expires_at: used_at }, used_at);
+        }
     }
 
     pub(super) fn producer_ids(&self) -> Vec<i64> {

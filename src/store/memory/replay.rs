@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Memory;
 use super::census::Census;
 use super::disk::OnDisk;
+use super::spot::Entry;
 use crate::dedup::floor::WRITE_MAY_LINGER;
 use crate::dedup::{Backfill, ClaimState, Probe, Time, Trails};
 use crate::rules::{Fingerprint, Identified};
@@ -85,7 +86,10 @@ impl Memory {
             Change::Fact(fact) => {
                 let Some(window) = self.window_by_id(fact.about().0) else { return };
                 match *fact {
-                    Fact::Written { date, replicated, .. } => self.enter_at(&window, keys, replicated, date),
+                    Fact::Written { date, replicated, .. } => {
+                        let entry = Entry::written(replicated, date);
+                        self.enter_where(&window, (keys, &OnDisk::NOTHING), entry, |_| true);
+                    }
                     _ => {
                         self.restore(&fact, keys, replayed.latest);
                         self.record(&window, &fact, keys);

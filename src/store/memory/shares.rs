@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Memory;
 use super::floors::BYTES_A_SLOT;
-use super::shard::TICK_MS;
+use super::slot::TICK_MS;
 use super::windows::Open;
 use crate::dedup::Time;
 use crate::rules::Rule;

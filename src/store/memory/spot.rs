@@ -1,6 +1,6 @@
 //! One identity's slots in its shard: at most one entry, and any number of claims.
 
-use super::shard::{Kind, Slot, date, home, stamp};
+use super::slot::{Kind, Slot, date, home, stamp};
 use crate::dedup::Time;
 
 /// What is known of a written identity.

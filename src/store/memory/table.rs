@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use super::classes::{Classes, FREEZING};
 use super::pages::Spares;
 use super::prefetch::prefetch;
-use super::shard::{self, Kind, SLOT_BYTES, SWEEP_DUE_AFTER, Shard, Slot, TICK_MS};
+use super::shard::{SWEEP_DUE_AFTER, Shard};
+use super::slot::{self, Kind, SLOT_BYTES, Slot, TICK_MS};
 use super::spot::{Entry, Spot};
 use crate::dedup::Time;
 use crate::rules::Fingerprint;
@@ -121,8 +122,7 @@ impl Table {
         let warm = |identity: Fingerprint| {
             let (index, key) = locate(identity);
             let (start, homes) = &self.layouts[index];
-            let address =
-                start.load(Relaxed).wrapping_add(shard::home(key, homes.load(Relaxed)) * SLOT_BYTES);
+            let address = start.load(Relaxed).wrapping_add(slot::home(key, homes.load(Relaxed)) * SLOT_BYTES);
             prefetch(std::ptr::from_ref(&self.shards[index]).addr());
             prefetch(address);
             prefetch(address.wrapping_add(64));

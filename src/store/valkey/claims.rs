@@ -142,7 +142,8 @@ impl Valkey {
                         *positions.get(usize::from(u16::from_be_bytes([high, low]))).ok_or_else(damaged)?;
                     known.push(Known {
                         position,
-                        written: written == 1,
+                        written: written >= 1,
+                        replicated: written == 2,
                         claimed_at: (claimed == 1).then(|| date_from(date)),
                     });
                 }

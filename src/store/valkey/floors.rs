@@ -124,6 +124,12 @@ impl Valkey {
                     self.refresh_catalog(&self.view_to_amend()).await?;
                     view = self.view.load_full();
                 }
+                if let Some((id, rule)) = batch.topic_id.zip(view.catalog.head.history.rules().find(topic))
+                    && !view.by_topic.contains_key(topic)
+                {
+                    self.open_window(topic, id, rule, now).await?;
+                    continue;
+                }
                 for window in view.by_topic.get(topic).into_iter().flatten() {
                     self.put_unclaimed(&view, window, batch, now.max(self.clock.now())).await?;
                 }

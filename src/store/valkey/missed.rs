@@ -186,6 +186,12 @@ impl Valkey {
         let now = self.clock.now();
         let holes: Vec<_> = self.missed.lock().topics.clone().into_iter().collect();
         for (topic, hole) in &holes {
+            let topic_id = hole.batches.iter().rev().find_map(|batch| batch.topic_id);
+            if let Some((id, rule)) = topic_id.zip(catalog.head.history.rules().find(topic).cloned())
+                && catalog.windows_of(topic).is_empty()
+            {
+                self.add_window(catalog, (topic, id), &rule, now);
+            }
             for id in catalog.windows_of(topic).iter().map(|window| window.id) {
                 let from = hole.from.get(&id).cloned().unwrap_or_default();
                 catalog.open_backfill(id, from, Backfill::after_positions(hole.overflowed, now));

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::try_join_all;
 
-use super::catalog::{decode, new_window_id};
+use super::catalog::{Catalog, decode, new_window_id};
 use super::keys::HOME;
 use super::link::Fault;
 use super::scripts::{COVER, READ};
@@ -46,15 +46,6 @@ impl Valkey {
         {
             return Ok(window);
         }
-        let groups = self.view.load().groups.clone();
-        let shards = (primaries(&groups).len() * SHARDS_A_PRIMARY).min(groups.len()) as u8;
-        // The id places the shards. Where groups do not divide evenly, a few ids crowd one primary.
-        let crowding = |&id: &WindowId| {
-            let links =
-                || (0..shards.into()).map(|shard| &groups[self.keys.shard_group(id, shard, shards.into())]);
-            links().map(|link| links().filter(|other| other.is(link)).count()).max()
-        };
-        let window_id = (0..IDS_TRIED).map(|_| new_window_id()).min_by_key(crowding).expect("some are tried");
         let opening = self.amend(|catalog| {
             // The others belong to a topic of this name that has been deleted.
             catalog
@@ -67,15 +58,32 @@ impl Valkey {
             {
                 return Ok(window.id);
             }
-            let (rules, forgotten) =
-                ((rule, &*catalog.head.history), catalog.head.forgotten.get(topic).cloned());
-            let window = Window::open(window_id, (topic, id), rules, forgotten, now);
-            let window = window.ok_or_else(|| Fault::other("the topic's rule has just changed"))?;
-            let opened = window.id;
-            catalog.add_window(window, shards);
-            Ok(opened)
+            self.add_window(catalog, (topic, id), rule, now)
+                .ok_or_else(|| Fault::other("the topic's rule has just changed"))
         });
         opening.await.inspect(|_| self.window_opened.notify_one()).inspect_err(|_| self.miss(topic))
+    }
+
+    /// `None` if `rule` is no longer in force.
+    pub(super) fn add_window(
+        &self,
+        catalog: &mut Catalog,
+        (topic, id): (&str, TopicId),
+        rule: &Rule,
+        now: Time,
+    ) -> Option<WindowId> {
+        let groups = self.view.load().groups.clone();
+        let shards = (primaries(&groups).len() * SHARDS_A_PRIMARY).min(groups.len()) as u8;
+        // The id places the shards. Where groups do not divide evenly, a few ids crowd one primary.
+        let crowding = |&id: &WindowId| {
+            let links =
+                || (0..shards.into()).map(|shard| &groups[self.keys.shard_group(id, shard, shards.into())]);
+            links().map(|link| links().filter(|other| other.is(link)).count()).max()
+        };
+        let window_id = (0..IDS_TRIED).map(|_| new_window_id()).min_by_key(crowding).expect("some are tried");
+        let (rules, forgotten) = ((rule, &*catalog.head.history), catalog.head.forgotten.get(topic).cloned());
+        catalog.add_window(Window::open(window_id, (topic, id), rules, forgotten, now)?, shards);
+        Some(window_id)
     }
 
     /// Returns once no replica uses the old windows.

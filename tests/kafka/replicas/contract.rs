@@ -84,6 +84,9 @@ async fn keeps_the_contract(one: &Store, other: &Store) {
     assert_eq!(findings.coverage.lacks, Some(Unsure::Warming));
     assert_eq!(Desk::open(other, "cold").await.window, cold.window);
 
+    cold.pass_first("unseen", keys([1])[0]).await;
+    assert!(Desk::open(other, "unseen").await.has_unproven(keys([1])[0]).await);
+
     let brokers = vec![(1, "broker".to_owned(), 9092)];
     one.save_brokers(brokers.clone()).await.unwrap();
     eventually("the brokers", async || (other.brokers() == brokers).then_some(())).await;

@@ -124,6 +124,23 @@ async fn a_replica_that_is_cut_off_passes_nothing_that_others_must_know_of() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_topic_that_is_first_written_in_an_outage_gets_a_window_that_knows_of_it() {
+    let servers = Servers::single();
+    let detour = balance(DETOUR, servers.port(0)..=servers.port(0), &["127.0.0.1"]);
+    let (cut_off, other) =
+        (join(&servers.url().replace("127.0.0.1", DETOUR)).await, join(&servers.url()).await);
+    let desk = Desk::warm(&cut_off, "t").await;
+
+    detour.signal(Signal::STOP);
+    desk.pass_first("new", keys([1])[0]).await;
+    detour.signal(Signal::CONT);
+    let opened = async || other.windows().await.ok()?.into_iter().find(|window| &*window.topic == "new");
+    eventually("the window", opened).await;
+    let new = Desk::open(&other, "new").await;
+    eventually("the record", async || new.has_unproven(keys([1])[0]).await.then_some(())).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_replica_that_is_cut_off_passes_values_only_while_the_others_drop_none() {
     let servers = Servers::single();
     let detour = balance(DETOUR, servers.port(0)..=servers.port(0), &["127.0.0.1"]);

@@ -164,6 +164,21 @@ impl Desk {
             .await
     }
 
+    /// A batch of this key without a claim, to a topic that has no window yet.
+    async fn pass_first(&self, topic: &str, key: Fingerprint) {
+        let markings = vec![Marking::unplaced(Identified::key_of(key), self.now)];
+        let (topic_id, identities) = (Some([1; 16]), vec![key]);
+        let batch = Unclaimed { topic_id, partition: 0, markings, identities, goes_anyway: true };
+        self.store.note_unclaimed(topic, &batch, self.now).await.unwrap();
+    }
+
+    /// Whether a replay of the key would be known for one, without being dropped.
+    async fn has_unproven(&self, key: Fingerprint) -> bool {
+        let now = self.store.clock().now();
+        let findings = self.store.claim(&self.new_claim(), &[key], Probe::Look, now).await.unwrap();
+        matches!(findings.twins[..], [(0, Twin::Written { replicated: false, .. })])
+    }
+
     /// Such tombstones, as the log has them at this offset.
     async fn learn_deletes(&self, keys: &[Fingerprint], offset: i64) {
         let place = Place { partition: Some(0), offset, date: self.now };

@@ -37,6 +37,9 @@ pub struct Cluster {
     /// When a leader that had forgotten the producer, or was offered a first sequence other than 0,
     /// took a batch on trust. With the batch's first record.
     pub unchecked: Vec<(Time, Record)>,
+    /// When a batch that came next was turned down for a lower sequence, its first `send`, and how far
+    /// ahead of it that sequence is if it has wrapped.
+    pub locked_out: Vec<(Time, usize, usize)>,
     producers_issued: i64,
 }
 
@@ -90,6 +93,7 @@ impl Cluster {
             producer_expiry: Duration::from_secs(24 * 3600),
             swallowed: Vec::new(),
             unchecked: Vec::new(),
+            locked_out: Vec::new(),
             producers_issued: 0,
         }
     }

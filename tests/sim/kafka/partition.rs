@@ -71,6 +71,15 @@ impl Partition {
         }
     }
 
+    /// If the batch comes next, but a later one has opened its transaction with a sequence that has wrapped:
+    /// how many sequences that one is ahead.
+    pub fn locked_out_by(&self, batch: Numbering, count: usize) -> Option<usize> {
+        let opening = self.openings.iter().find(|opening| opening.producer_id == batch.producer_id)?;
+        let is_next = matches!(self.check_sequence(batch, count), Ok(Sequenced::Next));
+        (is_next && opening.sequence < batch.sequence)
+            .then(|| (opening.sequence.wrapping_sub(batch.sequence) & i32::MAX) as usize)
+    }
+
     fn check_sequence(&self, batch: Numbering, count: usize) -> Result<Sequenced, i16> {
         if batch.producer_id < 0 {
             return Ok(Sequenced::Next);

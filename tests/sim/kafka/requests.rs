@@ -259,6 +259,9 @@ impl Cluster {
         let (idle, now) = (self.producer_expiry, self.now);
         let expired =
             !header.is_transactional() && self.partition(place).expire(numbering.producer_id, idle, now);
+        if let Some(ahead) = self.partition(place).locked_out_by(numbering, records.len()) {
+            self.locked_out.push((now, records[0].send, ahead));
+        }
         let offset = match self.partition(place).check(numbering, records.len())? {
             Sequenced::Repeats(offset) => {
                 self.swallowed.extend(records.iter().map(|record| (numbering, record.send)));

@@ -69,7 +69,7 @@ impl Writes {
                     let kept =
                         if let SentKind::Attempt { attempt, .. } = &sent.kind { attempt.kept } else { 0 };
                     topic.report.unsure(Unsure::UnderReplicated, kept.into());
-                    let partition = (&*topic.name, write.request.partitions[at].index);
+                    let partition = (&*topic.name, None, write.request.partitions[at].index);
                     dedup::pass_unclaimed(context.store(), partition, &inspected.contents, true, context.now)
                         .await
                         .ok();
@@ -269,7 +269,9 @@ async fn written_unadmitted(part: &mut Part, partition: i32, context: &Context<i
         None => (&unread, Unsure::Unreadable),
     };
     topic.report.unsure(reason, contents.may_have_twins().into());
-    dedup::pass_unclaimed(context.store(), (&topic.name, partition), contents, true, context.now).await.ok();
+    dedup::pass_unclaimed(context.store(), (&topic.name, None, partition), contents, true, context.now)
+        .await
+        .ok();
 }
 
 /// Brokers answer in an order of their own.

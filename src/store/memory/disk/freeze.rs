@@ -17,7 +17,7 @@ use crate::store::format::directory::Change;
 use crate::store::format::slice::{Dated, Holds, Key, SECTIONS};
 use crate::store::memory::Memory;
 use crate::store::memory::census::Census;
-use crate::store::memory::shard::Kind;
+use crate::store::memory::slot::Kind;
 use crate::store::memory::windows::Open;
 
 /// Of what the table holds before it evicts. The rest takes what comes during a freeze.

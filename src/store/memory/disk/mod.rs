@@ -27,7 +27,7 @@ pub(super) use self::look_up::OnDisk;
 pub use self::plan::Chore;
 pub use self::slice::{Blocks, Slice};
 use super::Memory;
-use super::shard::TICK_MS;
+use super::slot::TICK_MS;
 use crate::dedup::Time;
 use crate::store::format::directory::Change;
 use crate::store::format::slice::{Holds, Listed};

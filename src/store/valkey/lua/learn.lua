@@ -1,6 +1,7 @@
 -- Adds identities, each with its date, unless a better entry is there. ARGV[5] says what they are:
 -- 'replicated', 'unreplicated', or 'seen' to date only replicated ones afresh.
--- Returns those that were known, each as a position, whether it was written, and its latest claim's date.
+-- Returns those that were known, each as a position, 1 if it was written and 2 if replicated too,
+-- and its latest claim's date.
 local list, dates, mode = unpack(ARGV, 3)
 local new_kind, known = mode == 'unreplicated' and UNREPLICATED or REPLICATED, {}
 make_room(list)
@@ -18,7 +19,8 @@ for index, key in ipairs(keys) do
     return kind ~= nil
   end)
   if was_written or claimed_at then
-    known[#known + 1] = pack('>I2BBI6', index - 1, was_written and 1 or 0, claimed_at and 1 or 0, claimed_at or 0)
+    local written = was_replicated and 2 or was_written and 1 or 0
+    known[#known + 1] = pack('>I2BBI6', index - 1, written, claimed_at and 1 or 0, claimed_at or 0)
   end
   if not opposed and (mode ~= 'seen' or was_replicated) then
     put_bucket(fields[index], bucket, rest .. key .. pack('>I6I2', new_date, new_kind))

@@ -156,6 +156,7 @@ impl Host for Embedded {
     }
 
     fn inject(&mut self, kind: usize, scene: &mut Scene) -> Option<usize> {
+        self.process.as_ref()?.tell_of_wrong_reads(scene);
         let (process, chance) = (self.process.as_mut()?, &mut scene.chance);
         note!("{:?}", TROUBLES[kind]);
         match TROUBLES[kind] {
@@ -328,7 +329,15 @@ impl Process {
             self.go_on_spilling(now);
         }
         self.memory().journal.flush().ok();
-        scene.judge.disk_failed.extend(std::mem::take(&mut self.disk.lock().has_garbled).then_some(now));
+        self.tell_of_wrong_reads(scene);
+    }
+
+    /// At each upkeep, and before a fault that may end the process.
+    fn tell_of_wrong_reads(&self, scene: &mut Scene) {
+        scene
+            .judge
+            .disk_failed
+            .extend(std::mem::take(&mut self.disk.lock().has_garbled).then_some(scene.now));
     }
 
     fn go_on_spilling(&mut self, now: Time) {

@@ -77,7 +77,7 @@ impl Following {
             windows
                 .iter()
                 .filter(|open| open.id == window)
-                .for_each(|open| publish(memory, open, &follower.gauge(), scene.now));
+                .for_each(|open| publish(memory, open, &follower.gauge(), scene));
             self.followed.entry(window).and_modify(|followed| followed.follower = Some(follower));
         }
     }
@@ -93,7 +93,7 @@ impl Following {
             Followed { gauge: follower.gauge(), follower: Some(follower) }
         });
         let Some(mut follower) = followed.follower.take() else {
-            return publish(memory, &topic.window, &followed.gauge, scene.now);
+            return publish(memory, &topic.window, &followed.gauge, scene);
         };
         let (memory, ended, mut due) = (memory.clone(), self.ended.clone(), topic.replicated());
         let mut whole = topic.is_stable().then_some((topic.index, scene.now));
@@ -132,10 +132,11 @@ impl Following {
     }
 }
 
-fn publish(memory: &Memory, window: &Window, gauge: &Gauge, now: Time) {
-    let is_behind = gauge.is_behind(window.is_behind, now);
+fn publish(memory: &Memory, window: &Window, gauge: &Gauge, scene: &mut Scene) {
+    let is_behind = gauge.is_behind(window.is_behind, scene.now);
     if is_behind != window.is_behind {
         at_once(memory.set_behind(&[(window.id, is_behind)])).ok();
+        scene.judge.behind.extend(is_behind.then_some(scene.now));
     }
 }
 

@@ -275,9 +275,11 @@ impl Judge {
             || self.sends.iter().filter(of_its_key).any(|other| self.is_claimed_again(other, now))
             || self.sends.iter().any(|other| {
                 let unread = other.may_be_unreadable && other.event.place == copy.event.place;
+                // One that has bypassed the proxy raises its floor only when it is read.
+                let raised_at = self.claimed_until(other).max(other.read_at().unwrap_or_default());
                 (unread || terms.same_key(&other.event, &copy.event))
                     && other.first_sent.time <= now
-                    && self.claimed_until(other) + STRAYS_EXPECTED_FOR >= from
+                    && raised_at + STRAYS_EXPECTED_FOR >= from
                     && (troubled(other) || raced(other))
             })
     }

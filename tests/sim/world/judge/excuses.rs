@@ -40,6 +40,8 @@ excuses! {
     SequenceOnTrust,
     /// A late copy of an old batch told the leader which sequence to expect, or joined the next transaction.
     StrayBatch,
+    /// A transaction's batch from beyond the wrap of sequences came first, and the leader took it for the lowest.
+    SequenceWrapped,
     /// The retry is older than the five batches that a leader remembers.
     RetryForgotten,
     /// An unanswered EndTxn request of version 1 may have ended the next transaction.

@@ -53,6 +53,13 @@ impl Judge {
         let Partition { openings, batches, .. } = &cluster.topics[place.topic].partitions[place.partition];
         let own = || batches.iter().filter(|stored| stored.numbering.producer_id == batch.producer_id);
         let opened_by_a_stray = own().any(|stored| openings.contains(&stored.numbering));
+        // The client must itself have sent a batch that lies so far ahead.
+        let sent_since = self.sends[send.batch..].iter().filter(|it| it.shares_lane(send) && it.attempts > 0);
+        let is_locked_out = cluster.locked_out.iter().any(|&(at, first, ahead)| {
+            self.sends[first].batch == send.batch
+                && at >= send.last_sent
+                && ahead < sent_since.clone().count()
+        });
         // A topic that is created again takes the producer's sequence from whatever arrives first.
         // It may have been created once more before the client heard.
         let began_with_a_stray = topic.deleted.iter().enumerate().any(|(ended, &deleted)| {
@@ -73,6 +80,7 @@ impl Judge {
         Excuse::SequenceOnTrust
             .when(self.taken_on_trust(send, cluster))
             .or(Excuse::StrayBatch.when(opened_by_a_stray || began_with_a_stray))
+            .or(Excuse::SequenceWrapped.when(is_locked_out))
             .or(Excuse::RetryForgotten.when(forgotten))
     }
 
