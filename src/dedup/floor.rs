@@ -76,6 +76,8 @@ pub enum Below {
     Race,
     /// A record without a known place may follow it.
     Unplaced,
+    /// The marks that would tell have been evicted.
+    Swept,
 }
 
 /// Where the place of a record above its key's floor is kept.
@@ -203,7 +205,7 @@ impl KeyState {
     /// Those include the duplicates that earlier rules observed and, with `dropping`, those that they tagged.
     pub fn check_dates(&self, identity: Fingerprint, date: Time, dropping: bool) -> Result<(), Below> {
         if date < self.swept_before {
-            return Err(Below::Unplaced);
+            return Err(Below::Swept);
         }
         let date = self.place_of(identity).map_or(date, |place| place.date);
         let repeats = [self.observed, self.tagged.filter(|_| dropping)].into_iter().flatten();

@@ -297,6 +297,7 @@ impl Judge<'_> {
             Below::Record if only_last => None,
             Below::Record | Below::Race => Some(Unsure::BelowFloor),
             Below::Unplaced => Some(Unsure::InDoubt),
+            Below::Swept => Some(Unsure::Evicted),
         }
     }
 

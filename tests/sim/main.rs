@@ -85,6 +85,7 @@ fn rare_runs_keep_every_promise() {
         ("a reload between a batch's reading and its claim", run::<Embedded>(257_578)),
         ("an unclaimed copy of a record that is on disk", run::<Embedded>(420_477)),
         ("a copy in doubt of a record that is on disk", run::<Embedded>(347_825)),
+        ("a commit of a record that the follower has left on disk", run::<Embedded>(830_123)),
         ("a record on disk that one batch sees twice", run::<Embedded>(390_826)),
         ("a place that is left of an expired copy", run::<Replicas>(286_007)),
         ("a producer that is evicted in mid-transaction", run::<Replicas>(350_473)),

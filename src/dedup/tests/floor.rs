@@ -61,7 +61,7 @@ table! {
         dates(KeyState { place: Some(mark("v1", 9, ago(60))), ..floor(Mark::unplaced(ago(50))) }, ago(1))
         => Err(Below::Unplaced);
     a_twin_whose_floor_may_have_been_evicted_does_not_count:
-        dates(KeyState { swept_before: ago(50), ..KeyState::default() }, ago(60)) => Err(Below::Unplaced);
+        dates(KeyState { swept_before: ago(50), ..KeyState::default() }, ago(60)) => Err(Below::Swept);
     a_tagged_repeat_of_another_value_stops_a_drop:
         dates(repeated("v0", ago(50)), ago(60)) => Err(Below::Unplaced);
     a_tagged_repeat_of_the_same_value_does_not: dates(repeated("v1", ago(50)), ago(60)) => Ok(());

@@ -35,9 +35,11 @@ pub fn merge(
                 let dated = Dated::read(cursor.payload());
                 (dated.date(cursor.slice.listed.newest), dated)
             };
-            // The older may have left its window, so it must not win for being replicated.
+            // A replicated entry replaces an unproven one of any date, as in memory. But the first of the
+            // two may have left its window before the second was made, so it cannot win that way.
             let later = |a: (Time, Dated), b: (Time, Dated)| {
-                if (b.0, b.1.is_replicated()) >= (a.0, a.1.is_replicated()) { b } else { a }
+                let (was, is) = (a.1.is_replicated(), b.1.is_replicated());
+                if (is && !was) || (b.0, is) >= (a.0, was) { b } else { a }
             };
             each_key(&mut cursors, read, later, |key, (date, dated)| {
                 let expires_at = Time(date.0 + spans_ms[dated.span()]);

@@ -23,6 +23,8 @@ use kdedup::dedup::{
 use kdedup::proxy::exchange::Shared;
 use kdedup::report::Report;
 use kdedup::rules::{Fingerprint, Rule};
+use kdedup::store::format::directory::Fact;
+use kdedup::store::format::frames;
 use kdedup::store::memory::replay::{Replayed, Verdict};
 use kdedup::store::memory::{Memory, MemoryLimits};
 use parking_lot::Mutex;
@@ -47,6 +49,8 @@ pub struct Replicas {
     awake_at: [Time; REPLICAS],
     /// All that the server has been told, of which a failover keeps the start.
     stream: Arc<Mutex<Disk>>,
+    /// The entries and marks that have survived earlier failovers. A stream's snapshot lacks them.
+    survivors: Vec<u8>,
     forgotten: BTreeMap<String, Forgotten>,
     reader: Option<Reader>,
 }
@@ -135,9 +139,18 @@ impl Host for Replicas {
             });
             Arc::new(Shared::new(Interleaved { inner, yields: true }, report.clone(), limits(scene)))
         });
-        let (down_until, awake_at, stream, forgotten) = Default::default();
-        let mut host =
-            Self { report, server, replicas, down_until, awake_at, stream, forgotten, reader: None };
+        let (down_until, awake_at, stream, survivors, forgotten) = Default::default();
+        let mut host = Self {
+            report,
+            server,
+            replicas,
+            down_until,
+            awake_at,
+            stream,
+            survivors,
+            forgotten,
+            reader: None,
+        };
         host.reload(scene);
         host.serve(host.memory(), scene);
         host
@@ -222,6 +235,9 @@ impl Host for Replicas {
                     .switch_to(Box::new(JournalFile { disk: Arc::default(), number: None }))
                     .unwrap();
                 (server.quarantined_until, self.reader) = (Some(now + QUARANTINE), None);
+                if matches!(TROUBLES[kind], Trouble::Flush) {
+                    self.survivors.clear();
+                }
                 for stream in self.stream.lock().journals.values_mut() {
                     let lost = if matches!(TROUBLES[kind], Trouble::Flush) {
                         usize::MAX
@@ -267,6 +283,12 @@ impl Replicas {
         for stream in std::mem::take(&mut self.stream.lock().journals).values() {
             memory.replay(stream, &mut Replayed::default()).ok();
         }
+        for (fact, keys) in
+            frames::read::<Fact>(&[&frames::header()[..], &self.survivors].concat()).map(Result::unwrap)
+        {
+            memory.restore(&fact, &keys, now);
+        }
+        self.survivors.extend(memory.archive.take().by_span.into_values().flat_map(|(facts, _)| facts));
         memory.recover(Verdict { whole: false, dates_hold: true }, false, now);
         memory.set_history(RuleHistory::clone(&old.history()), now);
         // Evicting a producer is how a `Memory` learns that it may have lost some.
