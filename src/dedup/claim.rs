@@ -1,9 +1,13 @@
 //! A claim: one attempt to write a batch, and its hold on that batch's identities and keys.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Coverage, Position, Serial, Time, WindowId};
 use crate::rules::Fingerprint;
+
+/// A store turns down a call that comes later than this.
+const LOOK_MAX: Duration = Duration::from_secs(30);
 
 pub type ClaimId = u64;
 
@@ -20,6 +24,26 @@ pub struct Claim {
     pub state: ClaimState,
     /// When the store hands the claim over to be looked up in the log and settled.
     pub expires_at: Time,
+}
+
+impl Claim {
+    pub fn is_only_to_look(&self) -> bool {
+        self.id == 0
+    }
+
+    /// For `Probe::Look`. No claim is opened under its id.
+    pub fn to_look(window: WindowId, now: Time) -> Self {
+        Self {
+            id: 0,
+            window,
+            partition: 0,
+            owner: None,
+            transaction: InTransaction::No,
+            made_at: now,
+            state: ClaimState::InFlight,
+            expires_at: now + LOOK_MAX,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

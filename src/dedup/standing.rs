@@ -1,13 +1,8 @@
 //! What a window knows of one identity, for an operator who asks.
 
-use std::time::Duration;
-
 use super::floor::Below;
-use super::{Claim, ClaimState, InTransaction, Probe, Store, StoreError, Time, Twin, Window};
+use super::{Claim, ClaimState, Probe, Store, StoreError, Time, Twin, Window};
 use crate::rules::{Action, Fingerprint, Match};
-
-/// A store turns down a call that comes later than this.
-const LOOK_MAX: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case", const_into_str)]
@@ -67,16 +62,7 @@ pub async fn standings(
     identities: &[Fingerprint],
     now: Time,
 ) -> Result<Vec<(Standing, Option<Time>)>, StoreError> {
-    let asker = Claim {
-        id: store.unique(),
-        window: window.id,
-        partition: 0,
-        owner: None,
-        transaction: InTransaction::No,
-        made_at: now,
-        state: ClaimState::InFlight,
-        expires_at: now + LOOK_MAX,
-    };
+    let asker = Claim::to_look(window.id, now);
     let forgotten = |&identity| match window.forgotten_ids.at(identity) {
         Some(at) => (Standing::Forgotten, Some(at)),
         None => (Standing::Absent, None),

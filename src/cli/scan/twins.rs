@@ -180,7 +180,7 @@ mod tests {
         let mut bytes = Vec::new();
         encode(0, key.map(str::as_bytes), value.map(str::as_bytes), &[(b"id", id)], &mut bytes);
         let record = Records::new(&bytes).next().unwrap().unwrap();
-        let logged = Logged { offset: 0, timestamp: 0, transactional: false, record };
+        let logged = Logged { offset: 0, timestamp: 0, producer: None, transactional: false, record };
         Entry::new(0, &logged, Identifier::new(rule, &NoRegistry, 0, 0).identify(&record))
     }
 

@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use super::dating::Dating;
 use super::{Seen, Sifted};
 use crate::dedup::floor::{Marking, Place, WRITE_MAY_LINGER, partition_key};
-use crate::dedup::{Known, StoreError, Time, Window, Windows};
+use crate::dedup::{Claim, Known, Probe, StoreError, Time, Window, Windows};
 use crate::rules::{Action, Rule};
 
 /// So that no request waits long behind the store's work on them.
@@ -112,11 +112,15 @@ impl<S: Windows> Absorber<'_, S> {
             self.claimed +=
                 known.iter().filter(|known| known.claimed_at.is_some() && !known.written).count() as u64;
             let known = known.into_iter().map(|known| (indexes[known.position as usize], known));
-            let suspects: Vec<_> = known
+            let mut suspects: Vec<_> = known
                 .filter(|&(index, _)| {
                     !raises[index] && self.may_repeat(&records[index]) && !is_skipped(&records[index])
                 })
                 .collect();
+            if self.copies == Copies::Bypassed {
+                let own = self.unanswered(records, &suspects, now).await?;
+                suspects.retain(|(index, _)| !own.contains(index));
+            }
             self.find_copies(records, &suspects, (&mut raises, &mut markings), now).await?;
         }
         let terms = (window.rule.matching, window.rule.window);
@@ -187,6 +191,32 @@ impl<S: Windows> Absorber<'_, S> {
         is_unseen && seen.record.key.is_some() && !seen.record.is_only_its_key()
     }
 
+    /// The indexes of those that are the proxy's own writes, read before their answers. Their producer id and epoch
+    /// are those of the one claim that holds their identity. An earlier epoch may have bypassed the proxy.
+    async fn unanswered(
+        &self,
+        records: &[Seen],
+        suspects: &[(usize, Known)],
+        now: Time,
+    ) -> Result<HashSet<usize>, StoreError> {
+        let claimed =
+            suspects.iter().filter(|(index, known)| !known.written && records[*index].producer.is_some());
+        let (indexes, identities): (Vec<_>, Vec<_>) =
+            claimed.filter_map(|&(index, _)| Some((index, records[index].record.identity?))).unzip();
+        if indexes.is_empty() {
+            return Ok(HashSet::default());
+        }
+        let asker = Claim::to_look(self.window.id, now);
+        let twins = self.store.claim(&asker, &identities, Probe::Look, now).await?.twins;
+        let own = twins.chunk_by(|a, b| a.0 == b.0).filter_map(|twins| {
+            let (index, mut claims) =
+                (indexes[twins[0].0 as usize], twins.iter().filter_map(|twin| twin.1.claim()));
+            let claim = claims.next().filter(|_| claims.next().is_none())?;
+            (claim.owner == records[index].producer && claim.partition == self.partition).then_some(index)
+        });
+        Ok(own.collect())
+    }
+
     /// Of two copies the later raises the floor. It may be one that has passed the proxy since the backfill
     /// opened: the write path left that to this reader, and noted the record's place for it.
     async fn find_copies(
@@ -236,7 +266,7 @@ mod tests {
 
     use super::*;
     use crate::dedup::floor::Mark;
-    use crate::dedup::{Backfill, Catalog, Claim, ClaimState, InTransaction, Probe, RuleHistory, WindowId};
+    use crate::dedup::{Backfill, Catalog, ClaimState, InTransaction, RuleHistory, WindowId};
     use crate::rules::{Fingerprint, Identified, Rule, Rules};
     use crate::store::memory::{Memory, MemoryLimits};
 
@@ -250,6 +280,7 @@ mod tests {
         store: Memory,
         window: WindowId,
         record: Identified,
+        producer: Option<(i64, i16)>,
     }
 
     fn ready<T>(call: impl Future<Output = Result<T, StoreError>>) -> T {
@@ -268,7 +299,12 @@ mod tests {
             let window = ready(store.window("t", [1; 16], &rule, OPENED));
             let [key, identity] = [b"k", b"v"].map(|bytes| Some(Fingerprint::of(bytes, 0)));
             let key = if rule.identity.is_key() { identity.map(Identified::key_of) } else { key };
-            Self { store, window, record: Identified { identity, key, tombstone: false, fault: None } }
+            Self {
+                store,
+                window,
+                producer: None,
+                record: Identified { identity, key, tombstone: false, fault: None },
+            }
         }
 
         /// Reads the log, and returns the key's floor.
@@ -280,8 +316,14 @@ mod tests {
             let Self { store, record, .. } = self;
             let backfill = Some(Backfill { suspect, ..store.windows()[0].backfill.unwrap() });
             let window = &Window { backfill, ..store.windows().remove(0) };
-            let records =
-                vec![Seen { offset: 0, timestamp: 0, committed: true, is_tagged: false, record: *record }];
+            let records = vec![Seen {
+                offset: 0,
+                timestamp: 0,
+                producer: self.producer,
+                committed: true,
+                is_tagged: false,
+                record: *record,
+            }];
             let mut absorber =
                 Absorber { store, window, partition: 0, dating: None, copies, latest: NOW, claimed: 0 };
             ready(absorber.take(&Sifted { records, ..<_>::default() }, NOW));
@@ -331,5 +373,16 @@ mod tests {
         ready(filling.store.mark(*window, &[at(1, true), at(2, false)], CLAIMED));
         ready(filling.store.learn(*window, &[(record.identity.unwrap(), CLAIMED)], false, CLAIMED));
         assert_eq!(filling.floor_after(Copies::Bypassed, false).unwrap().unplaced_until, NOW);
+    }
+
+    #[test]
+    fn a_claimed_record_is_the_proxys_own_only_under_the_claims_producer_and_epoch() {
+        let is_copy = |producer| {
+            let filling = Filling { producer, ..Filling::by("value") };
+            let claim = Claim { id: 1, owner: Some((7, 6)), ..Claim::to_look(filling.window, CLAIMED) };
+            ready(filling.store.claim(&claim, filling.record.identity.as_slice(), Probe::Strict, CLAIMED));
+            filling.floor_after(Copies::Bypassed, false).is_some()
+        };
+        assert_eq!([Some((7, 6)), Some((7, 5)), Some((8, 6)), None].map(is_copy), [false, true, true, true]);
     }
 }

@@ -30,6 +30,8 @@ pub struct Logged<'a> {
     pub offset: i64,
     /// Milliseconds of Unix time, by the producer's word unless the topic uses LogAppendTime.
     pub timestamp: i64,
+    /// The producer's id and epoch, if it is idempotent.
+    pub producer: Option<(i64, i16)>,
     pub transactional: bool,
     pub record: Record<'a>,
 }
@@ -133,7 +135,8 @@ impl Page {
                 } else {
                     header.base_timestamp.wrapping_add(record.timestamp_delta)
                 };
-                visit(&Logged { offset, timestamp, transactional, record });
+                let producer = (producer_id >= 0).then_some((producer_id, header.numbering.epoch));
+                visit(&Logged { offset, timestamp, producer, transactional, record });
             }
         }
         Ok(())

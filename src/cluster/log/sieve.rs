@@ -69,6 +69,7 @@ impl Sieve {
             records.push(Seen {
                 offset: logged.offset,
                 timestamp: logged.timestamp,
+                producer: logged.producer,
                 committed: !logged.transactional || isolation == Isolation::Committed,
                 is_tagged: logged.record.headers().last() == Some((TAG_HEADER.0, Some(TAG_HEADER.1))),
                 record: identifier.identify(&logged.record),

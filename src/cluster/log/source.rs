@@ -58,6 +58,8 @@ pub struct Sifted {
 pub struct Seen {
     pub offset: i64,
     pub timestamp: i64,
+    /// The producer's id and epoch, if it is idempotent.
+    pub producer: Option<(i64, i16)>,
     /// False past the last stable offset, where nobody knows yet whether a transaction will commit.
     pub committed: bool,
     /// Its last header is the one that the action `tag` adds.

@@ -232,7 +232,7 @@ impl Memory {
     }
 
     /// Comes before a claim is settled as unproven. It lets go of the identities that are proven on disk,
-    /// since of two entries that meet in a merge of slices only the later stays.
+    /// since in a merge of slices a later unproven entry replaces an earlier proven one.
     pub(super) async fn yield_to_disk(&self, id: ClaimId, now: Time) {
         let held = self.claims.get(&short(id)).filter(|held| held.claim.id == id);
         let Some((open, identities)) = held.map(|held| (held.window.clone(), held.identities.clone())) else {

@@ -37,7 +37,7 @@ impl Memory {
         self.record(open, &fact, &merged.identities);
     }
 
-    /// It looks on disk first, since of two entries that meet in a merge of slices only the later stays.
+    /// It looks on disk first, since in a merge of slices a later unproven entry replaces an earlier proven one.
     pub(super) async fn enter_unproven(&self, open: &Open, identities: &[Fingerprint], now: Time) {
         let entry = Entry::written(false, now);
         let enter = |on_disk: &OnDisk<_>| self.enter_where(open, (identities, on_disk), entry, |_| true);

@@ -27,7 +27,9 @@ impl Valkey {
     ) -> Result<Findings, Fault> {
         let holding = async { self.hold_in(&*self.session().await?, claim, identities, probe, now).await };
         holding.await.inspect_err(|_| {
-            if let Some(window) = self.view.load().catalog.windows.get(&claim.window) {
+            if let Some(window) = self.view.load().catalog.windows.get(&claim.window)
+                && !claim.is_only_to_look()
+            {
                 self.miss(&window.topic);
             }
         })

@@ -161,6 +161,25 @@ fn a_replay_past_the_proxy_does_not_leave_its_key_on_an_old_value() {
     }
 }
 
+#[test]
+fn an_idempotent_write_that_is_read_before_its_answer_is_no_second_copy() {
+    let cluster = Cluster::shared();
+    let scene = Scene::with(Proxy::to(&cluster.bootstrap_of(RELAYED)), None, &["--identity", "value"]);
+    scene.through([version("1")]);
+    let mut connection = Connection::to_leader(&scene.proxy.bootstrap(), &scene.topic, 0);
+    let (slow, topic) = (unique("slow"), &scene.topic);
+    let batch = Batch::of([version(&slow)]).numbered(connection.init_producer(), 0);
+    let answer = cluster.relay.trap(ApiKey::Produce, &slow, Fault::HoldResponse);
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(connection.produce(topic, 0, &batch).error_code, 0));
+        answer.wait();
+        scene.follow();
+        answer.release();
+    });
+    scene.through([version("1"), version(&slow)]);
+    assert_eq!(scene.values(), ["1", &slow]);
+}
+
 /// The replay's first half passes as new, since the follower has yet to read its twin.
 #[test]
 fn a_replay_that_overtakes_the_follower_is_not_dropped_in_part() {

@@ -54,7 +54,11 @@ fn advice(events: impl IntoIterator<Item = u64>, send: impl Fn(u64, Try) -> Sent
             &mut bytes,
         );
         let record = Records::new(&bytes).next().unwrap().unwrap();
-        sample.add(0, &Logged { offset, timestamp, transactional: false, record }, &mut values);
+        sample.add(
+            0,
+            &Logged { offset, timestamp, producer: None, transactional: false, record },
+            &mut values,
+        );
     }
     Advice::new(&sample, "t", &Rule::default())
 }

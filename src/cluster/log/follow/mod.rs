@@ -2,7 +2,8 @@
 //!
 //! A round begins with a look at where the partitions end. Once the proxy's own writes below those ends
 //! have had time to reach the trail, `review` finds what is left, and `read` fetches that. A record of
-//! the proxy's own that is read all the same passes for a second copy, which costs its key some drops.
+//! the proxy's own that is read all the same passes for a second copy, which costs its key some drops,
+//! unless its producer id and epoch give it away.
 
 mod gauge;
 mod markers;

@@ -279,6 +279,7 @@ impl Topic {
             Seen {
                 offset: entry.offset,
                 timestamp: entry.appended_at.0 as i64,
+                producer: (entry.producer_id >= 0).then_some((entry.producer_id, entry.epoch)),
                 committed: !entry.transactional || isolation == Isolation::Committed,
                 is_tagged: entry.record.tagged,
                 record: identifier.identify(&record),
