@@ -22,7 +22,7 @@ pub use access::{At, Isolation, Log, Topic};
 pub use error::LogError;
 pub use fill::Fill;
 pub use look_up::{Found, look_up};
-pub use page::{Logged, Page, Unreadable};
+pub use page::{Logged, Marker, Page, Unreadable};
 pub use progress::{Meter, Progress};
 pub use reader::Reader;
 pub use source::{Seen, Sifted, Source, positions};

@@ -13,8 +13,9 @@ use crate::wire::record::{Record, Records};
 
 /// What one batch may decompress to.
 const PLAIN_BYTES_MAX: usize = 256 << 20;
-/// The key of a control record: version 0, type 0.
-const ABORT_MARKER: &[u8] = &[0; 4];
+/// The keys of control records: version 0, and a type.
+const ABORT_MARKER: &[u8] = &[0, 0, 0, 0];
+const COMMIT_MARKER: &[u8] = &[0, 0, 0, 1];
 
 #[derive(Debug)]
 pub struct Page {
@@ -34,6 +35,14 @@ pub struct Logged<'a> {
     pub producer: Option<(i64, i16)>,
     pub transactional: bool,
     pub record: Record<'a>,
+}
+
+/// The end of a producer's transaction in one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Marker {
+    pub offset: i64,
+    pub producer_id: i64,
+    pub commits: bool,
 }
 
 /// A batch whose records, or some of them, were left out.
@@ -80,12 +89,19 @@ impl Page {
         (self.bytes() as u64).div_ceil(self.offset_count().max(1)) as usize
     }
 
-    /// The offset and producer id of each marker that ends a transaction.
-    pub fn markers(&self) -> impl Iterator<Item = (i64, i64)> {
-        let headers = entries(&self.batches).filter_map(|entry| Some(Batch::parse(entry).ok()?.header));
-        let markers =
-            headers.filter(|header| header.is_control() && self.offsets.contains(&header.base_offset));
-        markers.map(|header| (header.base_offset, header.numbering.producer_id))
+    pub fn markers(&self) -> impl Iterator<Item = Marker> {
+        let batches = entries(&self.batches).filter_map(|entry| Batch::parse(entry).ok());
+        let markers = batches
+            .filter(|batch| batch.header.is_control() && self.offsets.contains(&batch.header.base_offset));
+        markers.map(|batch| {
+            // Brokers never compress a control batch.
+            let record = Records::new(batch.payload()).next().and_then(Result::ok);
+            Marker {
+                offset: batch.header.base_offset,
+                producer_id: batch.header.numbering.producer_id,
+                commits: record.is_some_and(|record| record.key == Some(COMMIT_MARKER)),
+            }
+        })
     }
 
     /// Visits the records in order. This takes CPU time, so keep it off the threads that serve clients.
@@ -168,8 +184,6 @@ mod tests {
     use crate::wire::codec::Codec;
     use crate::wire::record;
 
-    const COMMIT_MARKER: &[u8] = &[0, 0, 0, 1];
-
     fn batch(base_offset: i64, producer_id: i64, keys: &[&[u8]]) -> Vec<u8> {
         let mut plain = Vec::new();
         for (delta, key) in (0..).zip(keys) {
@@ -218,6 +232,8 @@ mod tests {
             batch(16, -1, &[b"plain"]),
         ];
         let page = page(log.concat(), &[(15, 1), (3, 1)], 10..99).unwrap();
+        let markers: Vec<_> = page.markers().map(|it| (it.offset, it.producer_id, it.commits)).collect();
+        assert_eq!(markers, [(12, 1, false), (14, 1, true)]);
         assert_eq!((offsets(&page), page.offsets), ((vec![11, 13, 16], 0), 10..17));
     }
 

@@ -76,11 +76,12 @@ impl Sieve {
             });
         });
         registry.outcome()?;
-        Ok(Sifted {
+        let sifted = Sifted {
             records,
             markers: page.markers().collect(),
             offsets: page.offset_count(),
             unreadable: unreadable.first().map(|batch| batch.cause),
-        })
+        };
+        Ok(sifted.with_commits_noted())
     }
 }

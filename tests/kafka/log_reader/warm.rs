@@ -226,6 +226,31 @@ fn an_open_transaction_counts_only_once_it_commits() {
 }
 
 #[test]
+fn a_committed_transaction_counts_behind_another_producers_open_one() {
+    let cluster = Cluster::shared();
+    let topic = cluster.topic("warm", 1);
+    let [mut hanging, mut busy] = [(); 2].map(|()| {
+        let options =
+            Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("warm")) };
+        Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options)
+    });
+    hanging.begin().unwrap();
+    hanging.produce(&topic, ["hanging"]);
+    for (key, commits) in [("aborted", false), ("committed", true), ("aborted later", false)] {
+        busy.begin().unwrap();
+        busy.produce(&topic, [key]);
+        if commits { busy.commit() } else { busy.abort() }.unwrap();
+    }
+    // The broker takes this only once the earlier markers are written.
+    busy.begin().unwrap();
+    busy.produce(&topic, ["open"]);
+
+    let keys = ["hanging", "aborted", "committed", "aborted later", "open"];
+    let passed = passed(cluster, &warmed(&topic, &[]), &topic, &keys);
+    assert_eq!(passed, ["hanging", "aborted", "aborted later", "open"]);
+}
+
+#[test]
 fn traffic_flows_and_progress_shows_while_the_log_is_read() {
     // A Fetch names no topic, so holding one takes a cluster of its own. It may as well be an older one.
     let cluster = Cluster::with_nodes(1).kafka_3().start();

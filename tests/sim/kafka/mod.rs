@@ -147,8 +147,8 @@ impl Cluster {
             replicated: false,
             fate,
         }));
-        let stored =
-            Stored { numbering, offset, entries: first..self.entries.len(), at: self.now, expired: false };
+        let (entries, is_commit) = (first..self.entries.len(), records.is_empty() && fate == Fate::Visible);
+        let stored = Stored { numbering, offset, entries, at: self.now, is_commit, expired: false };
         self.partition(place).batches.push(stored);
         self.partition(place).openings.retain(|opening| opening.producer_id != numbering.producer_id);
         offset

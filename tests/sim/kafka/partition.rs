@@ -28,6 +28,8 @@ pub struct Stored {
     /// Indexes into the cluster's entries.
     pub entries: Range<usize>,
     pub at: Time,
+    /// It is a marker, and its transaction has committed.
+    pub is_commit: bool,
     /// The leader no longer counts it among its producer's batches.
     pub expired: bool,
 }

@@ -134,8 +134,8 @@ impl<L: Source, S: Windows + Trails> Reading<'_, L, S> {
             let unplaced = others.min(self.partition.unplaced.0);
             self.partition.unplaced.0 -= unplaced;
             self.gauge.add(0, others - unplaced, now);
-            for &(offset, producer_id) in page.markers.iter().filter(|marker| !own.has(marker.0)) {
-                self.partition.markers.found(producer_id, offset);
+            for marker in page.markers.iter().filter(|marker| !own.has(marker.offset)) {
+                self.partition.markers.found(marker.producer_id, marker.offset);
             }
         }
         // Records of transactions that may be open stay a gap, and are read again once those have ended.

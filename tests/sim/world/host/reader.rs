@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use kdedup::cluster::log::{
-    At, Fill, Found, Isolation, LogError, Meter, Seen, Sifted, Source, look_up, positions,
+    At, Fill, Found, Isolation, LogError, Marker, Meter, Seen, Sifted, Source, look_up, positions,
 };
 use kdedup::dedup::trail::Trail;
 use kdedup::dedup::{Catalog, Expired, Positions, Time, Trails, Unsure, Window, WindowId};
@@ -56,8 +56,7 @@ struct Log {
     topic_ids: [[u8; 16]; TOPICS.len()],
     /// Each partition's records, high watermark and end.
     partitions: BTreeMap<(usize, i32), (Vec<Entry>, i64, i64)>,
-    /// The offset and producer of each partition's markers.
-    markers: BTreeMap<(usize, i32), Vec<(i64, i64)>>,
+    markers: BTreeMap<(usize, i32), Vec<Marker>>,
     /// Calls that are answered before the next round.
     answers_left: usize,
 }
@@ -159,7 +158,11 @@ impl Reader {
             let watermark = stored.batches.get(stored.replicated).map_or(end, |batch| batch.offset);
             log.partitions.insert((topic, partition as i32), (entries.copied().collect(), watermark, end));
             let markers = stored.batches.iter().filter(|batch| batch.entries.is_empty());
-            let markers = markers.map(|marker| (marker.offset, marker.numbering.producer_id));
+            let markers = markers.map(|marker| Marker {
+                offset: marker.offset,
+                producer_id: marker.numbering.producer_id,
+                commits: marker.is_commit,
+            });
             log.markers.insert((topic, partition as i32), markers.collect());
             log.topic_ids[topic] = cluster.topic_id(topic).into_bytes();
         }
@@ -286,13 +289,14 @@ impl Topic {
             }
         });
         let markers =
-            log.markers[&(self.index, partition)].iter().filter(|marker| offsets.contains(&marker.0));
+            log.markers[&(self.index, partition)].iter().filter(|marker| offsets.contains(&marker.offset));
         Sifted {
             records: records.collect(),
             markers: markers.copied().collect(),
             offsets: offsets.end.abs_diff(offsets.start),
             unreadable: None,
         }
+        .with_commits_noted()
     }
 }
 
