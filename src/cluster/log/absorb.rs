@@ -123,6 +123,16 @@ impl<S: Windows> Absorber<'_, S> {
             }
             self.find_copies(records, &suspects, (&mut raises, &mut markings), now).await?;
         }
+        // Committed records were learnt first, so the store took one that follows an open copy for the first.
+        let mut open = HashSet::default();
+        for (seen, raises) in records.iter().zip(&mut raises) {
+            let Some(identity) = seen.record.identity else { continue };
+            if seen.committed {
+                *raises |= open.contains(&identity) && self.may_repeat(seen) && !is_skipped(seen);
+            } else {
+                open.insert(identity);
+            }
+        }
         let terms = (window.rule.matching, window.rule.window);
         let unidentified = |(seen, date): (&Seen, &Option<Time>)| {
             Marking::unidentified(&seen.record, terms, date.unwrap_or(self.latest))
@@ -281,6 +291,7 @@ mod tests {
         window: WindowId,
         record: Identified,
         producer: Option<(i64, i16)>,
+        dating: Option<Dating>,
     }
 
     fn ready<T>(call: impl Future<Output = Result<T, StoreError>>) -> T {
@@ -303,6 +314,7 @@ mod tests {
                 store,
                 window,
                 producer: None,
+                dating: None,
                 record: Identified { identity, key, tombstone: false, fault: None },
             }
         }
@@ -313,19 +325,32 @@ mod tests {
         }
 
         fn floor_after(&self, copies: Copies, suspect: bool) -> Option<Mark> {
+            self.floor_after_page(&[true], copies, suspect)
+        }
+
+        /// The page has a copy of the record for each of `committed`.
+        fn floor_after_page(&self, committed: &[bool], copies: Copies, suspect: bool) -> Option<Mark> {
             let Self { store, record, .. } = self;
             let backfill = Some(Backfill { suspect, ..store.windows()[0].backfill.unwrap() });
             let window = &Window { backfill, ..store.windows().remove(0) };
-            let records = vec![Seen {
-                offset: 0,
+            let copy = |(offset, &committed)| Seen {
+                offset,
                 timestamp: 0,
                 producer: self.producer,
-                committed: true,
+                committed,
                 is_tagged: false,
                 record: *record,
-            }];
-            let mut absorber =
-                Absorber { store, window, partition: 0, dating: None, copies, latest: NOW, claimed: 0 };
+            };
+            let records = (0..).zip(committed).map(copy).collect();
+            let mut absorber = Absorber {
+                store,
+                window,
+                partition: 0,
+                dating: self.dating,
+                copies,
+                latest: NOW,
+                claimed: 0,
+            };
             ready(absorber.take(&Sifted { records, ..<_>::default() }, NOW));
             ready(store.key_states(self.window, &[record.key_and_identity().unwrap()], NOW))[0].floor
         }
@@ -373,6 +398,23 @@ mod tests {
         ready(filling.store.mark(*window, &[at(1, true), at(2, false)], CLAIMED));
         ready(filling.store.learn(*window, &[(record.identity.unwrap(), CLAIMED)], false, CLAIMED));
         assert_eq!(filling.floor_after(Copies::Bypassed, false).unwrap().unplaced_until, NOW);
+    }
+
+    #[test]
+    fn of_two_copies_in_a_page_the_later_raises_the_floor_though_the_earlier_is_uncommitted() {
+        for committed in [[true, true], [true, false], [false, true], [false, false]] {
+            let dating = Some(Dating { now: NOW, wall_ms: 0, lookback: Duration::ZERO, not_before: None });
+            let floor = Filling { dating, ..Filling::by("value") }.floor_after_page(
+                &committed,
+                Copies::From(0),
+                false,
+            );
+            assert_eq!(
+                floor.and_then(|floor| floor.place).map(|place| place.offset),
+                Some(1),
+                "{committed:?}"
+            );
+        }
     }
 
     #[test]
