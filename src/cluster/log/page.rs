@@ -108,9 +108,15 @@ impl Page {
     pub fn visit(&self, mut visit: impl FnMut(&Logged)) -> Vec<Unreadable> {
         let mut aborted = self.aborted.clone();
         let mut aborting = HashSet::new();
-        let mut unreadable = Vec::new();
+        let (mut unreadable, mut last_end) = (Vec::new(), i64::MIN);
         for entry in entries(&self.batches) {
             let end_offset = end_offset(entry);
+            // The checksum does not cover the offset.
+            if end_offset <= std::mem::replace(&mut last_end, end_offset) {
+                let cause = WireError::Invalid("its offset is out of order");
+                unreadable.push(Unreadable { end_offset, cause });
+                continue;
+            }
             while let Some((_, producer_id)) = aborted.pop_if(|(first_offset, _)| *first_offset < end_offset)
             {
                 aborting.insert(producer_id);
@@ -245,6 +251,12 @@ mod tests {
         assert!(page(log[..20].to_vec(), &[], 1..51).is_none());
         let gap = page(log, &[], 3..40).unwrap();
         assert_eq!((offsets(&gap).0, gap.offsets), (vec![], 3..40));
+    }
+
+    #[test]
+    fn an_abort_whose_offset_is_damaged_is_not_passed_over() {
+        let log = [batch(10, 1, &[b"aborted"]), marker(3, 1, ABORT_MARKER), marker(12, 1, COMMIT_MARKER)];
+        assert_eq!(offsets(&page(log.concat(), &[], 10..99).unwrap()), (vec![10], 1));
     }
 
     #[test]
