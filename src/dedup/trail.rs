@@ -26,7 +26,7 @@ pub struct Track {
     pub gaps_after: Option<Time>,
     /// The log has been read once up to here. The gaps before it had records of open transactions.
     pub read_to: i64,
-    /// A leader epoch, and how far the runs reached before it ended.
+    /// A leader epoch, and how far the track reached before it ended.
     pub epoch_end: Option<(i32, i64)>,
 }
 
@@ -156,8 +156,9 @@ impl Track {
             .is_some_and(|run| run.start <= offset)
     }
 
+    /// The window may have records up to here, also from among those of open transactions.
     pub fn end(&self) -> i64 {
-        self.runs.last().map_or(0, |last| last.end)
+        self.runs.last().map_or(0, |last| last.end).max(self.read_to)
     }
 
     pub fn first_gap(&self) -> Position {

@@ -26,7 +26,8 @@ pub async fn first_copy(
     window: &Window,
     (identity, date): (Fingerprint, Time),
 ) -> Result<Option<Located>, LogError> {
-    let (starts, ends) = (source.offsets(At::Start).await?, source.offsets(At::LastStable).await?);
+    let (starts, last_stable) = (source.offsets(At::Start).await?, source.offsets(At::LastStable).await?);
+    let ends = source.offsets(At::HighWatermark).await?;
     let timestamp = |time: Time| source.wall_ms() - (source.now().0 as i64 - time.0 as i64);
     let offsets_at = async |time: Time| -> Result<Offsets, LogError> {
         let found = source.offsets(At::Timestamp(timestamp(time))).await?;
@@ -35,7 +36,7 @@ pub async fn first_copy(
             .map(|(&index, &end)| (index, found.get(&index).map_or(end, |&at| at.min(end))))
             .collect())
     };
-    let search = Search { source, window, identity };
+    let search = Search { source, window, identity, last_stable };
     let forgotten_at = window.forgotten_ids.at(identity).unwrap_or_default();
     let oldest = window.oldest(source.now()).max(forgotten_at);
     let recent = offsets_at(oldest).await?;
@@ -66,6 +67,7 @@ struct Search<'a, L> {
     source: &'a L,
     window: &'a Window,
     identity: Fingerprint,
+    last_stable: Offsets,
 }
 
 impl<L: Source> Search<'_, L> {
@@ -88,9 +90,13 @@ impl<L: Source> Search<'_, L> {
         offsets: Range<i64>,
         keep: Keep,
     ) -> Result<Option<Located>, LogError> {
-        let (mut pages, mut last) = (pin!(self.source.pages(partition, offsets, Isolation::Committed)), None);
+        let stable = self.last_stable[&partition].min(offsets.end).max(offsets.start);
+        let pages = self.source.pages(partition, offsets.start..stable, Isolation::Committed);
+        let pages = pages.chain(self.source.pages(partition, stable..offsets.end, Isolation::Uncommitted));
+        let (mut pages, mut last) = (pin!(pages), None);
+        let is_copy = |seen: &Seen| seen.committed && seen.record.identity == Some(self.identity);
         while let Some(page) = pages.try_next().await? {
-            for seen in page.records.into_iter().filter(|seen| seen.record.identity == Some(self.identity)) {
+            for seen in page.records.into_iter().filter(is_copy) {
                 last = Some((partition, seen));
                 if keep == Keep::First {
                     return Ok(last);

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{MINUTE_MS, delete_below, passed, write, write_numbered};
+use super::{MINUTE_MS, delete_below, passed, slow_committer, write, write_numbered};
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
 use crate::support::fleet::Fleet;
@@ -130,6 +130,17 @@ fn the_first_copy_is_found_under_any_timestamp_and_the_window_answers_without_it
     let gone = explain(&proxy, &topic, &["--id", "gone"]);
     assert_eq!(json!([gone["in_window"], gone["first_copy"]]), json!([true, null]));
     assert_eq!(gone["log_problem"], "the log has no committed copy");
+}
+
+#[test]
+fn the_first_copy_is_found_behind_an_open_transaction_and_not_in_it() {
+    let topic = Cluster::shared().topic("explain", 1);
+    let proxy = started(&topic, &[]);
+    let mut hanging = slow_committer(Cluster::shared());
+    hanging.begin().unwrap();
+    hanging.produce(&topic, ["k"]);
+    write(&proxy.bootstrap(), &topic, 0, &Batch::keys(["k"]));
+    assert_eq!(explain(&proxy, &topic, &["--id", "k"])["first_copy"]["offset"], 1);
 }
 
 #[test]

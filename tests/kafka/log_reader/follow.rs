@@ -6,7 +6,7 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{ApiKey, CreatePartitionsRequest, ElectLeadersRequest};
 
-use super::{MINUTE_MS, passed, write, write_numbered};
+use super::{MINUTE_MS, passed, slow_committer, write, write_numbered};
 use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, PLAINTEXT, RELAYED};
 use crate::support::driver::{Client, Driver, Message, Options};
@@ -440,18 +440,28 @@ fn one_replica_follows_for_all_and_another_takes_over() {
 }
 
 /// One log stays shorter than it was. The other has grown past its old end before the proxy can look.
+/// The third loses only what others wrote amid an open transaction.
 #[test]
 fn what_an_unclean_election_has_lost_justifies_no_drop() {
     let cluster = Cluster::with_nodes(3).quick_failover().start();
-    let topics = ["short", "regrown"]
+    let topics = ["short", "regrown", "open"]
         .map(|name| cluster.create_topic_on(name, &[1, 2], &[("min.insync.replicas", "1")]));
-    let proxy = Proxy::to(&cluster.bootstrap()).args(&["--topic", "short", "--topic", "regrown"]).started();
-    let through =
-        |keys| topics.iter().for_each(|topic| write(&proxy.bootstrap(), topic, 0, &Batch::keys(keys)));
-    through(["kept"]);
+    let proxy = Proxy::to(&cluster.bootstrap())
+        .args(&["--topic", "short", "--topic", "regrown", "--topic", "open"])
+        .started();
+    let through = |topic, key| write(&proxy.bootstrap(), topic, 0, &Batch::keys([key]));
+    topics.iter().for_each(|topic| through(topic, "kept"));
     cluster.stop(2);
     topics.iter().for_each(|topic| cluster.wait_for_in_sync(topic, 1));
-    through(["lost"]);
+    topics[..2].iter().for_each(|topic| through(topic, "lost"));
+    let mut hanging = slow_committer(&cluster);
+    hanging.begin().unwrap();
+    // So that one fetch brings all three.
+    proxy.signal(Signal::STOP);
+    hanging.produce(&topics[2], ["before"]);
+    write(&cluster.address(1, PLAINTEXT), &topics[2], 0, &Batch::keys(["lost"]));
+    hanging.produce(&topics[2], ["after"]);
+    proxy.signal(Signal::CONT);
     topics.iter().for_each(|topic| proxy.wait_until_followed(topic));
 
     proxy.signal(Signal::STOP);
@@ -473,8 +483,10 @@ fn what_an_unclean_election_has_lost_justifies_no_drop() {
     write(&cluster.address(2, PLAINTEXT), &topics[1], 0, &Batch::keys(["x", "y"]));
     proxy.signal(Signal::CONT);
 
-    wait_until("both windows to start over", || proxy.log().matches("unclean election").count() == 2);
-    for (topic, expected) in topics.iter().zip([&["kept", "lost"][..], &["kept", "x", "y", "lost"]]) {
+    wait_until("all windows to start over", || proxy.log().matches("unclean election").count() == 3);
+    for (topic, expected) in
+        topics.iter().zip([&["kept", "lost"][..], &["kept", "x", "y", "lost"], &["kept", "lost"]])
+    {
         proxy.wait_until_warm(topic);
         write(&proxy.bootstrap(), topic, 0, &Batch::keys(["kept", "lost"]));
         assert_eq!(cluster.keys(topic), expected);

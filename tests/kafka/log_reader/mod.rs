@@ -16,8 +16,10 @@ use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, D
 
 use crate::support::admin::Topic;
 use crate::support::cluster::Cluster;
+use crate::support::driver::{Client, Driver, Options};
 use crate::support::proxy::Proxy;
 use crate::support::raw::{Batch, Connection, text};
+use crate::support::unique;
 
 const MINUTE_MS: i64 = 60_000;
 
@@ -36,6 +38,13 @@ fn write_numbered(bootstrap: &str, topic: &Topic, partition: i32, numbers: Range
         let keys = (start..numbers.end.min(start + 5000)).map(|number| format!("k{number}"));
         write(bootstrap, topic, partition, &Batch::keys(keys));
     }
+}
+
+/// A producer that bypasses the proxy, and whose transactions stay open for as long as the test takes.
+fn slow_committer(cluster: &Cluster) -> Driver {
+    let options =
+        Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("slow")) };
+    Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options)
 }
 
 /// Moves the start of partition 0 forward, as retention does.

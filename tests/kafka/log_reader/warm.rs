@@ -5,7 +5,7 @@ use std::io::Write;
 use kafka_protocol::messages::ApiKey;
 use serde_json::Value;
 
-use super::{MINUTE_MS, delete_below, passed, write, write_numbered};
+use super::{MINUTE_MS, delete_below, passed, slow_committer, write, write_numbered};
 use crate::support::admin::Topic;
 use crate::support::cluster::{Cluster, RELAYED};
 use crate::support::driver::{Client, Driver, Options};
@@ -197,9 +197,7 @@ fn an_open_transaction_counts_only_once_it_commits() {
     let topic = cluster.topic("warm", 1);
     write(&cluster.bootstrap(), &topic, 0, &Batch::keys(["deleted"]));
     let [mut committing, mut aborting] = [["open", "committed"], ["open too", "aborted"]].map(|keys| {
-        let options =
-            Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("warm")) };
-        let mut producer = Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options);
+        let mut producer = slow_committer(cluster);
         producer.begin().unwrap();
         producer.produce(&topic, keys);
         producer.produce(&topic, (0..PROBES).map(|number| format!("{}-{number}", keys[1])));
@@ -229,11 +227,7 @@ fn an_open_transaction_counts_only_once_it_commits() {
 fn a_committed_transaction_counts_behind_another_producers_open_one() {
     let cluster = Cluster::shared();
     let topic = cluster.topic("warm", 1);
-    let [mut hanging, mut busy] = [(); 2].map(|()| {
-        let options =
-            Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("warm")) };
-        Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options)
-    });
+    let [mut hanging, mut busy] = [(); 2].map(|()| slow_committer(cluster));
     hanging.begin().unwrap();
     hanging.produce(&topic, ["hanging"]);
     for (key, commits) in [("aborted", false), ("committed", true), ("aborted later", false)] {
