@@ -19,8 +19,8 @@ for index, key in ipairs(keys) do
     return kind ~= nil
   end)
   if was_written or claimed_at then
-    local written = was_replicated and 2 or was_written and 1 or 0
-    known[#known + 1] = pack('>I2BBI6', index - 1, written, claimed_at and 1 or 0, claimed_at or 0)
+    local proof = was_replicated and 2 or was_written and 1 or 0
+    known[#known + 1] = pack('>I2BBI6', index - 1, proof, claimed_at and 1 or 0, claimed_at or 0)
   end
   if not opposed and (mode ~= 'seen' or was_replicated) then
     put_bucket(fields[index], bucket, rest .. key .. pack('>I6I2', new_date, new_kind))
