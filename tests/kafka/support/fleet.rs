@@ -46,19 +46,10 @@ impl Fleet {
         self.replicas.iter().map(|replica| replica.metrics().sum(name, &labels) as u64).sum()
     }
 
-    /// Until each replica has the topic's window, with no backfill.
+    #[track_caller]
     pub fn wait_until_warm(&self, topic: &Topic) {
         for replica in &self.replicas {
-            super::wait_until("the window to be warm", || {
-                let status: serde_json::Value =
-                    serde_json::from_str(&replica.get("/api/status").unwrap()).unwrap();
-                let is_warm = |own: &serde_json::Value| {
-                    own["topic"] == *topic.name
-                        && own["warming"] == false
-                        && own["window_held_seconds"] != 0.0
-                };
-                status["store"]["healthy"] == true && status["topics"].as_array().unwrap().iter().any(is_warm)
-            });
+            replica.wait_until_warm(topic);
         }
     }
 }

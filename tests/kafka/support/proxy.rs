@@ -126,12 +126,14 @@ impl Proxy {
     }
 
     /// Until the store answers, and has the topic's window with nothing left to read from the log.
+    /// A follower that was behind says so until its next round, even of a window that was filled afresh.
     #[track_caller]
     pub fn wait_until_warm(&self, topic: &Topic) {
         retry("the window to be warm", || {
             let status = self.status();
             let is_warm = |own: &serde_json::Value| {
-                own["topic"] == *topic.name && own["warming"] == false && own["window_held_seconds"] != 0.0
+                let is_read = own["warming"] == false && own["follower_behind"] != true;
+                own["topic"] == *topic.name && is_read && own["window_held_seconds"] != 0.0
             };
             let has_window = status["topics"].as_array().unwrap().iter().any(is_warm);
             if status["store"]["healthy"] == true && has_window { Ok(()) } else { Err(status) }
