@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use super::absorb::{Absorber, Copies};
 use super::dating::Dating;
 use super::progress::Meter;
-use super::{At, Isolation, LogError, Source};
+use super::{At, LogError, Source};
 use crate::dedup::trail::Trail;
 use crate::dedup::{Backfill, Position, Positions, Time, Window, Windows};
 
@@ -106,11 +106,7 @@ impl<L: Source> Fill<L> {
         for stretch in &self.stretches {
             readings.push(async move {
                 let _turn = turns.acquire().await;
-                let mut absorber = self.absorber(store, stretch);
-                self.absorb(&mut absorber, stretch.from..stretch.last_stable, Isolation::Committed, meter)
-                    .await?;
-                self.absorb(&mut absorber, stretch.last_stable..stretch.end, Isolation::Uncommitted, meter)
-                    .await
+                self.absorb(self.absorber(store, stretch), stretch, meter).await
             });
         }
         futures_util::future::try_join_all(readings).await.map(drop)
@@ -130,10 +126,9 @@ impl<L: Source> Fill<L> {
                 if stable[&stretch.partition] >= stretch.end {
                     let _turn = turns.acquire().await;
                     // They have raised their floors already.
-                    let mut absorber = Absorber { copies: Copies::None, ..self.absorber(store, stretch) };
-                    let ended = stretch.last_stable..stretch.end;
-                    self.absorb(&mut absorber, ended, Isolation::Committed, &Meter::default()).await?;
-                    stretch.last_stable = stretch.end;
+                    let absorber = Absorber { copies: Copies::None, ..self.absorber(store, stretch) };
+                    (stretch.from, stretch.last_stable) = (stretch.last_stable, stretch.end);
+                    self.absorb(absorber, stretch, &Meter::default()).await?;
                 }
             }
         }
@@ -154,13 +149,12 @@ impl<L: Source> Fill<L> {
 
     async fn absorb<S: Windows>(
         &self,
-        absorber: &mut Absorber<'_, S>,
-        offsets: Range<i64>,
-        isolation: Isolation,
+        mut absorber: Absorber<'_, S>,
+        &Stretch { partition, from, last_stable, end, .. }: &Stretch,
         meter: &Meter,
     ) -> Result<(), LogError> {
-        let mut pages = pin!(self.source.pages(absorber.partition, offsets, isolation));
-        let ahead = self.ahead.tracks.get(&absorber.partition);
+        let mut pages = pin!(self.source.pages_around(partition, from..end, last_stable));
+        let ahead = self.ahead.tracks.get(&partition);
         while let Some(mut page) = pages.try_next().await? {
             page.records.retain(|seen| ahead.is_none_or(|ahead| !ahead.has(seen.offset)));
             let older_than_window = absorber.take(&page, self.source.now()).await?;

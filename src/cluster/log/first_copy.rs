@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::access::Offsets;
-use super::{At, Isolation, LogError, Seen, Source};
+use super::{At, LogError, Seen, Source};
 use crate::dedup::{Time, Window};
 use crate::rules::{Action, Fingerprint};
 
@@ -90,9 +90,7 @@ impl<L: Source> Search<'_, L> {
         offsets: Range<i64>,
         keep: Keep,
     ) -> Result<Option<Located>, LogError> {
-        let stable = self.last_stable[&partition].min(offsets.end).max(offsets.start);
-        let pages = self.source.pages(partition, offsets.start..stable, Isolation::Committed);
-        let pages = pages.chain(self.source.pages(partition, stable..offsets.end, Isolation::Uncommitted));
+        let pages = self.source.pages_around(partition, offsets, self.last_stable[&partition]);
         let (mut pages, mut last) = (pin!(pages), None);
         let is_copy = |seen: &Seen| seen.committed && seen.record.identity == Some(self.identity);
         while let Some(page) = pages.try_next().await? {

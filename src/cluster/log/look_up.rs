@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use futures_util::TryStreamExt;
 
 use super::dating::Dating;
-use super::{At, Isolation, LogError, Seen, Source};
+use super::{At, LogError, Seen, Source};
 use crate::dedup::floor::{Marking, partition_key};
 use crate::dedup::trail::OwnWrite;
 use crate::dedup::{self, Expired, InTransaction, Settlement, Time, Window, Windows};
@@ -99,14 +99,11 @@ impl<L: Source> Search<'_, L> {
         }
         let stable = self.offset(At::LastStable).await?.max(from);
         let end = self.offset(At::HighWatermark).await?;
-        for (offsets, isolation) in
-            [(from..stable, Isolation::Committed), (stable..end, Isolation::Uncommitted)]
-        {
-            let mut pages = pin!(source.pages(self.partition, offsets, isolation));
-            while let Some(page) = pages.try_next().await? {
-                self.met_unreadable |= page.unreadable.is_some();
-                page.records.into_iter().for_each(|seen| self.take(seen));
-            }
+        // A new leader's high watermark can be below the old one's last stable offset.
+        let mut pages = pin!(source.pages_around(self.partition, from..end.max(stable), stable));
+        while let Some(page) = pages.try_next().await? {
+            self.met_unreadable |= page.unreadable.is_some();
+            page.records.into_iter().for_each(|seen| self.take(seen));
         }
         Ok((stable, end >= written))
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt};
 
 use super::access::Offsets;
 use super::{At, Isolation, LogError, Marker};
@@ -35,6 +35,18 @@ pub trait Source {
         offsets: Range<i64>,
         isolation: Isolation,
     ) -> impl Stream<Item = Result<Sifted, LogError>>;
+
+    /// Without what was aborted below `last_stable`, and with the records of open transactions from there on.
+    fn pages_around(
+        &self,
+        partition: i32,
+        offsets: Range<i64>,
+        last_stable: i64,
+    ) -> impl Stream<Item = Result<Sifted, LogError>> {
+        let stable = last_stable.min(offsets.end).max(offsets.start);
+        let committed = self.pages(partition, offsets.start..stable, Isolation::Committed);
+        committed.chain(self.pages(partition, stable..offsets.end, Isolation::Uncommitted))
+    }
 }
 
 /// Where the partitions ended at `now`. One whose end is not replicated is left out: what lies beyond its

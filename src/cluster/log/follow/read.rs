@@ -9,7 +9,7 @@ use futures_util::TryStreamExt;
 use super::{Gauge, Partition, count};
 use crate::cluster::log::absorb::{Absorber, Copies};
 use crate::cluster::log::dating::Dating;
-use crate::cluster::log::{Isolation, LogError, Sifted, Source};
+use crate::cluster::log::{LogError, Sifted, Source};
 use crate::dedup::trail::Track;
 use crate::dedup::{Time, Trails, Window, Windows};
 
@@ -87,26 +87,13 @@ impl<L: Source, S: Windows + Trails> Reading<'_, L, S> {
             spans = Vec::from_iter(Some(first.start..last.end));
         }
         for span in spans {
-            let stable = self.last_stable.clamp(span.start, span.end);
-            self.read_span(span.start..stable, Isolation::Committed, not_before, copies).await?;
-            self.read_span(stable..span.end, Isolation::Uncommitted, not_before, copies).await?;
-        }
-        Ok(())
-    }
-
-    async fn read_span(
-        &mut self,
-        span: Range<i64>,
-        isolation: Isolation,
-        not_before: Time,
-        copies: Copies,
-    ) -> Result<(), LogError> {
-        let (source, mut at) = (self.source, span.start);
-        let mut pages = pin!(source.pages(self.index, span, isolation));
-        while let Some(page) = pages.try_next().await? {
-            let offsets = at..at + page.offsets as i64;
-            at = offsets.end;
-            self.take(page, offsets, not_before, copies).await?;
+            let (source, mut at) = (self.source, span.start);
+            let mut pages = pin!(source.pages_around(self.index, span, self.last_stable));
+            while let Some(page) = pages.try_next().await? {
+                let offsets = at..at + page.offsets as i64;
+                at = offsets.end;
+                self.take(page, offsets, not_before, copies).await?;
+            }
         }
         Ok(())
     }
