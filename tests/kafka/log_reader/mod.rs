@@ -40,11 +40,9 @@ fn write_numbered(bootstrap: &str, topic: &Topic, partition: i32, numbers: Range
     }
 }
 
-/// A producer that bypasses the proxy, and whose transactions stay open for as long as the test takes.
+/// A producer that bypasses the proxy.
 fn slow_committer(cluster: &Cluster) -> Driver {
-    let options =
-        Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("slow")) };
-    Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &options)
+    Driver::producer(Client::Librdkafka, &cluster.bootstrap(), &Options::slow_transactional(&unique("slow")))
 }
 
 /// Moves the start of partition 0 forward, as retention does.

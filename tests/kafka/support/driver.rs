@@ -86,6 +86,11 @@ impl Options {
         Self { transactional_id: Some(id.into()), ..Self::default() }
     }
 
+    /// Its transactions stay open for as long as a test takes.
+    pub fn slow_transactional(id: &str) -> Self {
+        Self { transaction_timeout_ms: Some(600_000), ..Self::transactional(id) }
+    }
+
     pub fn property(mut self, name: &str, value: &str) -> Self {
         self.properties.push((name.into(), value.into()));
         self

@@ -1,5 +1,6 @@
 //! Child processes that cannot outlive the tests, and the tools that `scripts/setup` installs.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -13,7 +14,12 @@ pub use rustix::process::Signal;
 
 use super::{retry, unique};
 
-/// Killed when dropped. If the test is failing, the end of its log is printed.
+thread_local! {
+    static FAILURE: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+/// Killed when dropped. If the test is failing, the end of its log is printed, and then the failure
+/// again, which would otherwise be pages above the end of the output.
 pub struct Process {
     pub child: Child,
     log: PathBuf,
@@ -36,6 +42,7 @@ impl Process {
         // The kernel kills a child when the thread that started it ends, so one lasting thread starts all.
         type Order = (Command, mpsc::Sender<std::io::Result<Child>>);
         static PARENT: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
+            note_failures();
             let (sender, orders) = mpsc::channel::<Order>();
             std::thread::spawn(move || {
                 for (mut command, reply) in orders {
@@ -95,9 +102,21 @@ impl Drop for Process {
             let log = self.log();
             let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("\tat ")).collect();
             let end = lines[lines.len().saturating_sub(25)..].join("\n");
-            eprintln!("--- the end of {}\n{end}", self.log.display());
+            eprintln!(
+                "--- the end of {}\n{end}\n--- {:.600}",
+                self.log.display(),
+                FAILURE.with_borrow(String::clone)
+            );
         }
     }
+}
+
+fn note_failures() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |failure| {
+        FAILURE.set(failure.to_string());
+        report(failure);
+    }));
 }
 
 /// A command whose process dies with this one, even if this one is killed.

@@ -11,7 +11,7 @@ fn an_open_transaction_keeps_its_floors_at_the_memory_limit() {
     let (table, filler) = (cluster.topic("table", 1), cluster.topic("filler", 1));
     let flags = ["--topic", "*", "--identity", "value", "--match", "latest", "--memory", "1MiB"];
     let proxy = Proxy::to(&cluster.bootstrap()).args(&flags).started();
-    let options = Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&table.name) };
+    let options = Options::slow_transactional(&table.name);
     let mut open = Driver::producer(Client::FranzGo, &proxy.bootstrap(), &options);
     open.begin().unwrap();
     for value in ["A", "B"] {

@@ -60,7 +60,7 @@ fn everything_carries_on(proxy: Proxy, stop: Stop, warm: Warm) {
     renumbered.produce(&topics.idempotent, ["a", "a", "b"]);
     renumbered.produce(&topics.idempotent, ["b", "a"]);
     assert_eq!(cluster.keys(&topics.idempotent), ["a", "b"]);
-    let options = Options { transaction_timeout_ms: Some(600_000), ..Options::transactional(&unique("id")) };
+    let options = Options::slow_transactional(&unique("id"));
     let mut transactional = Driver::producer(Client::Java, &proxy.bootstrap(), &options);
     transactional.begin().unwrap();
     transactional.produce(&topics.transactional, ["a", "a", "b"]);
