@@ -101,6 +101,9 @@ fn a_seed_replays_exactly() {
         assert_eq!(run::<Embedded>(seed), run::<Embedded>(seed), "seed {seed}");
         assert_eq!(run::<Replicas>(seed), run::<Replicas>(seed), "seed {seed}");
     }
+    // Whether this one evicts its floors hangs on how they spread over their map.
+    let first = run::<Embedded>(409_232);
+    (0..20).for_each(|_| assert_eq!(run::<Embedded>(409_232), first));
 }
 
 #[test]

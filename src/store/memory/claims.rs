@@ -151,7 +151,7 @@ impl Memory {
         let _in_order = window.order.read();
         self.enter(claim, &window, None);
         let Some(mut held) = self.claims.get_mut(&short(claim.id)) else { return };
-        let floors = window.floors.get_or_init(Floors::default);
+        let floors = window.floors.get_or_init(|| Floors::new(self.spread_seed));
         held.keys.extend(keys.iter().filter(|&&key| floors.hold(key, claim.id)));
         self.journal.append(&Change::HoldsKeys(*claim), keys);
     }

@@ -114,7 +114,7 @@ impl Memory {
                 for (&at, &mark) in
                     fingerprints.iter().zip(marks).filter(|(_, mark)| mark.date() >= terms.oldest)
                 {
-                    let floors = open.floors.get_or_init(Floors::default);
+                    let floors = open.floors.get_or_init(|| Floors::new(self.spread_seed));
                     floors.expect_floors();
                     floors.merge(at, mark.into());
                     self.marks_held.fetch_add(1, Relaxed);

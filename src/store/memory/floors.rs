@@ -69,7 +69,7 @@ impl Memory {
         // A floor that is frozen just now is missed, which costs that record its place and its drops.
         let frozen = self.disk.may_have_marks(open, markings.clone().map(|marking| marking.key));
         for (position, Marking { key, at, mark, needs_floor }) in (0..).zip(markings) {
-            let floors = open.floors.get_or_init(Floors::default);
+            let floors = open.floors.get_or_init(|| Floors::new(self.spread_seed));
             if !needs_floor || floors.marks.contains_key(&key) || frozen.binary_search(&position).is_ok() {
                 if at == key || mark.place.is_none() {
                     floors.expect_floors();

@@ -3,7 +3,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use dashmap::Entry;
+use dashmap::{DashMap, Entry};
+use foldhash::SharedSeed;
+use foldhash::fast::SeedableRandomState;
 use smallvec::SmallVec;
 
 use super::Map;
@@ -19,22 +21,22 @@ pub struct Floors {
     swept_before: AtomicU64,
     /// A backfill leaves places behind, which mean nothing until some key has a floor or is held.
     has_only_places: AtomicBool,
-    pub marks: Map<Fingerprint, PackedMark>,
+    pub marks: DashMap<Fingerprint, PackedMark, SeedableRandomState>,
     pub holders: Map<Fingerprint, SmallVec<[ClaimId; 2]>>,
 }
 
-impl Default for Floors {
-    fn default() -> Self {
+impl Floors {
+    /// The map's capacity decides when marks are evicted, so a simulated run must be able to fix `spread_seed`.
+    pub fn new(spread_seed: u64) -> Self {
+        let hasher = SeedableRandomState::with_seed(spread_seed, SharedSeed::global_fixed());
         Self {
             swept_before: AtomicU64::new(0),
             has_only_places: AtomicBool::new(true),
-            marks: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
+            marks: DashMap::with_hasher_and_shard_amount(hasher, SHARDS),
             holders: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
         }
     }
-}
 
-impl Floors {
     /// Returns whether the claim did not hold it yet.
     pub fn hold(&self, key: Fingerprint, claim: ClaimId) -> bool {
         self.expect_floors();

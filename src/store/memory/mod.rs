@@ -64,6 +64,8 @@ pub struct Memory {
     limits: MemoryLimits,
     report: Arc<Report>,
     seed: u64,
+    /// Another at each start: a map fills slowly if saved marks come back in the order of its own hashes.
+    spread_seed: u64,
     unique: AtomicU64,
     history: ArcSwap<RuleHistory>,
     table: Table,
@@ -102,6 +104,7 @@ impl Memory {
             limits,
             report,
             seed,
+            spread_seed: first_unique,
             // Clear of zero and of wrapping, and so of the complements that name split decisions.
             unique: AtomicU64::new(first_unique >> 2 | 1 << 32),
             history: ArcSwap::default(),
